@@ -1,0 +1,25 @@
+"""Settings shared by the tests of all packages."""
+
+import pytest
+import torch
+
+try:
+    from hypothesis import HealthCheck, settings
+except (
+    ImportError
+):  # tools/gpu_check.py runs on machines without it, and uses no test that needs it
+    pass
+else:
+    settings.register_profile(
+        "zpp",
+        derandomize=True,
+        deadline=None,
+        database=None,
+        suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+    )
+    settings.load_profile("zpp")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("no GPU")

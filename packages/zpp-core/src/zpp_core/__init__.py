@@ -1,0 +1,15 @@
+"""Bookkeeping for zpp: who is where, who owns what, and how many bytes that costs."""
+
+from zpp_core._partition import Bucket, Partition, Piece
+from zpp_core._topology import Topology
+from zpp_core._traffic import Traffic, predict_traffic, predict_zero3_traffic
+
+__all__ = [
+    "Bucket",
+    "Partition",
+    "Piece",
+    "Topology",
+    "Traffic",
+    "predict_traffic",
+    "predict_zero3_traffic",
+]

@@ -1,0 +1,67 @@
+"""Which ranks share a node."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Topology:
+    """Equal nodes of consecutive ranks, seen from one rank."""
+
+    nodes: int
+    ranks_per_node: int
+    rank: int = 0
+
+    def __post_init__(self) -> None:
+        _check_count("nodes", self.nodes)
+        _check_count("ranks_per_node", self.ranks_per_node)
+        if type(self.rank) is not int or not 0 <= self.rank < self.world_size:
+            raise ValueError(f"rank is {self.rank!r}; it must be from 0 to {self.world_size - 1}")
+
+    @classmethod
+    def from_env(
+        cls, ranks_per_node: int | None = None, environ: Mapping[str, str] = os.environ
+    ) -> "Topology":
+        """Read torchrun's variables. Without them this is a job of one rank."""
+        world_size = _read(environ, "WORLD_SIZE") if "WORLD_SIZE" in environ else 1
+        _check_count("WORLD_SIZE", world_size)
+        rank = _read(environ, "RANK") if world_size > 1 else 0
+        source = "ranks_per_node"
+        if ranks_per_node is None:
+            source = "LOCAL_WORLD_SIZE"
+            ranks_per_node = _read(environ, source) if world_size > 1 else 1
+        _check_count(source, ranks_per_node)
+        if world_size % ranks_per_node:
+            raise ValueError(
+                f"a job of {world_size} rank(s) cannot form nodes of {ranks_per_node} ({source}); "
+                f"start the same number of ranks on every node, or give a ranks_per_node that "
+                f"divides {world_size}"
+            )
+        return cls(world_size // ranks_per_node, ranks_per_node, rank)
+
+    @property
+    def world_size(self) -> int:
+        return self.nodes * self.ranks_per_node
+
+    @property
+    def node(self) -> int:
+        return self.rank // self.ranks_per_node
+
+    @property
+    def local_rank(self) -> int:
+        return self.rank % self.ranks_per_node
+
+
+def _check_count(name: str, value: object) -> None:
+    if type(value) is not int or value < 1:
+        raise ValueError(f"{name} is {value!r}; it must be a whole number of at least 1")
+
+
+def _read(environ: Mapping[str, str], name: str) -> int:
+    if name not in environ:
+        raise ValueError(f"WORLD_SIZE is set but {name} is not; start the job with torchrun")
+    try:
+        return int(environ[name])
+    except ValueError:
+        raise ValueError(f"{name} is {environ[name]!r}; it must be a whole number") from None

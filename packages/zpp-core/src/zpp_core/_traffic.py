@@ -1,0 +1,56 @@
+"""Bytes that leave one node in one optimizer step."""
+
+from dataclasses import dataclass
+
+from zpp_core._partition import Partition
+from zpp_core._topology import Topology
+
+_SCALE_BYTES = 4
+_NORM_BYTES = 8
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """Payload that one node sends to all the others in one step, without network headers."""
+
+    gradient_bytes: int = 0
+    weight_bytes: int = 0
+    control_bytes: int = 0
+
+    @property
+    def total_bytes(self) -> int:
+        return self.gradient_bytes + self.weight_bytes + self.control_bytes
+
+
+def predict_traffic(
+    partition: Partition, *, gradient_bits: int = 4, weight_bits: int = 4
+) -> Traffic:
+    """An applied step of the `node` layout. Widths under 16 bits also carry a scale per block."""
+    topology = partition.topology
+    messages = topology.ranks_per_node * (topology.nodes - 1)
+    flags = len(partition.shapes) + len(partition.buckets)
+    return Traffic(
+        gradient_bytes=messages * _row_bytes(partition, gradient_bits),
+        weight_bytes=messages * _row_bytes(partition, weight_bits),
+        control_bytes=messages * (flags + _NORM_BYTES),
+    )
+
+
+def predict_zero3_traffic(
+    parameters: int, topology: Topology, *, bits: int = 16, micro_batches: int = 1
+) -> Traffic:
+    """Plain ZeRO-3 on an ideal ring: two gathers and one reduction for every micro-batch."""
+    if topology.nodes == 1:
+        return Traffic()
+    ranks = topology.world_size
+    one_pass = micro_batches * parameters * bits * (ranks - 1) // (8 * ranks)
+    return Traffic(gradient_bytes=one_pass, weight_bytes=2 * one_pass)
+
+
+def _row_bytes(partition: Partition, bits: int) -> int:
+    if not 1 <= bits <= 32:
+        raise ValueError(f"a width of {bits} bits was given; it must be from 1 to 32")
+    small = sum(bucket.chunk_size for bucket in partition.buckets if bucket.exact)
+    large = partition.row_size - small
+    scales = large // partition.block_size if bits < 16 else 0
+    return 4 * small + large * bits // 8 + _SCALE_BYTES * scales

@@ -1,0 +1,108 @@
+import math
+from itertools import pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from zpp_core import Partition, Topology, Traffic, predict_traffic, predict_zero3_traffic
+
+shapes = st.lists(
+    st.lists(st.integers(0, 9), max_size=3) | st.tuples(st.integers(2, 70), st.integers(30, 90)),
+    max_size=6,
+)
+
+
+@st.composite
+def jobs(draw):
+    """The partition of every rank of one job."""
+    nodes, ranks_per_node = draw(st.integers(1, 4)), draw(st.integers(1, 3))
+    tensors = draw(shapes)
+    options = {
+        "block_size": draw(st.sampled_from([32, 128])),
+        "bucket_elements": draw(st.none() | st.integers(1, 3000)),
+    }
+    return [
+        Partition(tensors, Topology(nodes, ranks_per_node, rank), **options)
+        for rank in range(nodes * ranks_per_node)
+    ]
+
+
+def owned(partition, tensor):
+    return [
+        piece
+        for bucket in partition.buckets
+        for piece in bucket.pieces
+        if piece.node == partition.topology.node and piece.tensor == tensor
+    ]
+
+
+@given(jobs())
+def test_every_element_has_exactly_one_owner(job):
+    for tensor, shape in enumerate(job[0].shapes):
+        elements = [
+            partition.shards[tensor].start + piece.shard_start + offset
+            for partition in job
+            for piece in owned(partition, tensor)
+            for offset in range(piece.size)
+        ]
+        assert sorted(elements) == list(range(math.prod(shape)))
+
+
+@given(jobs())
+def test_what_a_rank_owns_of_a_tensor_is_contiguous_in_its_row(job):
+    for partition in job:
+        for tensor in range(len(partition.shapes)):
+            for before, after in pairwise(owned(partition, tensor)):
+                assert before.in_row.stop == after.in_row.start
+
+
+@given(jobs())
+def test_pieces_stay_inside_their_bucket_and_share_no_block(job):
+    for partition in job:
+        for bucket in partition.buckets:
+            block_size = 1 if bucket.exact else partition.block_size
+            assert bucket.chunk_size % block_size == 0
+            blocks = []
+            for piece in bucket.pieces:
+                assert bucket.row_start <= piece.row_start < piece.in_row.stop <= bucket.in_row.stop
+                assert piece.row_start % block_size == 0
+                assert piece.tensor in bucket.tensors
+                blocks += [
+                    (piece.node, at) for at in range(piece.row_start, piece.in_row.stop, block_size)
+                ]
+            assert len(blocks) == len(set(blocks))
+
+
+@given(jobs())
+def test_all_ranks_have_the_same_buckets(job):
+    outlines = {
+        tuple((b.row_start, b.chunk_size, b.exact, b.tensors) for b in partition.buckets)
+        for partition in job
+    }
+    assert len(outlines) == 1
+
+
+def test_vectors_and_tiny_matrices_travel_exact_and_last():
+    partition = Partition([(5000,), (64, 64), (5, 7), (1, 1, 4096), ()], Topology(2, 2))
+    assert [(b.exact, b.tensors) for b in partition.buckets] == [
+        (False, (1,)),
+        (True, (0, 2, 3, 4)),
+    ]
+
+
+@pytest.mark.parametrize(("nodes", "bits"), [(1, 0), (2, 4.25), (4, 6.375)])
+def test_predicted_bits_per_parameter(nodes, bits):
+    traffic = predict_traffic(Partition([(1024, 1024)], Topology(nodes, 2)))
+    assert 8 * (traffic.gradient_bytes + traffic.weight_bytes) / 2**20 == bits
+
+
+def test_zero3_sends_36_bits_per_micro_batch_on_two_nodes_of_two():
+    assert predict_zero3_traffic(1000, Topology(2, 2), micro_batches=4).total_bytes == 18_000
+    assert predict_zero3_traffic(1000, Topology(1, 4)) == Traffic()
+
+
+@pytest.mark.parametrize("options", [{"block_size": 0}, {"bucket_elements": 0}])
+def test_bad_sizes_are_refused(options):
+    with pytest.raises(ValueError, match=f"{next(iter(options))} is 0"):
+        Partition([(4, 4)], Topology(1, 1), **options)
