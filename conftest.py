@@ -2,22 +2,16 @@
 
 import pytest
 import torch
+from hypothesis import HealthCheck, settings
 
-try:
-    from hypothesis import HealthCheck, settings
-except (
-    ImportError
-):  # tools/gpu_check.py runs on machines without it, and uses no test that needs it
-    pass
-else:
-    settings.register_profile(
-        "zpp",
-        derandomize=True,
-        deadline=None,
-        database=None,
-        suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
-    )
-    settings.load_profile("zpp")
+settings.register_profile(
+    "zpp",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("zpp")
 
 
 def pytest_runtest_setup(item):
