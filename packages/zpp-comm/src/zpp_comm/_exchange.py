@@ -1,0 +1,145 @@
+"""One optimizer step of the `node` layout, as the network sees it."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from zpp_comm._groups import Groups
+from zpp_comm._link import Kind, Link, wait
+from zpp_comm._publication import Publication
+from zpp_comm._reduction import Reduction
+from zpp_comm._wire import check_format
+from zpp_core import Partition, Piece, Traffic
+
+
+class NodeExchange:
+    """Averages gradients over nodes into fp32 masters' owners, and publishes their updates.
+
+    Tensors are known by their index in `partition`. `track` each once. A step is then any number of
+    `add_gradient` calls, `reduce`, an update of `masters` in place, `publish` and `clear`. All
+    ranks need the same settings, and call `reduce`, `sum` and `publish` together.
+
+    `gradients` and `weights` are wire formats, or "exact". `dtype` is that of the node's copy.
+    """
+
+    def __init__(
+        self,
+        partition: Partition,
+        groups: Groups,
+        *,
+        gradients: str = "int4",
+        weights: str = "int4",
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        check_format("gradients", gradients, partition.block_size)
+        check_format("weights", weights, partition.block_size)
+        if dtype not in (torch.float32, torch.bfloat16):
+            raise ValueError(f"dtype is {dtype}; it must be torch.float32 or torch.bfloat16")
+        if partition.topology != groups.topology:
+            raise ValueError(f"the partition has {partition.topology}, not {groups.topology}")
+        self._partition = partition
+        self._groups = groups
+        self._dtype = dtype
+        self._link = Link(groups)
+        self._reduction = Reduction(partition, self._link, gradients, groups.device)
+        self._publication = Publication(partition, self._link, weights, dtype, groups.device)
+        self._row = torch.zeros(partition.row_size, dtype=torch.float32, device=groups.device)
+        self._owned: list[list[Piece]] = [[] for _ in partition.shapes]
+        for bucket in partition.buckets:
+            for piece in bucket.pieces:
+                if piece.node == partition.topology.node:
+                    self._owned[piece.tensor].append(piece)
+        self._small = {t for bucket in partition.buckets if bucket.exact for t in bucket.tensors}
+        self.masters = self._split(self._row)
+        self._gradients = self._split(self._reduction.own_row)
+        self._copies: dict[int, Tensor] = {}
+        self._used = [False] * len(partition.shapes)
+        self._sent: Counter[Kind] = Counter()
+
+    @property
+    def traffic(self) -> Traffic:
+        """The bytes that left this node for the latest `reduce`, and the calls that followed it."""
+        return Traffic(**{str(kind): count for kind, count in self._sent.items()})
+
+    def track(self, tensor: int, copy: Tensor, values: Tensor | None = None) -> None:
+        """Keep `copy`, this rank's shard, up to date. Masters start from `values`, or from it."""
+        values = copy if values is None else values
+        self._check_size(tensor, "copy", copy)
+        self._check_size(tensor, "values", values)
+        allowed = {self._dtype, torch.float32} if tensor in self._small else {self._dtype}
+        if copy.dtype not in allowed or not copy.is_contiguous():
+            raise ValueError(f"the copy of tensor {tensor} must be contiguous {self._dtype}")
+        self._copies[tensor] = copy.detach().view(-1)
+        for piece in self._owned[tensor]:
+            self._row[piece.in_row] = values.detach().reshape(-1)[piece.in_shard]
+
+    def add_gradient(self, tensor: int, gradient: Tensor, *, used: bool = True) -> None:
+        """Add to this node's gradient of a shard. A tensor that no rank `used` is left alone."""
+        self._check_size(tensor, "gradient", gradient)
+        self._used[tensor] |= used
+        self._reduction.add(tensor, gradient.detach().reshape(-1))
+
+    def begin_last_backward(self) -> None:
+        """Let buckets leave as they fill, without waiting for `reduce`."""
+        self._reduction.begin_last_backward()
+
+    def reduce(self) -> list[Tensor | None]:
+        """The mean over nodes of the gradient of each of `masters`; None where nobody used it."""
+        count = len(self._used)
+        if len(self._copies) < count:
+            raise RuntimeError(f"only {len(self._copies)} of {count} tensors are tracked")
+        flags = self._any([*self._used, *self._reduction.flush()])
+        self._used = flags[:count]
+        self._reduction.finish(stale=flags[count:])
+        self._sent = self._link.take_count()
+        return [g if used else None for g, used in zip(self._gradients, self._used, strict=True)]
+
+    def sum(self, value: Tensor) -> float:
+        """The sum of a scalar over all ranks, bit-identical on each."""
+        mine = value.to(self._groups.device, torch.float64, copy=True).view(1)
+        total = self._by_node(mine, dist.ReduceOp.SUM).sum().item()
+        self._sent += self._link.take_count()
+        return total
+
+    def publish(self) -> None:
+        """Bring every node's copies up to date with the masters."""
+        self._publication.run(self._row, self._copies, changed=self._used)
+        self._reduction.count_applied_step()
+        self._sent += self._link.take_count()
+
+    def clear(self) -> None:
+        """Forget this rank's gradients."""
+        self._reduction.clear()
+        self._used = [False] * len(self._used)
+
+    def _any(self, flags: Sequence[bool]) -> list[bool]:
+        mine = torch.tensor(flags, dtype=torch.uint8, device=self._groups.device)
+        return self._by_node(mine, dist.ReduceOp.MAX).bool().any(dim=0).tolist()
+
+    def _by_node(self, mine: Tensor, op: dist.ReduceOp.RedOpType) -> Tensor:
+        """A row for each node: `mine`, reduced over that node's ranks."""
+        topology = self._partition.topology
+        if topology.ranks_per_node > 1:
+            dist.all_reduce(mine, op, group=self._groups.node)
+        rows = mine.repeat(topology.nodes, 1)
+        wait(self._link.gather("control_bytes", rows))
+        return rows
+
+    def _split(self, row: Tensor) -> list[Tensor]:
+        return [
+            row[pieces[0].row_start : pieces[-1].in_row.stop] if pieces else row[:0]
+            for pieces in self._owned
+        ]
+
+    def _check_size(self, tensor: int, name: str, values: Tensor) -> None:
+        if not 0 <= tensor < len(self._owned):
+            raise IndexError(f"there is no tensor {tensor} in a partition of {len(self._owned)}")
+        shard = self._partition.shards[tensor]
+        if values.numel() != shard.stop - shard.start:
+            raise ValueError(
+                f"{name} has {values.numel()} elements, "
+                f"but this rank's shard of tensor {tensor} has {shard.stop - shard.start}"
+            )

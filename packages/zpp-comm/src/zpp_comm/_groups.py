@@ -1,0 +1,46 @@
+"""The process groups of a topology."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from zpp_comm._torch_internals import world_timeout
+from zpp_core import Topology
+
+
+class Groups:
+    """This rank's groups, for tensors on `device`. Every rank of the job must build this together.
+
+    `node` is the ranks of this node, and `node_host` the same ranks for CPU tensors. `cross` is
+    the ranks with this local rank, one on each node.
+    """
+
+    def __init__(self, topology: Topology, device: torch.device | str = "cpu") -> None:
+        if (topology.rank, topology.world_size) != (dist.get_rank(), dist.get_world_size()):
+            raise ValueError(
+                f"{topology} does not describe rank {dist.get_rank()} of {dist.get_world_size()}"
+            )
+        self.topology = topology
+        self.device = torch.device(device)
+        ranks = torch.arange(topology.world_size).view(topology.nodes, topology.ranks_per_node)
+        self.node = self._mine_of(ranks)
+        self.node_host = self.node if self.device.type == "cpu" else self._mine_of(ranks, "gloo")
+        self.cross = self._mine_of(ranks.t())
+
+    def _mine_of(self, rows: Tensor, backend: str | None = None) -> dist.ProcessGroup:
+        group: dist.ProcessGroup = dist.new_subgroups_by_enumeration(
+            rows.tolist(), timeout=world_timeout(self.device), backend=backend
+        )[0]
+        return group
+
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        """Rank 0's value of `tensor`, in a new contiguous tensor. It reaches each node once."""
+        result = tensor.detach().to(self.device, memory_format=torch.contiguous_format, copy=True)
+        if result.numel():
+            # As bytes, because gloo refuses several dtypes.
+            data = result.as_strided((result.numel(),), (1,)).view(torch.uint8)
+            if self.topology.nodes > 1 and self.topology.local_rank == 0:
+                dist.broadcast(data, group=self.cross, group_src=0)
+            if self.topology.ranks_per_node > 1:
+                dist.broadcast(data, group=self.node, group_src=0)
+        return result
