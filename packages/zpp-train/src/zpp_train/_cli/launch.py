@@ -1,0 +1,96 @@
+"""Starting the ranks of a job on this host, and making sure that none outlives the command."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from zpp_core import Topology
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+class UsageError(Exception):
+    """A problem that the user can fix, shown as one line."""
+
+
+def under_torchrun() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def launch(
+    argv: Sequence[str],
+    topology: Topology,
+    environ: Mapping[str, str],
+    prefix: Callable[[int], Sequence[str]] = lambda node: (),
+) -> int:
+    """Run `zpp *argv` as every rank, each behind its node's `prefix`, and return an exit code."""
+    ranks: list[subprocess.Popen[bytes]] = []
+    threads = max(1, _usable_cores() // topology.world_size)
+    with tempfile.TemporaryDirectory(prefix="zpp-") as folder:
+        command = [sys.executable, "-P", "-m", "zpp_train._cli.rank", str(Path(folder, "store"))]
+        try:
+            for rank in range(topology.world_size):
+                variables = {
+                    "OMP_NUM_THREADS": str(threads),
+                    **os.environ,
+                    **environ,
+                    "RANK": str(rank),
+                    "LOCAL_RANK": str(rank),  # the index on this host, which picks the GPU
+                    "WORLD_SIZE": str(topology.world_size),
+                    "LOCAL_WORLD_SIZE": str(topology.ranks_per_node),
+                }
+                ranks.append(
+                    subprocess.Popen(
+                        [*prefix(rank // topology.ranks_per_node), *command, *argv],
+                        env=variables,
+                        stdin=subprocess.PIPE,  # closes when this process dies, however it does
+                        preexec_fn=_ignore_ctrl_c,
+                    )
+                )
+            return _wait(ranks)
+        finally:
+            with uninterrupted():
+                for process in ranks:
+                    process.kill()
+                for process in ranks:
+                    process.communicate()
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Ignore a second Ctrl-C while cleaning up after the first."""
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    handlers = {number: signal.signal(number, signal.SIG_IGN) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def _wait(ranks: Sequence[subprocess.Popen[bytes]]) -> int:
+    while True:
+        codes = [process.poll() for process in ranks]
+        for rank, code in enumerate(codes):
+            if code is not None and code < 0:
+                print(f"\nzpp: rank {rank} died: {signal.strsignal(-code)}", file=sys.stderr)
+                return 1
+        if any(codes) or None not in codes:
+            return max(code or 0 for code in codes)
+        time.sleep(0.1)
+
+
+def _usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _ignore_ctrl_c() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -1,0 +1,76 @@
+"""The entry point: from a plain model and optimizer to distributed ones."""
+
+import dataclasses
+from typing import TypeVar
+
+from torch import nn
+from torch.optim import Optimizer
+
+from zpp_comm import Groups, NodeExchange
+from zpp_core import Traffic
+from zpp_optim import MixedPrecisionOptimizer, Transport, check_optimizer
+from zpp_train import _job
+from zpp_train._agreement import agreement
+from zpp_train._config import Config
+from zpp_train._inspection import check_model, check_pairing, describe, optimized
+from zpp_train._sharding import ShardedModel
+from zpp_train._transport import NodeTransport
+from zpp_train._units import UnitSpec, find_units
+from zpp_train._watch import Watch
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+class PreparedOptimizer(MixedPrecisionOptimizer):
+    def __init__(
+        self, optimizer: Optimizer, config: Config, transport: Transport, exchange: NodeExchange
+    ) -> None:
+        super().__init__(optimizer, max_grad_norm=config.max_grad_norm, transport=transport)
+        self._exchange = exchange
+
+    @property
+    def traffic(self) -> Traffic:
+        """The bytes that left this node in the last step."""
+        return self._exchange.traffic
+
+
+def prepare(
+    model: Model,
+    optimizer: Optimizer,
+    config: Config | None = None,
+    *,
+    units: UnitSpec | None = None,
+) -> tuple[Model, PreparedOptimizer]:
+    """Shard `model` in place, from rank 0's weights, and return it with the optimizer to use.
+
+    Every rank of the job must call this. It starts the process group if there is none, and moves
+    the model to this rank's GPU if the job runs on GPUs. Bad input on any rank raises on all of
+    them, before the model or the optimizer changes.
+
+    `units` lists the modules, or module classes, whose parameters are gathered together. By default
+    they are those in `_no_split_modules`, or else the repeated blocks.
+    """
+    config = Config() if config is None else config
+    device = _job.join()
+    hosts = _job.host_names()
+    with agreement() as facts:
+        if not isinstance(config, Config):
+            raise TypeError(f"config is a {type(config).__name__}; it must be a zpp_train.Config")
+        topology = _job.find_topology(config.ranks_per_node, hosts)
+        check_model(model)
+        check_optimizer(optimizer)
+        check_pairing(model, optimizer)
+        found = find_units(model, units)
+        facts.update((f"Config.{k}", v) for k, v in dataclasses.asdict(config).items())
+        facts["Config.max_grad_norm"] = config.max_grad_norm and float(config.max_grad_norm)
+        facts["the number of ranks in a node"] = topology.ranks_per_node
+        facts.update(describe(model, optimizer))
+        facts["units"] = [name for name, module in model.named_modules() if module in found]
+
+    parameters = optimized(optimizer)
+    trainable = {parameter for parameter in parameters if parameter.requires_grad}
+    trained = {name for name, parameter in model.named_parameters() if parameter in trainable}
+    groups = Groups(topology, device)
+    sharded = ShardedModel(model, found, parameters, config, groups)
+    transport = NodeTransport(sharded, groups, Watch(model, trained), config.accumulation_steps)
+    return model, PreparedOptimizer(optimizer, config, transport, sharded.exchange)
