@@ -52,7 +52,7 @@ class NodeExchange:
             for piece in bucket.pieces:
                 if piece.node == partition.topology.node:
                     self._owned[piece.tensor].append(piece)
-        self._small = {t for bucket in partition.buckets if bucket.exact for t in bucket.tensors}
+        self._large = {t for b in partition.buckets if not b.exact for t in b.tensors}
         self.masters = self._split(self._row)
         self._gradients = self._split(self._reduction.own_row)
         self._copies: dict[int, Tensor] = {}
@@ -69,7 +69,7 @@ class NodeExchange:
         values = copy if values is None else values
         self._check_size(tensor, "copy", copy)
         self._check_size(tensor, "values", values)
-        allowed = {self._dtype, torch.float32} if tensor in self._small else {self._dtype}
+        allowed = {self._dtype} if tensor in self._large else {self._dtype, torch.float32}
         if copy.dtype not in allowed or not copy.is_contiguous():
             raise ValueError(f"the copy of tensor {tensor} must be contiguous {self._dtype}")
         self._copies[tensor] = copy.detach().view(-1)

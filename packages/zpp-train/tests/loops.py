@@ -1,0 +1,129 @@
+"""One training recipe, run by zpp on every rank and by plain PyTorch in one process."""
+
+import functools
+from dataclasses import dataclass, field
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+from torch.testing import assert_close
+
+import ranks
+from models import Place, batch
+from zpp_core import Partition
+from zpp_train import Config, _sharding, prepare
+
+EXACT = {"precision": "fp32", "weights": "exact", "gradients": "exact"}
+
+
+def adamw(model):
+    parameters = list(model.parameters())
+    groups = [
+        {"params": [p for p in parameters if p.dim() > 1], "weight_decay": 0.1},
+        {"params": []},
+        {"params": [p for p in parameters if p.dim() <= 1], "lr": 0.02},
+    ]
+    # A large eps keeps Adam from magnifying rounding in gradients that are nearly zero.
+    return torch.optim.AdamW(groups, lr=0.01, eps=1e-4)
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=0.01)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    model: type
+    optimizer: object = adamw
+    steps: int = 4
+    micro_batches: int = 2
+    max_grad_norm: float | None = 0.5
+    overlap: bool = True
+    plain_backward: bool = False
+    evaluate: bool = False
+    config: dict = field(default_factory=lambda: EXACT)
+
+
+def prepared(recipe):
+    """Every rank starts from its own seed. Buckets are small, so that tensors span them."""
+    _sharding.Partition = functools.partial(Partition, bucket_elements=1024)
+    torch.manual_seed(dist.get_rank())
+    model = recipe.model()
+    config = Config(
+        max_grad_norm=recipe.max_grad_norm,
+        accumulation_steps=recipe.micro_batches if recipe.overlap else None,
+        **recipe.config,
+    )
+    return prepare(model, recipe.optimizer(model), config)
+
+
+def loss_at(model, place):
+    loss = model(batch(place, next(model.parameters()).device), place)
+    return model.result if loss is None else loss
+
+
+def weights(model):
+    return {
+        name: (p.full_tensor() if isinstance(p, DTensor) else p).detach().cpu().clone()
+        for name, p in model.named_parameters(remove_duplicate=False)
+    }
+
+
+def take_step(model, optimizer, step, micro_batches=1):
+    for micro_batch in range(micro_batches):
+        optimizer.backward(loss_at(model, Place(step, micro_batch, dist.get_rank())))
+    optimizer.step()
+
+
+def with_zpp(recipe):
+    model, optimizer = prepared(recipe)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+    history = []
+    for step in range(recipe.steps):
+        losses = []
+        for micro_batch in range(recipe.micro_batches):
+            place = Place(step, micro_batch, dist.get_rank())
+            if recipe.evaluate:
+                with torch.inference_mode():
+                    loss_at(model, place)
+            loss = loss_at(model, place)
+            loss.backward() if recipe.plain_backward else optimizer.backward(loss)
+            losses.append(loss.item())
+        if recipe.evaluate:
+            loss_at(model, place)
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+        history.append({"losses": losses, "norm": optimizer.grad_norm, "weights": weights(model)})
+    return history
+
+
+def with_plain_torch(recipe, world_size):
+    """What each rank should see."""
+    torch.manual_seed(0)
+    model = recipe.model()
+    optimizer = recipe.optimizer(model)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+    histories = [[] for _ in range(world_size)]
+    for step in range(recipe.steps):
+        losses = [[] for _ in range(world_size)]
+        for rank in range(world_size):
+            for micro_batch in range(recipe.micro_batches):
+                loss = loss_at(model, Place(step, micro_batch, rank))
+                (loss / world_size).backward()
+                losses[rank].append(loss.item())
+        limit = recipe.max_grad_norm or torch.inf
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), limit).item()
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+        for history, own in zip(histories, losses, strict=True):
+            history.append({"losses": own, "norm": norm, "weights": weights(model)})
+    return histories
+
+
+def assert_equals_one_process(nodes, ranks_per_node, recipe, **options):
+    actual = ranks.run(nodes, ranks_per_node, with_zpp, recipe, **options)
+    expected = with_plain_torch(recipe, nodes * ranks_per_node)
+    assert_close(actual, expected, rtol=1e-5, atol=1e-5)
+    return actual

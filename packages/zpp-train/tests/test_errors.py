@@ -1,0 +1,169 @@
+import os
+import socket
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.testing import assert_close
+
+import models
+import ranks
+from loops import Recipe, loss_at, prepared, take_step, weights
+from zpp_train import Config, prepare
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"layout": "world"},
+        {"precision": "fp16"},
+        {"precision": torch.bfloat16},
+        {"weights": "int3"},
+        {"gradients": None},
+        {"frozen": "int8"},
+        {"accumulation_steps": 0},
+        {"accumulation_steps": 2.0},
+        {"ranks_per_node": True},
+        {"max_grad_norm": 0},
+        {"max_grad_norm": float("nan")},
+        {"max_grad_norm": "1"},
+    ],
+    ids=str,
+)
+def test_a_bad_config_names_the_setting_and_its_value(setting):
+    ((name, value),) = setting.items()
+    with pytest.raises(ValueError, match=f"{name} is {value!r}; "):
+        Config(**setting)
+
+
+def with_layer(layer):
+    model = models.Plain()
+    model.extra = layer
+    return {"model": model}
+
+
+def aliased():
+    model = models.Plain()
+    model.blocks[1].up.weight.data = model.blocks[0].up.weight.data
+    return {"model": model}
+
+
+# What the last rank does differently, and what all ranks must then be told.
+MISTAKES = [
+    (lambda: {"config": Config(weights="int8")}, "Config.weights is 'auto' on rank 0 but 'int8'"),
+    (lambda: {"config": {"precision": "bf16"}}, "rank 3: config is a dict"),
+    (lambda: {"config": Config(ranks_per_node=3)}, r"4 rank\(s\) cannot form nodes of 3"),
+    (lambda: with_layer(nn.Linear(1, 1)), "parameter extra.weight is absent on rank 0"),
+    (lambda: {"model": models.PartlyFrozen()}, "blocks.0.norm.weight is 'trainable .* but 'frozen"),
+    (lambda: {"model": models.Plain().double()}, "float32 .* but .*float64"),
+    (lambda: {"model": models.Plain().requires_grad_(False)}, "nothing to train"),
+    (lambda: {"model": nn.ModuleList([nn.Linear(1, 1)])}, "must be a Module with a forward"),
+    (lambda: with_layer(nn.Embedding(2, 2, sparse=True)), "extra has sparse gradients"),
+    (lambda: with_layer(nn.Linear(2, 2, device="meta")), "extra.weight has no values yet"),
+    (aliased, "share memory but are two parameters"),
+    (lambda: {"optimizer": torch.optim.Adafactor}, "Adafactor is not an elementwise"),
+    (lambda: {"optimizer": torch.optim.SGD}, "the optimizer is 'AdamW' on rank 0 but 'SGD'"),
+    (lambda: {"optimizer": lambda p: torch.optim.AdamW(p, lr=1)}, "lr of the optimizer's group 0"),
+    (lambda: {"optimizer": lambda _: torch.optim.AdamW([torch.ones(2)])}, "not in the model"),
+    (lambda: {"units": []}, "units is"),
+]
+
+
+def make_each_mistake():
+    for mistake, message in MISTAKES:
+        given = mistake() if dist.get_rank() == 3 else {}
+        model = given.get("model", models.Plain())
+        optimizer = given.get("optimizer", torch.optim.AdamW)(model.parameters())
+        parameters = [p for p in model.parameters() if not p.is_meta]
+        values, held = [p.clone() for p in parameters], list(optimizer.param_groups[0]["params"])
+        with pytest.raises((TypeError, ValueError), match=message):
+            prepare(model, optimizer, given.get("config"), units=given.get("units"))
+        assert_close([p for p in model.parameters() if not p.is_meta], values, rtol=0, atol=0)
+        assert list(map(id, optimizer.param_groups[0]["params"])) == list(map(id, held))
+
+
+def test_one_ranks_mistake_raises_on_all_before_anything_changes():
+    ranks.run(2, 2, make_each_mistake)
+
+
+def prepare_on(hosts, local_world_sizes=None):
+    socket.gethostname = lambda: hosts[dist.get_rank()]
+    del os.environ["LOCAL_WORLD_SIZE"]
+    if local_world_sizes:
+        os.environ["LOCAL_WORLD_SIZE"] = local_world_sizes[dist.get_rank()]
+    try:
+        model, _ = prepared(Recipe(models.Plain))
+    except ValueError as error:
+        return str(error)
+    return model.head.weight.device_mesh.mesh.tolist()
+
+
+def test_without_torchrun_nodes_are_hosts():
+    assert ranks.run(1, 4, prepare_on, "aabb") == [[0, 1], [0, 1], [2, 3], [2, 3]]
+
+
+@pytest.mark.parametrize(
+    ("place", "message"), [(["abab"], "not equal nodes"), (["aaab", "3331"], "nodes of 3")]
+)
+def test_uneven_nodes_give_every_rank_the_same_error(place, message):
+    (error,) = set(ranks.run(1, 4, prepare_on, *place))
+    assert message in error
+
+
+def one_backward_too_many(model, optimizer):
+    take_step(model, optimizer, 0, micro_batches=3)
+
+
+def edit_a_weight(model, optimizer):
+    nn.init.zeros_(model.head.weight)
+
+
+def switch_off_sync(model, optimizer):
+    model.set_requires_gradient_sync(False)
+
+
+def disagree_on_zero_grad(model, optimizer):
+    optimizer.zero_grad() if dist.get_rank() else optimizer.step()
+
+
+MISUSES = {
+    "correct Config.accumulation_steps": one_backward_too_many,
+    "head.weight was changed after prepare": edit_a_weight,
+    "stem.weight was changed after prepare": lambda model, _: model.bfloat16(),
+    "requires_grad of head.weight": lambda model, _: model.head.requires_grad_(False),
+    "load before it": lambda model, _: model.load_state_dict(model.state_dict()),
+    "already parallel": lambda model, optimizer: prepare(model, optimizer),
+    "remove set_requires_gradient_sync": switch_off_sync,
+    "in the same order": disagree_on_zero_grad,
+}
+
+
+def misuse_then_step(message):
+    model, optimizer = prepared(Recipe(models.Plain))
+    take_step(model, optimizer, 0)
+    with pytest.raises((RuntimeError, ValueError), match=message):  # noqa: PT012
+        MISUSES[message](model, optimizer)
+        if "stem" in message:
+            optimizer.step()
+        take_step(model, optimizer, 1)
+
+
+@pytest.mark.parametrize("message", MISUSES)
+def test_misuse_after_prepare_raises_and_names_the_fix(message):
+    ranks.run(1, 2, misuse_then_step, message)
+
+
+def harmless_calls():
+    results = []
+    for call in (lambda model: None, lambda model: (model.to("cpu"), model.state_dict())):
+        model, optimizer = prepared(Recipe(models.TinyParameters))
+        for step in range(2):
+            call(model)
+            take_step(model, optimizer, step)
+        results.append((loss_at(model, models.Place(9, 0, 0)).item(), weights(model)))
+    assert_close(*results, rtol=0, atol=0)
+
+
+def test_calls_that_change_no_weight_are_not_mistaken_for_edits():
+    ranks.run(1, 2, harmless_calls)

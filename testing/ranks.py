@@ -1,0 +1,78 @@
+"""Running a test's function on real processes joined by gloo on loopback."""
+
+import multiprocessing
+import os
+import sys
+import tempfile
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+
+TIMEOUT = timedelta(seconds=60)
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "pytest"])
+
+
+def run(nodes, ranks_per_node, function, *args, backend="gloo", **kwargs):
+    """Call `function` on every rank, with torchrun's variables set. Return each rank's result.
+
+    With `backend=None`, starting the process group is left to `function`.
+    """
+    world_size = nodes * ranks_per_node
+    processes, pending, results = [], {}, [None] * world_size
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            for rank in range(world_size):
+                ours, theirs = _context.Pipe(duplex=False)
+                place = (rank, world_size, ranks_per_node, backend, folder)
+                process = _context.Process(
+                    target=_main, args=(theirs, place, function, args, kwargs), daemon=True
+                )
+                process.start()
+                theirs.close()
+                processes.append(process)
+                pending[ours] = rank
+            while pending:
+                ready = wait(list(pending), 3 * TIMEOUT.total_seconds())
+                assert ready, f"ranks {sorted(pending.values())} hang"
+                for connection in ready:
+                    rank = pending.pop(connection)
+                    try:
+                        failure = connection.recv()
+                    except EOFError:
+                        failure = "the process died"
+                    assert failure is None, f"rank {rank} failed:\n{failure}"
+                    results[rank] = torch.load(f"{folder}/{rank}", weights_only=False)
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+    return results
+
+
+def _main(connection, place, function, args, kwargs):
+    rank, world_size, ranks_per_node, backend, folder = place
+    os.environ.update(
+        RANK=str(rank),
+        WORLD_SIZE=str(world_size),
+        LOCAL_RANK=str(rank % ranks_per_node),
+        LOCAL_WORLD_SIZE=str(ranks_per_node),
+        GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
+    )
+    torch.set_num_threads(1)
+    try:
+        if backend:
+            store = dist.FileStore(f"{folder}/store", world_size)
+            dist.init_process_group(
+                backend, store=store, rank=rank, world_size=world_size, timeout=TIMEOUT
+            )
+        torch.save(function(*args, **kwargs), f"{folder}/{rank}")
+        connection.send(None)
+    except BaseException:
+        connection.send(traceback.format_exc())
+    # Stay until killed: leaving would fail slower ranks, and bury the first error under theirs.
+    multiprocessing.parent_process().join()
