@@ -20,9 +20,12 @@ class GPT(nn.Module):
         self.norm = _LayerNorm(width)
         self.head = _Linear(width, _VOCABULARY, bias=False)
         self.head.weight = self.tokens.weight
-        for parameter in self.parameters():
+        for parameter in self.blocks.parameters():
             if parameter.dim() == 2:
                 nn.init.normal_(parameter, std=0.02)
+        # Smaller embeddings leave a short run on a plateau, whose end is a matter of luck.
+        nn.init.normal_(self.tokens.weight, std=0.1)
+        nn.init.normal_(self.positions.weight, std=0.1)
 
     def forward(self, windows: Tensor) -> Tensor:
         x = self.tokens(windows[:, :-1]) + self.positions.weight

@@ -23,10 +23,10 @@ from zpp_train._config import DTYPES
 from zpp_train._prepare import PreparedOptimizer
 
 _WIDTH = 128
-_LAYERS = 3
+_LAYERS = 2
 _WINDOWS_PER_RANK = 8
 _HELD_OUT_WINDOWS = 512
-_LEARNING_RATE = 3e-3
+_LEARNING_RATE = 2e-3
 
 
 def start(arguments: argparse.Namespace, argv: Sequence[str]) -> int:

@@ -1,0 +1,142 @@
+"""Development tasks. `tools/nox --list` shows them, and installs nox if need be."""
+
+import os
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+import nox
+
+nox.options.default_venv_backend = "venv"
+nox.options.reuse_venv = "yes"
+nox.options.sessions = ["lint", "types", "tests"]
+
+ROOT = Path(__file__).parent
+# Each package, after the packages of ours that it needs.
+PACKAGES = {
+    "zpp-core": [],
+    "zpp-quant": [],
+    "zpp-optim": [],
+    "zpp-comm": ["zpp-core", "zpp-quant"],
+    "zpp-train": ["zpp-core", "zpp-quant", "zpp-optim", "zpp-comm"],
+}
+# Pinned for development only. The packages accept torch 2.11 and newer.
+TORCH = f"torch=={os.environ.get('ZPP_TORCH', '2.13.0')}"
+
+
+def _install_editable(session: nox.Session, *tools: str) -> None:
+    session.env.update({k: v for k, v in os.environ.items() if k.startswith("HF_HUB_")})
+    session.install(TORCH, *tools, *(f"--editable=packages/{name}" for name in PACKAGES))
+
+
+def _build_wheels(session: nox.Session, folder: Path) -> dict[str, str]:
+    sources = [f"packages/{name}" for name in PACKAGES]
+    session.run("pip", "wheel", "--no-deps", "--wheel-dir", str(folder), *sources, silent=True)
+    return {name: str(next(folder.glob(f"{name.replace('-', '_')}-*.whl"))) for name in PACKAGES}
+
+
+def _uninstall(session: nox.Session) -> None:
+    session.run("pip", "uninstall", "--yes", "zpp-all", *PACKAGES, silent=True)
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run the tests. Arguments after -- go to pytest."""
+    _install_editable(session, "pytest", "pytest-timeout", "hypothesis", "transformers")
+    session.run("pytest", *session.posargs)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Check all Python with ruff, and all C++ with clang-format."""
+    session.install("ruff==0.17.8", "clang-format==23.1.5")
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("clang-format", "--dry-run", "--Werror", *ROOT.glob("packages/*/csrc/*"))
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """Check the source with strict mypy."""
+    session.install(TORCH, "numpy", "mypy==2.5.0", "types-tqdm")
+    session.run("mypy")
+
+
+@nox.session
+def demo(session: nox.Session) -> None:
+    """Run `zpp train`. Arguments after -- go to it."""
+    _install_editable(session)
+    session.run("zpp", "train", *session.posargs)
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Run `zpp bench`, which needs root. Arguments after -- go to it."""
+    _install_editable(session)
+    session.run("zpp", "bench", *session.posargs)
+
+
+@nox.session
+def kernels(session: nox.Session) -> None:
+    """Time the quantizer against a plain copy."""
+    _install_editable(session)
+    session.run("python", "tools/bench_kernels.py", *session.posargs)
+
+
+@nox.session
+def convergence(session: nox.Session) -> None:
+    """Compare the demo's held-out loss with its exact run's, for three seeds."""
+    _install_editable(session)
+
+    def held_out_loss(*options: str) -> float:
+        output = session.run("zpp", "train", *session.posargs, *options, silent=True)
+        return float(re.findall(r"Held-out loss: (\S+)", str(output))[0])
+
+    for seed in range(3):
+        default = held_out_loss(f"--seed={seed}")
+        exact = held_out_loss(f"--seed={seed}", "--weights=exact", "--gradients=exact")
+        change = default / exact - 1
+        session.log(f"seed {seed}: default {default:.4f}, exact {exact:.4f}, change {change:+.2%}")
+        if not abs(change) <= 0.01:
+            session.error("the default run is not within 1% of the exact one")
+
+
+@nox.session
+def wheels(session: nox.Session) -> None:
+    """Build the five wheels into dist/."""
+    shutil.rmtree(ROOT / "dist", ignore_errors=True)
+    _build_wheels(session, ROOT / "dist")
+
+
+@nox.session(reuse_venv=False)
+def isolated(session: nox.Session) -> None:
+    """Install each package with only its own dependencies, and run its README's example."""
+    with tempfile.TemporaryDirectory() as folder:
+        built = _build_wheels(session, Path(folder))
+        constraints = Path(folder, "constraints.txt")
+        constraints.write_text(TORCH)
+        # In this order, what the earlier packages leave behind is a dependency of the later ones.
+        for name, needs in PACKAGES.items():
+            _uninstall(session)
+            session.install("-c", str(constraints), *(built[each] for each in (*needs, name)))
+            readme = (ROOT / "packages" / name / "README.md").read_text(encoding="utf-8")
+            example = Path(folder, "example.py")
+            example.write_text(re.findall(r"```python\n(.*?)```", readme, re.DOTALL)[0], "utf-8")
+            session.run("python", "-I", str(example))
+
+
+@nox.session
+def installs(session: nox.Session) -> None:
+    """Install from the folder, from git's HEAD and from wheels; run `zpp train` elsewhere."""
+    session.install(TORCH)
+    with tempfile.TemporaryDirectory() as folder:
+        for arguments in (
+            [str(ROOT)],
+            ["--no-cache-dir", f"git+{ROOT.as_uri()}"],
+            list(_build_wheels(session, Path(folder)).values()),
+        ):
+            _uninstall(session)
+            session.install(*arguments)
+            with session.chdir(folder):
+                session.run("zpp", "train", "--steps=2", "--ranks-per-node=1")

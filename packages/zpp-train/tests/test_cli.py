@@ -1,0 +1,213 @@
+import contextlib
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from zpp_train._cli import main, network
+from zpp_train._cli.text import read_text
+
+ZPP = str(Path(sys.executable).with_name("zpp"))
+ENVIRON = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+TEXT = "Größe zählt — 大小 is a line of text.\n" * 40
+
+
+def can_emulate_nodes():
+    return (
+        shutil.which("ip")
+        and shutil.which("tc")
+        and os.geteuid() == 0
+        and subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode == 0
+    )
+
+
+needs_namespaces = pytest.mark.skipif(not can_emulate_nodes(), reason="needs root and iproute2")
+
+
+@contextlib.contextmanager
+def started(*command):
+    """A command in a session of its own, as in a terminal, which is emptied afterwards."""
+    with subprocess.Popen(
+        command,
+        env=ENVIRON,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    ) as process:
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def output_of(*command):
+    with started(*command) as process:
+        output = process.communicate()[0]
+    assert process.returncode == 0, output
+    return output
+
+
+def members(process):
+    """The living processes of a command's session."""
+    found = []
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            state, _, _, session, *_ = path.read_text().rpartition(")")[2].split()
+            if int(session) == process.pid and state != "Z":
+                found.append(int(path.parent.name))
+    return found
+
+
+def namespaces(process):
+    return re.findall(rf"zpp-{process.pid}-\w+", output_of("ip", "netns", "list"))
+
+
+def figure(label, output):
+    return float(re.search(rf"{label}\s+([\d.]+)", output)[1])
+
+
+def test_the_demo_learns_and_reports_its_bytes():
+    output = output_of(ZPP, "train", "--steps", "30")
+    assert "2 node(s) of 2 rank(s)" in output
+    assert re.search(r"30/30 .*loss \d.*tokens/s", output)
+    assert figure("Held-out loss:", output) < 3.2  # guessing gives 5.5
+    assert 4.25 < figure(r"zpp \(counted\).* bytes", output) < 4.6
+    assert figure(r"ZeRO-3.* bytes", output) == 36
+
+
+def two_torchruns(*texts):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    with contextlib.ExitStack() as stack:
+        nodes = [
+            stack.enter_context(
+                started(
+                    *(sys.executable, "-m", "torch.distributed.run", "--no-python"),
+                    *("--nnodes=2", "--nproc-per-node=1", f"--node-rank={node}"),
+                    *("--master-addr=127.0.0.1", f"--master-port={port}"),
+                    *(ZPP, "train", str(text), "--steps=3"),
+                )
+            )
+            for node, text in enumerate(texts)
+        ]
+        return [(node.communicate()[0], node.returncode) for node in nodes]
+
+
+def test_under_torchrun_it_joins_the_job(tmp_path):
+    (tmp_path / "text").write_text(TEXT, "utf-8")
+    (first, first_code), (second, second_code) = two_torchruns(*[tmp_path / "text"] * 2)
+    assert (first_code, second_code) == (0, 0), first + second
+    assert "2 node(s) of 1 rank(s)" in first
+    assert ("Held-out loss" in first, "Held-out loss" in second) == (True, False)
+
+
+def test_a_file_that_one_node_lacks_stops_both_with_one_error_each(tmp_path):
+    (tmp_path / "text").write_text(TEXT, "utf-8")
+    for output, code in two_torchruns(tmp_path / "text", tmp_path / "absent"):
+        assert code != 0
+        assert output.count("error: rank 1: cannot read") == 1
+        assert "Training" not in output
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "No such file"),
+        (b"", "is empty"),
+        (b"\xef\xbb\xbf \r\n", "is empty"),
+        (b"too short", "has 9 bytes"),
+        (b"line\nGr\xf6\xdfe", "byte 0xf6 on line 2"),
+        (TEXT.encode("utf-16"), "it is UTF-16"),
+        (b"a\0" * 999, "NUL bytes"),
+    ],
+    ids=["missing", "empty", "blank", "short", "latin-1", "utf-16", "binary"],
+)
+def test_a_bad_text_file_gives_one_line(content, message, tmp_path, monkeypatch, capsys):
+    if content is not None:
+        (tmp_path / "text").write_bytes(content)
+    assert run_here(monkeypatch, "train", str(tmp_path / "text")) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert str(tmp_path / "text") in line
+
+
+def run_here(monkeypatch, *argv):
+    monkeypatch.setattr(sys, "argv", ["zpp", *argv])
+    monkeypatch.setattr(main.signal, "signal", lambda *_: None)
+    return main.main()
+
+
+def test_a_windows_file_reads_as_the_same_text(tmp_path):
+    (tmp_path / "text").write_text(TEXT, "utf-8-sig", newline="\r\n")
+    assert read_text(tmp_path / "text") == TEXT.encode()
+
+
+@pytest.mark.parametrize("argv", ["train --steps 0", "train --seed x", "bench --link-mbit nan"])
+def test_a_bad_option_is_named(argv, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main.parse(argv.split())
+    assert f"argument {argv.split()[1]}:" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("how", ["ctrl-c", "launcher killed", "rank killed"])
+def test_no_process_is_left_behind(how):
+    with started(ZPP, "train", "--steps=100000", "--ranks-per-node=1") as process:
+        assert any("Training" in line for line in process.stdout)
+        ranks = set(members(process)) - {process.pid}
+        assert len(ranks) == 2
+        if how == "ctrl-c":
+            os.killpg(process.pid, signal.SIGINT)
+            assert process.wait() == 130
+            assert members(process) == []
+            assert "Traceback" not in process.stdout.read()
+        else:
+            os.kill(process.pid if how == "launcher killed" else max(ranks), signal.SIGKILL)
+            assert process.wait() != 0
+            while members(process):  # the test's own timeout ends a wait in vain
+                time.sleep(0.1)
+
+
+@pytest.mark.parametrize(("uid", "tool", "message"), [(1000, "ip", "root"), (0, None, "iproute2")])
+def test_bench_says_what_it_lacks(uid, tool, message, monkeypatch, capsys):
+    monkeypatch.setattr(network.os, "geteuid", lambda: uid)
+    monkeypatch.setattr(network.shutil, "which", lambda _: tool)
+    assert run_here(monkeypatch, "bench") == 2
+    assert message in capsys.readouterr().err
+
+
+@needs_namespaces
+@pytest.mark.parametrize(("micro_batches", "layers"), [(1, 4), (4, 1)])
+def test_the_kernel_counts_about_four_bits_a_parameter(micro_batches, layers):
+    options = f"--steps=1 --link-mbit=2000 --micro-batches={micro_batches} --layers={layers}"
+    with started(ZPP, "bench", *options.split()) as process:
+        output = process.communicate()[0]
+    assert process.returncode == 0, output
+    assert namespaces(process) == []
+    assert 4.25 < figure("\nzpp", output) <= 4.6
+    assert figure("within", output) <= 5
+    assert figure("\nHSDP", output) == pytest.approx(16, rel=0.05)
+    assert figure("fully sharded", output) == pytest.approx(48 * micro_batches, rel=0.05)
+    assert figure("resharding", output) == pytest.approx(36 * micro_batches, rel=0.05)
+
+
+@needs_namespaces
+def test_ctrl_c_removes_the_emulated_nodes():
+    with started(ZPP, "bench") as process:
+        while len(members(process)) < 5:
+            assert process.poll() is None
+            time.sleep(0.1)
+        assert len(namespaces(process)) == 3
+        os.killpg(process.pid, signal.SIGINT)
+        assert process.wait() == 130
+        assert (members(process), namespaces(process)) == ([], [])
