@@ -16,7 +16,7 @@ def example(page):
 
 
 @pytest.mark.parametrize(
-    "page", filter(example, PAGES), ids=lambda page: str(page.relative_to(ROOT))
+    "page", list(filter(example, PAGES)), ids=lambda page: str(page.relative_to(ROOT))
 )
 def test_the_examples_of_a_page_run_as_one_script(page, tmp_path):
     (tmp_path / "example.py").write_text(example(page), "utf-8")
