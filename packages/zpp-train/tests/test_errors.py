@@ -127,7 +127,19 @@ def disagree_on_zero_grad(model, optimizer):
     optimizer.zero_grad() if dist.get_rank() else optimizer.step()
 
 
+def after_backward(action):
+    def misuse(model, optimizer):
+        loss_at(model, models.Place(0, 0, 0)).backward()
+        action(model)
+
+    return misuse
+
+
 MISUSES = {
+    "clip them with Config.max_grad_norm": after_backward(
+        lambda model: nn.utils.clip_grad_norm_(model.parameters(), 1)
+    ),
+    "as by model.zero_grad": after_backward(nn.Module.zero_grad),
     "correct Config.accumulation_steps": one_backward_too_many,
     "head.weight was changed after prepare": edit_a_weight,
     "stem.weight was changed after prepare": lambda model, _: model.bfloat16(),
@@ -156,8 +168,8 @@ def test_misuse_after_prepare_raises_and_names_the_fix(message):
 
 def harmless_calls():
     results = []
-    for call in (lambda model: None, lambda model: (model.to("cpu"), model.state_dict())):
-        model, optimizer = prepared(Recipe(models.TinyParameters))
+    for call in (lambda model: None, lambda model: (model.to("cpu"), model.zero_grad())):
+        model, optimizer = prepared(Recipe(models.Plain))
         for step in range(2):
             call(model)
             take_step(model, optimizer, step)

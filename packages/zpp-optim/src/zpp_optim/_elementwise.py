@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, optim
 
 from zpp_optim._inner import is_wrapped
+from zpp_optim._torch_internals import holds_hooks
 
 _ELEMENTWISE = (
     optim.Adadelta,
@@ -86,7 +87,7 @@ def _trial(
     stand_ins = {id(optimizer.param_groups): groups, id(optimizer.state): defaultdict(dict)}
     trial = object.__new__(type(optimizer))
     for key, value in vars(optimizer).items():
-        if key.startswith("_optimizer_") and key.endswith("_hooks"):
+        if holds_hooks(key):
             setattr(trial, key, type(value)())
         elif key != "step":  # a scheduler's wrapper, bound to the original
             setattr(trial, key, copy.deepcopy(value, stand_ins))

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
+from zpp_optim._torch_internals import step_pre_hooks
+
 
 class InnerOptimizer:
     """Keeps the user's object and its groups, so that schedulers made earlier keep working."""
@@ -52,8 +54,7 @@ class InnerOptimizer:
 
 def is_wrapped(optimizer: optim.Optimizer) -> bool:
     """Whether `optimizer` is either side of a wrapping."""
-    hooks = optimizer._optimizer_step_pre_hooks.values()
-    owners = [getattr(hook, "__self__", None) for hook in hooks]
+    owners = [getattr(hook, "__self__", None) for hook in step_pre_hooks(optimizer)]
     return any(isinstance(x, InnerOptimizer) for x in (*owners, *vars(optimizer).values()))
 
 

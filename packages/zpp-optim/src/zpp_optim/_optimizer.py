@@ -11,6 +11,7 @@ from torch import Tensor
 
 from zpp_optim._elementwise import check_optimizer
 from zpp_optim._inner import InnerOptimizer
+from zpp_optim._torch_internals import multiply, norms_in_float64
 from zpp_optim._transport import LocalTransport, Transport
 
 _logger = logging.getLogger("zpp")
@@ -96,7 +97,7 @@ class MixedPrecisionOptimizer(torch.optim.Optimizer):
             # The same small constant as torch.nn.utils.clip_grad_norm_.
             factor = self._max_grad_norm / (norm + 1e-6)
             if factor < 1:
-                torch._foreach_mul_(gradients, factor)
+                multiply(gradients, factor)
 
     def _update(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
         for master, gradient in pairs:
@@ -121,5 +122,5 @@ def _sum_of_squares(gradients: list[Tensor]) -> Tensor:
     """In float64, where no finite fp32 gradient overflows."""
     if not gradients:
         return torch.zeros((), dtype=torch.float64)
-    norms = torch._foreach_norm(gradients, 2, dtype=torch.float64)
-    return torch.stack([norm.to(norms[0].device) for norm in norms]).square().sum()
+    device = gradients[0].device
+    return torch.stack([norm.to(device) for norm in norms_in_float64(gradients)]).square().sum()

@@ -1,4 +1,4 @@
-"""Every private FSDP2 name that zpp relies on, behind one class. Tested on torch 2.11 and 2.13."""
+"""The private names of torch and FSDP2 that this package relies on. Tested on 2.11 and 2.13."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils import _pytree
 
 from zpp_comm import NodeExchange
+from zpp_train._placeholders import Placeholder, Placeholders
 
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
@@ -22,6 +23,10 @@ def local(parameter: Any) -> Tensor:
     """A sharded parameter's own part. Unlike `to_local()`, it is the very tensor FSDP2 reads."""
     shard: Tensor = getattr(parameter, "_local_tensor", parameter)
     return shard
+
+
+def is_differentiable_view(tensor: Tensor) -> bool:
+    return tensor.requires_grad and tensor._base is not None
 
 
 def edit_stamp(parameter: Tensor) -> tuple[int, int, int]:
@@ -40,6 +45,7 @@ class Unit:
 
     def __init__(self, module: Any, tensors: Mapping[Tensor, int], exchange: NodeExchange) -> None:
         self.module = module
+        self.placeholders = Placeholders()
         self._exchange = exchange
         self._group = module._get_fsdp_state()._fsdp_param_group
         self._members = self._group.fsdp_params
@@ -77,7 +83,7 @@ class Unit:
         """Hand on gradients that autograd put on the sharded parameters themselves."""
         for position, member in self._trainable.items():
             parameter = member.sharded_param
-            if parameter.grad is not None:
+            if parameter.grad is not None and type(parameter.grad) is not Placeholder:
                 parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
                 self._take(position, True, parameter)
 
@@ -94,6 +100,7 @@ class Unit:
             )
         with ExitStack() as hooks:
             if self.has_unreduced_gradients():
+                self.placeholders.withdraw()
                 for position, whole in self._gathered():
                     sharded = self._members[position].sharded_param
                     used = whole.grad is not None or sharded.grad is not None
@@ -106,8 +113,8 @@ class Unit:
             self._reduce()
 
     def _take(self, position: int, used: bool, parameter: Tensor) -> None:
-        gradient, parameter.grad = local(parameter.grad), None
-        self._sink(position, gradient, used)
+        self._sink(position, local(parameter.grad), used)
+        self.placeholders.leave_in(parameter)
 
     def _sink(self, position: int, gradient: Tensor, used: bool) -> None:
         if (tensor := self._tensors[position]) is not None:

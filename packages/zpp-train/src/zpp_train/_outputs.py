@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zpp_train._fsdp_internals import tree_leaves, tree_map_only
+from zpp_train._fsdp_internals import is_differentiable_view, tree_leaves, tree_map_only
 
 
 def protect_output(unit: Any, args: object, kwargs: object, output: object) -> object:
@@ -22,15 +22,13 @@ def protect_output(unit: Any, args: object, kwargs: object, output: object) -> o
             unit.set_reshard_after_forward(False, recurse=False)
             unit.set_reshard_after_backward(False, recurse=False)
         return None
-    if any(map(_is_view, tensors)):
+    if any(map(is_differentiable_view, tensors)):
         # Changing a view in place, as ReLU(inplace=True) does, would drop the hook.
-        return tree_map_only(Tensor, lambda t: t.clone() if _is_view(t) else t, output)
+        return tree_map_only(
+            Tensor, lambda t: t.clone() if is_differentiable_view(t) else t, output
+        )
     return None
 
 
 def _differentiable(tree: object) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and leaf.requires_grad]
-
-
-def _is_view(tensor: Tensor) -> bool:
-    return tensor.requires_grad and tensor._base is not None

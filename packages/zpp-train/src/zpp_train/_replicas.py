@@ -1,6 +1,7 @@
 """The few parameters that are not sharded: every rank holds them whole, in fp32.
 
-FSDP2 rejects scalars, and batch norm needs weights with the dtype of its fp32 running statistics.
+FSDP2 rejects scalars, and in torch 2.11 also integers, which keep their dtype here. Batch norm
+needs weights with the dtype of its fp32 running statistics.
 To the exchange, each is a tensor of one row, which is the shard of local rank 0.
 """
 
@@ -13,7 +14,9 @@ from zpp_comm import Groups, NodeExchange
 
 def find_replicated(model: nn.Module) -> set[Tensor]:
     """Also the buffers that must have the same dtype as such parameters."""
-    found: set[Tensor] = {p for p in model.parameters() if p.dim() == 0 or p.numel() == 0}
+    found: set[Tensor] = {
+        p for p in model.parameters() if p.dim() == 0 or p.numel() == 0 or not p.is_floating_point()
+    }
     for module in model.modules():
         if isinstance(getattr(module, "running_mean", None), Tensor):
             found.update(module.parameters(recurse=False), module.buffers(recurse=False))

@@ -37,6 +37,7 @@ class NodeTransport:
                 f"this step has had its {self._backwards} backward call(s); call step(), "
                 f"or correct Config.accumulation_steps"
             )
+        self._withdraw_placeholders()
         if self._backwards + 1 == self._accumulation_steps:
             self._exchange.begin_last_backward()
         loss.backward()
@@ -45,6 +46,7 @@ class NodeTransport:
 
     def reduce(self) -> list[Tensor | None]:
         self._settle(Phase.STEP)
+        self._withdraw_placeholders()
         self._is_in_step = True
         # A unit that stayed gathered, as the root does after a forward, would keep its old weights.
         for unit in self._model.units:
@@ -66,10 +68,15 @@ class NodeTransport:
         if not self._is_in_step:
             # Another rank's backward may still have gradients for our shards.
             self._settle(Phase.ZERO_GRAD)
+            self._withdraw_placeholders(check=False)
         self._is_in_step = False
         self._model.replicas.clear()
         self._exchange.clear()
         self._backwards = 0
+
+    def _withdraw_placeholders(self, *, check: bool = True) -> None:
+        for unit in self._model.units:
+            unit.placeholders.withdraw(check=check)
 
     def _after_forward(self, *_: object) -> None:
         self._lockstep.wait_for(Phase.FORWARD)

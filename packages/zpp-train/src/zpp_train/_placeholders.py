@@ -1,0 +1,48 @@
+"""Making code that reaches for `.grad` fail, where it would otherwise do nothing.
+
+Gradients wait for the step in the exchange's buffers. With `.grad` left as None,
+`clip_grad_norm_` would clip nothing and `model.zero_grad()` would discard nothing, both silently.
+"""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+
+class Placeholder(Tensor):
+    @classmethod
+    def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError(
+            "zpp keeps gradients outside .grad until the step; clip them with "
+            "Config.max_grad_norm, read their norm in optimizer.grad_norm, and discard them with "
+            "optimizer.zero_grad()"
+        )
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return "<a gradient that zpp holds>"
+
+
+class Placeholders:
+    """Stands in `.grad` of each parameter whose gradient has been taken."""
+
+    def __init__(self) -> None:
+        self._made: dict[Tensor, Tensor] = {}
+        self._standing: list[Tensor] = []
+
+    def leave_in(self, parameter: Tensor) -> None:
+        if parameter not in self._made:
+            zero = torch.zeros((), dtype=parameter.dtype, device=parameter.device)
+            self._made[parameter] = zero.expand(parameter.shape).as_subclass(Placeholder)
+        parameter.grad = self._made[parameter]
+        self._standing.append(parameter)
+
+    def withdraw(self, *, check: bool = True) -> None:
+        if check and any(p.grad is not self._made[p] for p in self._standing):
+            raise RuntimeError(
+                "a .grad was reset between backward and step, as by model.zero_grad(), but zpp "
+                "still holds that gradient; discard gradients with optimizer.zero_grad()"
+            )
+        for parameter in self._standing:
+            parameter.grad = None
+        self._standing.clear()
