@@ -146,6 +146,28 @@ class NoneFromTheRoot(NoneOutputs):
         self.result = super().forward(x, place)
 
 
+class BlockWithAuxiliaryLoss(Block):
+    def forward(self, x):
+        output = super().forward(x)
+        self.auxiliary = error(self.up(output * self.norm.weight))
+        return output
+
+
+class AuxiliaryLosses(Plain):
+    block = BlockWithAuxiliaryLoss
+
+    def forward(self, x, place):
+        return super().forward(x, place) + sum(block.auxiliary for block in self.blocks)
+
+
+class LossOnAnInnerActivation(Plain):
+    def forward(self, x, place):
+        caught = []
+        with self.blocks[place.rank % 3].up.register_forward_hook(lambda *a: caught.append(a[2])):
+            super().forward(x, place)
+        return error(caught[0])
+
+
 class InPlaceOnViews(nn.Module):
     def __init__(self):
         super().__init__()

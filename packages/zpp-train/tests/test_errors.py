@@ -49,6 +49,12 @@ def aliased():
     return {"model": model}
 
 
+def hooked():
+    model = models.Plain()
+    model.head.weight.register_hook(torch.zeros_like)
+    return {"model": model}
+
+
 # What the last rank does differently, and what all ranks must then be told.
 MISTAKES = [
     (lambda: {"config": Config(weights="int8")}, "Config.weights is 'auto' on rank 0 but 'int8'"),
@@ -61,6 +67,7 @@ MISTAKES = [
     (lambda: {"model": nn.ModuleList([nn.Linear(1, 1)])}, "must be a Module with a forward"),
     (lambda: with_layer(nn.Embedding(2, 2, sparse=True)), "extra has sparse gradients"),
     (lambda: with_layer(nn.Linear(2, 2, device="meta")), "extra.weight has no values yet"),
+    (hooked, "head.weight has a gradient hook"),
     (aliased, "share memory but are two parameters"),
     (lambda: {"optimizer": torch.optim.Adafactor}, "Adafactor is not an elementwise"),
     (lambda: {"optimizer": torch.optim.SGD}, "the optimizer is 'AdamW' on rank 0 but 'SGD'"),
@@ -135,7 +142,20 @@ def after_backward(action):
     return misuse
 
 
+def after_evaluation(action):
+    @torch.no_grad()
+    def misuse(model, optimizer):
+        loss_at(model, models.Place(0, 0, 0))
+        action(model)
+
+    return misuse
+
+
 MISUSES = {
+    "head.bias was edited": after_evaluation(lambda model: model.head.bias.zero_()),
+    "head.weight was edited, frozen": after_evaluation(lambda m: m.head.requires_grad_(False)),
+    "head.weight has a gradient hook": lambda model, _: model.head.weight.register_hook(torch.neg),
+    "would not reach the master": lambda model, _: model.head.load_state_dict({}),
     "clip them with Config.max_grad_norm": after_backward(
         lambda model: nn.utils.clip_grad_norm_(model.parameters(), 1)
     ),
@@ -164,6 +184,18 @@ def misuse_then_step(message):
 @pytest.mark.parametrize("message", MISUSES)
 def test_misuse_after_prepare_raises_and_names_the_fix(message):
     ranks.run(1, 2, misuse_then_step, message)
+
+
+def use_an_old_reference():
+    model = models.Plain()
+    old = model.head.weight
+    prepare(model, torch.optim.AdamW(model.parameters()))
+    with pytest.raises(RuntimeError, match="replaced by prepare"):
+        old.square().sum()
+
+
+def test_a_parameter_from_before_prepare_raises_when_used():
+    ranks.run(1, 1, use_an_old_reference)
 
 
 def harmless_calls():

@@ -47,6 +47,8 @@ def test_any_topology_trains_rank_zeros_weights_as_one_process_would(topology, r
         models.DictOutputs,
         models.NoneOutputs,
         models.NoneFromTheRoot,
+        models.AuxiliaryLosses,
+        models.LossOnAnInnerActivation,
         models.InPlaceOnViews,
         models.TinyParameters,
         models.Tied,
@@ -118,6 +120,21 @@ def uneven_micro_batches():
 def test_unusual_loops_take_the_same_step(loop):
     expected = with_plain_torch(ONE_STEP, 4)[0][0]["weights"]
     assert_close(ranks.run(2, 2, loop), [expected] * 4, rtol=0, atol=1e-6)
+
+
+def evaluate_unevenly():
+    model, optimizer = prepared(Recipe(models.Plain))
+    count = torch.zeros(())
+    with torch.no_grad():
+        for step in range(dist.get_rank()):
+            count += loss_at(model, Place(step, 0, 0)).isfinite()
+    optimizer.zero_grad()
+    dist.all_reduce(count)
+    return count.item()
+
+
+def test_zero_grad_waits_for_ranks_with_more_to_evaluate():
+    assert ranks.run(2, 2, evaluate_unevenly) == [6] * 4
 
 
 def penalize_a_sharded_weight():

@@ -1,4 +1,4 @@
-"""The private names of torch and FSDP2 that this package relies on. Tested on 2.11 and 2.13."""
+"""The private names of FSDP2 that this package relies on. Tested on torch 2.11 and 2.13."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
@@ -6,32 +6,11 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-from torch.utils import _pytree
 
 from zpp_comm import NodeExchange
 from zpp_train._placeholders import Placeholder, Placeholders
-
-tree_leaves = _pytree.tree_leaves
-tree_map_only = _pytree.tree_map_only
-# torch 2.13 renamed it.
-all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-
-
-def local(parameter: Any) -> Tensor:
-    """A sharded parameter's own part. Unlike `to_local()`, it is the very tensor FSDP2 reads."""
-    shard: Tensor = getattr(parameter, "_local_tensor", parameter)
-    return shard
-
-
-def is_differentiable_view(tensor: Tensor) -> bool:
-    return tensor.requires_grad and tensor._base is not None
-
-
-def edit_stamp(parameter: Tensor) -> tuple[int, int, int]:
-    """Changes when the parameter is written in place or its memory is replaced."""
-    return parameter._version, local(parameter)._version, local(parameter).data_ptr()
+from zpp_train._torch_internals import edit_stamp, local
 
 
 class Unit:
@@ -58,7 +37,15 @@ class Unit:
         self._reduce = self._group.post_backward
         self._group.post_backward = self._post_backward
         self._group.unshard = _outside_inference_mode(self._group.unshard)
-        self._group.wait_for_unshard = _outside_inference_mode(self._group.wait_for_unshard)
+        self._finish_gather = _outside_inference_mode(self._group.wait_for_unshard)
+        self._group.wait_for_unshard = self._wait_for_unshard
+        self._free = self._group._to_sharded
+        self._group._to_sharded = self._to_sharded
+        self._as_gathered: list[tuple[object, bool]] = []
+
+    def before_backward(self, *_: object) -> None:
+        """What FSDP2 does when backward reaches the unit's output. A second call does nothing."""
+        self.module._get_fsdp_state()._pre_backward(None)
 
     def gather_input(self) -> Tensor:
         """What this rank puts into the unit's all-gather, as bytes."""
@@ -91,6 +78,26 @@ class Unit:
         for position, member in self._trainable.items():
             if hasattr(member, "_unsharded_param"):
                 yield position, member._unsharded_param
+
+    def _wait_for_unshard(self) -> None:
+        self._finish_gather()
+        if self._group.is_unsharded and not self._as_gathered:
+            wholes = [member._unsharded_param for member in self._members]
+            self._as_gathered = [(edit_stamp(whole), whole.requires_grad) for whole in wholes]
+
+    def _to_sharded(self) -> None:
+        """Refuse to throw away a change to the gathered parameters."""
+        as_gathered, self._as_gathered = self._as_gathered, []
+        for position, (stamp, flag) in enumerate(as_gathered):
+            member = self._members[position]
+            whole = member._unsharded_param
+            harmless_flags = (flag, position in self._trainable)
+            if edit_stamp(whole) != stamp or whole.requires_grad not in harmless_flags:
+                raise RuntimeError(
+                    f"{member._param_fqn} was edited, frozen or unfrozen during or after a "
+                    f"forward, and that would be lost; change parameters before prepare()"
+                )
+        self._free()
 
     def _post_backward(self, *_: object) -> None:
         if not self._group.reduce_grads:

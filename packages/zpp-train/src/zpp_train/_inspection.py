@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
 
+from zpp_train._torch_internals import has_gradient_hooks
 from zpp_train._units import can_be_unit
 
 
@@ -28,12 +29,21 @@ def check_model(model: nn.Module) -> None:
         if type(parameter) is not nn.Parameter or parameter.is_complex():
             kind = f"{type(parameter).__name__} of {parameter.dtype}"
             raise TypeError(f"{name} is a {kind}; it must be a plain, real nn.Parameter")
+        refuse_gradient_hooks(name, parameter)
         first = addresses.setdefault((parameter.device, parameter.data_ptr()), name)
         if parameter.numel() and first != name:
             raise ValueError(
                 f"{first} and {name} share memory but are two parameters, which sharding would "
                 f"untie; assign one Parameter to both"
             )
+
+
+def refuse_gradient_hooks(name: str, parameter: Tensor) -> None:
+    if has_gradient_hooks(parameter):
+        raise ValueError(
+            f"{name} has a gradient hook, which would not see the gradient that zpp applies; "
+            f"hook a tensor inside forward() instead"
+        )
 
 
 def check_pairing(model: nn.Module, optimizer: Optimizer) -> None:

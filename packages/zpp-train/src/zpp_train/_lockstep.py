@@ -17,7 +17,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from zpp_comm import Groups
-from zpp_train._fsdp_internals import Unit, all_gather_single
+from zpp_train._fsdp_internals import Unit
+from zpp_train._torch_internals import all_gather_single
 
 
 class Phase(IntEnum):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zpp_train._fsdp_internals import is_differentiable_view, tree_leaves, tree_map_only
+from zpp_train._torch_internals import is_differentiable_view, tree_leaves, tree_map_only
 
 
 def protect_output(unit: Any, args: object, kwargs: object, output: object) -> object:

@@ -1,4 +1,4 @@
-"""Making code that reaches for `.grad` fail, where it would otherwise do nothing.
+"""Tensors that raise when used, for code that would otherwise do nothing.
 
 Gradients wait for the step in the exchange's buffers. With `.grad` left as None,
 `clip_grad_norm_` would clip nothing and `model.zero_grad()` would discard nothing, both silently.
@@ -7,7 +7,20 @@ Gradients wait for the step in the exchange's buffers. With `.grad` left as None
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+
+class Retired(nn.Parameter):
+    """What a parameter becomes once sharding has replaced it and taken its values."""
+
+    @classmethod
+    def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError(
+            "this parameter was replaced by prepare(); take parameters from the model afterwards"
+        )
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return "<a parameter that prepare() replaced>"
 
 
 class Placeholder(Tensor):
@@ -19,7 +32,7 @@ class Placeholder(Tensor):
             "optimizer.zero_grad()"
         )
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return "<a gradient that zpp holds>"
 
 

@@ -13,6 +13,7 @@ from zpp_train import _job
 from zpp_train._agreement import agreement
 from zpp_train._config import Config
 from zpp_train._inspection import check_model, check_pairing, describe, optimized
+from zpp_train._placeholders import Retired
 from zpp_train._sharding import ShardedModel
 from zpp_train._transport import NodeTransport
 from zpp_train._units import UnitSpec, find_units
@@ -70,7 +71,11 @@ def prepare(
     parameters = optimized(optimizer)
     trainable = {parameter for parameter in parameters if parameter.requires_grad}
     trained = {name for name, parameter in model.named_parameters() if parameter in trainable}
+    originals = set(model.parameters())
     groups = Groups(topology, device)
     sharded = ShardedModel(model, found, parameters, config, groups)
     transport = NodeTransport(sharded, groups, Watch(model, trained), config.accumulation_steps)
-    return model, PreparedOptimizer(optimizer, config, transport, sharded.exchange)
+    prepared = PreparedOptimizer(optimizer, config, transport, sharded.exchange)
+    for parameter in originals - set(model.parameters()):
+        parameter.__class__ = Retired
+    return model, prepared

@@ -10,9 +10,10 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from zpp_comm import Groups, NodeExchange
 from zpp_core import Partition
 from zpp_train._config import DTYPES, Config, wire_format
-from zpp_train._fsdp_internals import Unit, local
+from zpp_train._fsdp_internals import Unit
 from zpp_train._outputs import protect_output
 from zpp_train._replicas import Replicas, find_replicated
+from zpp_train._torch_internals import local
 
 
 class ShardedModel:

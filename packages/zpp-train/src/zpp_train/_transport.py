@@ -7,6 +7,7 @@ from zpp_comm import Groups
 from zpp_train._fsdp_internals import end_backward
 from zpp_train._lockstep import Lockstep, Phase
 from zpp_train._sharding import ShardedModel
+from zpp_train._side_exits import SideExits
 from zpp_train._watch import Watch
 
 
@@ -20,6 +21,7 @@ class NodeTransport:
         self._exchange = model.exchange
         self._watch = watch
         self._lockstep = Lockstep(groups, model.units)
+        self._side_exits = SideExits(model.units)
         self._accumulation_steps = accumulation_steps
         self._backwards = 0
         self._is_in_step = False
@@ -40,6 +42,7 @@ class NodeTransport:
         self._withdraw_placeholders()
         if self._backwards + 1 == self._accumulation_steps:
             self._exchange.begin_last_backward()
+        self._side_exits.guard(loss)
         loss.backward()
         self._backwards += 1
         self._settle(Phase.BACKWARD)
@@ -52,6 +55,7 @@ class NodeTransport:
         for unit in self._model.units:
             unit.module.reshard()
         self._watch.check_weights()
+        self._side_exits.forget()
         self._model.replicas.deliver_gradients()
         gradients = self._exchange.reduce()
         return [None if tensor is None else gradients[tensor] for tensor in self._model.tensors]

@@ -5,7 +5,8 @@ from typing import NoReturn
 import torch
 from torch import Tensor, nn
 
-from zpp_train._fsdp_internals import edit_stamp
+from zpp_train._inspection import refuse_gradient_hooks
+from zpp_train._torch_internals import edit_stamp
 
 
 class Watch:
@@ -17,7 +18,8 @@ class Watch:
         self._trained: dict[str, Tensor] = {n: p for n, p, _ in self._flags if n in trained}
         self.accept_weights()
         model.register_forward_pre_hook(self._check_flags, prepend=True)
-        model.register_load_state_dict_pre_hook(_refuse_load)
+        for module in model.modules():
+            module.register_load_state_dict_pre_hook(_refuse_load)
 
     def accept_weights(self) -> None:
         self._stamps = {name: edit_stamp(p) for name, p in self._trained.items()}
@@ -32,8 +34,11 @@ class Watch:
                 )
 
     def _check_flags(self, *_: object) -> None:
+        if not torch.is_grad_enabled():
+            return
         for name, parameter, requires_grad in self._flags:
-            if parameter.requires_grad != requires_grad and torch.is_grad_enabled():
+            refuse_gradient_hooks(name, parameter)
+            if parameter.requires_grad != requires_grad:
                 raise RuntimeError(
                     f"requires_grad of {name} was changed after prepare(); "
                     f"freeze and unfreeze parameters before it"

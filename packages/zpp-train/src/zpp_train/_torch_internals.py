@@ -1,0 +1,44 @@
+"""The private names of tensors and autograd that this package relies on."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils import _pytree
+
+tree_leaves = _pytree.tree_leaves
+tree_map_only = _pytree.tree_map_only
+# torch 2.13 renamed it.
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
+
+def local(parameter: Any) -> Tensor:
+    """A sharded parameter's own part. Unlike `to_local()`, it is the very tensor FSDP2 reads."""
+    shard: Tensor = getattr(parameter, "_local_tensor", parameter)
+    return shard
+
+
+def edit_stamp(parameter: Tensor) -> tuple[int, int, int]:
+    """Changes when the parameter is written in place or its memory is replaced."""
+    return parameter._version, local(parameter)._version, local(parameter).data_ptr()
+
+
+def is_differentiable_view(tensor: Tensor) -> bool:
+    return tensor.requires_grad and tensor._base is not None
+
+
+def has_gradient_hooks(parameter: Tensor) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def next_node_number() -> int:
+    return torch._C._autograd._get_sequence_nr()
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
