@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from zpp_comm._link import Link, wait
-from zpp_comm._wire import ExactWire, QuantizedWire, Wire
+from zpp_comm._wire import ExactWire, QuantizedWire, wires_for
 from zpp_core import Bucket, Partition
 
 
@@ -28,12 +28,7 @@ class Publication:
         self._partition = partition
         self._link = link
         self._node = partition.topology.node
-        self._wires: list[Wire] = [
-            ExactWire(bucket.chunk_size, torch.float32 if bucket.exact else dtype)
-            if bucket.exact or format == "exact"
-            else QuantizedWire(bucket.chunk_size, format, partition.block_size, rotate=False)
-            for bucket in partition.buckets
-        ]
+        self._wires = wires_for(partition, format, dtype, rotate=False)
         nodes = partition.topology.nodes
         self._messages = [
             None

@@ -20,7 +20,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from zpp_comm._link import Link, wait
-from zpp_comm._wire import ExactWire, QuantizedWire, Wire
+from zpp_comm._wire import QuantizedWire, wires_for
 from zpp_core import Partition, Piece
 
 
@@ -38,17 +38,12 @@ class Reduction:
         self.own_row = self._rows[self._node]
         self._pieces: defaultdict[int, list[Piece]] = defaultdict(list)
         self._buckets_of: defaultdict[int, list[int]] = defaultdict(list)
-        self._wires: list[Wire] = []
         for index, bucket in enumerate(partition.buckets):
             for piece in bucket.pieces:
                 self._pieces[piece.tensor].append(piece)
             for tensor in bucket.tensors:
                 self._buckets_of[tensor].append(index)
-            self._wires.append(
-                ExactWire(bucket.chunk_size, torch.float32)
-                if bucket.exact or format == "exact"
-                else QuantizedWire(bucket.chunk_size, format, partition.block_size, rotate=True)
-            )
+        self._wires = wires_for(partition, format, torch.float32, rotate=True)
         self._messages = [
             torch.empty(2, len(self._peers), wire.nbytes, dtype=torch.uint8, device=device)
             for wire in self._wires

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from zpp_core import Partition
 from zpp_quant import QuantizedTensor, quantize
 
 _BITS = {"int8": 8, "int4": 4}
@@ -69,6 +70,16 @@ class QuantizedWire:
 
 
 Wire = ExactWire | QuantizedWire
+
+
+def wires_for(partition: Partition, format: str, dtype: torch.dtype, *, rotate: bool) -> list[Wire]:
+    """One for each bucket. Small tensors travel in fp32, and other exact ones in `dtype`."""
+    return [
+        ExactWire(bucket.chunk_size, torch.float32 if bucket.exact else dtype)
+        if bucket.exact or format == "exact"
+        else QuantizedWire(bucket.chunk_size, format, partition.block_size, rotate)
+        for bucket in partition.buckets
+    ]
 
 
 def check_format(name: str, format: str, block_size: int) -> None:
