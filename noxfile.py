@@ -43,7 +43,8 @@ def _uninstall(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run the tests. Arguments after -- go to pytest."""
-    _install_editable(session, "pytest", "pytest-timeout", "hypothesis", "transformers")
+    oracles = ("ml_dtypes", "bitsandbytes", "safetensors", "transformers")
+    _install_editable(session, "pytest", "pytest-timeout", "hypothesis", *oracles)
     session.run("pytest", *session.posargs)
 
 
@@ -53,7 +54,10 @@ def lint(session: nox.Session) -> None:
     session.install("ruff==0.17.8", "clang-format==23.1.5")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
-    session.run("clang-format", "--dry-run", "--Werror", *ROOT.glob("packages/*/csrc/*"))
+    native = (
+        path for end in ("h", "cpp", "cu", "cuh") for path in ROOT.glob(f"packages/**/*.{end}")
+    )
+    session.run("clang-format", "--dry-run", "--Werror", *native)
 
 
 @nox.session
@@ -79,8 +83,8 @@ def bench(session: nox.Session) -> None:
 
 @nox.session
 def kernels(session: nox.Session) -> None:
-    """Time the quantizer against a plain copy."""
-    _install_editable(session)
+    """Time the quantizer against a plain copy and its peers."""
+    _install_editable(session, "torchao==0.18.0", "bitsandbytes==0.50.2")
     session.run("python", "tools/bench_kernels.py", *session.posargs)
 
 
@@ -111,7 +115,8 @@ def wheels(session: nox.Session) -> None:
 
 @nox.session(reuse_venv=False)
 def isolated(session: nox.Session) -> None:
-    """Install each package with only its own dependencies, and run its README's example."""
+    """Install each package with only its own dependencies, and run its README's examples."""
+    session.env["ZPP_CUDA"] = "0"  # `tests` builds those kernels, and once is enough.
     with tempfile.TemporaryDirectory() as folder:
         built = _build_wheels(session, Path(folder))
         constraints = Path(folder, "constraints.txt")
@@ -122,13 +127,14 @@ def isolated(session: nox.Session) -> None:
             session.install("-c", str(constraints), *(built[each] for each in (*needs, name)))
             readme = (ROOT / "packages" / name / "README.md").read_text(encoding="utf-8")
             example = Path(folder, "example.py")
-            example.write_text(re.findall(r"```python\n(.*?)```", readme, re.DOTALL)[0], "utf-8")
+            example.write_text("\n".join(re.findall(r"```python\n(.*?)```", readme, re.S)), "utf-8")
             session.run("python", "-I", str(example))
 
 
 @nox.session
 def installs(session: nox.Session) -> None:
     """Install from the folder, from git's HEAD and from wheels; run `zpp train` elsewhere."""
+    session.env["ZPP_CUDA"] = "0"
     session.install(TORCH)
     with tempfile.TemporaryDirectory() as folder:
         for arguments in (

@@ -1,91 +1,62 @@
 // The Python module. It takes addresses that Python has checked, so it does not link libtorch.
 #include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
 
 #include <stdexcept>
 #include <string>
-#include <tuple>
-#include <utility>
-#include <vector>
 
-#include "kernels.h"
+#include "cpu/kernels.h"
+#include "cuda/launch.h"
 
 namespace zpp {
 namespace {
 
 namespace py = pybind11;
 
-// The addresses of values, codes and scales; whether values are bf16; rows; columns.
-using Matrix = std::tuple<uintptr_t, uintptr_t, uintptr_t, bool, int64_t, int64_t>;
-// Bits, block size, whether to rotate, and the key of the signs.
-using Settings = std::tuple<int, int, bool, uint64_t>;
+Problem parse(const std::string& bytes) {
+  Problem problem;
+  if (bytes.size() != sizeof problem) {
+    throw std::runtime_error("zpp_quant's extension is from another version; install it again");
+  }
+  std::memcpy(&problem, bytes.data(), sizeof problem);
+  return problem;
+}
 
-// What this processor can run, fastest first.
-const std::vector<std::pair<std::string, const Kernels*>>& available() {
-  static const auto sets = [] {
-    std::vector<std::pair<std::string, const Kernels*>> found;
-#ifdef ZPP_HAS_AVX2
-    if (__builtin_cpu_supports("avx2")) found.emplace_back("avx2", &kAvx2);
+py::list names() {
+  py::list found;
+  for (auto* set = instruction_sets(); set->name; ++set) found.append(set->name);
+  return found;
+}
+
+void run_cpu(const std::string& problem, const std::string& name, int threads) {
+  auto* set = instruction_sets();
+  while (set->name && name != set->name) ++set;
+  if (!set->name) throw std::invalid_argument("this processor cannot run " + name);
+  if (!run_on_threads(set->kernel, parse(problem), threads)) {
+    throw std::invalid_argument("there is no kernel for this format");
+  }
+}
+
+#ifdef ZPP_CUDA
+void run_cuda(const std::string& problem, int device, uintptr_t stream) {
+  if (const char* error = cuda::launch(parse(problem), device, reinterpret_cast<void*>(stream))) {
+    throw std::runtime_error(error);
+  }
+}
 #endif
-    found.emplace_back("portable", &kPortable);
-    return found;
-  }();
-  return sets;
-}
-
-const Kernels& find(const std::string& name) {
-  for (const auto& [candidate, kernels] : available()) {
-    if (candidate == name) return *kernels;
-  }
-  throw std::invalid_argument("this processor cannot run the kernels named " + name);
-}
-
-template <typename Visit>
-void for_each_span(const std::string& name, const Settings& settings, const Matrix& matrix,
-                   Visit visit) {
-  const Kernels& kernels = find(name);
-  const auto [bits, block_size, rotate, key] = settings;
-  const auto [values, codes, scales, is_bfloat16, rows, columns] = matrix;
-  const Scheme scheme{bits, block_size, rotate, key};
-  const int64_t whole = columns - columns % block_size;
-  for (int64_t row = 0; row < rows; ++row) {
-    Span span{reinterpret_cast<char*>(values) + row * columns * (is_bfloat16 ? 2 : 4),
-              is_bfloat16 ? Dtype::kBfloat16 : Dtype::kFloat32,
-              reinterpret_cast<uint8_t*>(codes) + row * ((columns * bits + 7) / 8),
-              reinterpret_cast<float*>(scales) + row * ((columns + block_size - 1) / block_size),
-              0,
-              whole};
-    visit(kernels, scheme, span);
-    span.begin = whole;
-    span.end = columns;
-    visit(kPortable, scheme, span);
-  }
-}
-
-void encode(const std::string& name, const Settings& settings, const Matrix& matrix) {
-  for_each_span(name, settings, matrix,
-                [](auto& kernels, auto& scheme, auto& span) { kernels.encode(scheme, span); });
-}
-
-void decode(const std::string& name, const Settings& settings, const Matrix& matrix,
-            bool accumulate) {
-  for_each_span(name, settings, matrix, [=](auto& kernels, auto& scheme, auto& span) {
-    kernels.decode(scheme, span, accumulate);
-  });
-}
-
-std::vector<std::string> instruction_sets() {
-  std::vector<std::string> names;
-  for (const auto& entry : available()) names.push_back(entry.first);
-  return names;
-}
 
 }  // namespace
 
 PYBIND11_MODULE(_core, module) {
-  module.def("instruction_sets", instruction_sets);
-  module.def("encode", encode, py::call_guard<py::gil_scoped_release>());
-  module.def("decode", decode, py::call_guard<py::gil_scoped_release>());
+  module.def("instruction_sets", names);
+#ifdef _OPENMP
+  module.attr("has_threads") = true;
+#else
+  module.attr("has_threads") = false;
+#endif
+  module.def("run_cpu", run_cpu, py::call_guard<py::gil_scoped_release>());
+#ifdef ZPP_CUDA
+  module.def("run_cuda", run_cuda, py::call_guard<py::gil_scoped_release>());
+#endif
 }
 
 }  // namespace zpp

@@ -1,42 +1,53 @@
-"""The two collectives that cross between nodes, and the count of what they send."""
+"""The collectives that cross between nodes, and the count of what they send."""
 
 from collections import Counter
-from typing import Literal
+from typing import Any, Literal
 
 import torch.distributed as dist
 from torch import Tensor
 
+import zpp_quant
 from zpp_comm._groups import Groups
+from zpp_quant import Handle, QuantizedTensor
 
 Kind = Literal["gradient_bytes", "weight_bytes", "control_bytes"]
+Pending = Handle | dist.Work | None
 
 
 class Link:
-    """Both collectives are asynchronous, and own their buffers until `wait` returns."""
+    """Every `rows` has a row for each node. The collectives are asynchronous.
+
+    They do not compare the ranks' arguments, which all follow from the same partition.
+    """
 
     def __init__(self, groups: Groups) -> None:
         self._group = groups.cross
         self._topology = groups.topology
         self._sent: Counter[Kind] = Counter()
 
-    def scatter(self, kind: Kind, outgoing: Tensor, incoming: Tensor) -> dist.Work | None:
-        """Trade one row with each other node. Both tensors have a row for each, in node order."""
-        if self._topology.nodes == 1:
-            return None
-        self._count(kind, outgoing.nbytes)
-        rows = [int(node != self._topology.node) for node in range(self._topology.nodes)]
-        work: dist.Work = dist.all_to_all_single(
-            incoming, outgoing, rows, rows, group=self._group, async_op=True
+    def reduce(self, kind: Kind, rows: Tensor, format: str, block_size: int, seed: int) -> Pending:
+        """Add the other nodes' versions of this node's row to it. That happens only in `wait`."""
+        mine, group = rows[self._topology.node], self._group
+        options: dict[str, Any] = {}
+        if format != "exact":
+            options = {"block_size": block_size, "rotate": True, "seed": seed}
+        handle = zpp_quant.reduce_scatter(
+            mine, rows, format, group=group, async_op=True, check=False, **options
         )
-        return work
+        return self._counted(kind, handle)
 
-    def gather(self, kind: Kind, rows: Tensor) -> dist.Work | None:
-        """Send this node's row of `rows` to every other node, and fill in theirs."""
-        if self._topology.nodes == 1:
+    def gather(self, kind: Kind, rows: Tensor | QuantizedTensor) -> Pending:
+        """Send this node's row to every other node, and fill in theirs."""
+        node, nodes = self._topology.node, self._topology.nodes
+        if nodes == 1:
             return None
-        mine = rows[self._topology.node]
-        self._count(kind, mine.nbytes * (self._topology.nodes - 1))
-        work: dist.Work = dist.all_gather(list(rows), mine, group=self._group, async_op=True)
+        if isinstance(rows, QuantizedTensor):
+            handle = zpp_quant.all_gather(
+                rows, rows[node], group=self._group, async_op=True, check=False
+            )
+            return self._counted(kind, handle)
+        self._count(kind, rows[node].nbytes * (nodes - 1))
+        work: dist.Work = dist.all_gather(list(rows), rows[node], group=self._group, async_op=True)
         return work
 
     def take_count(self) -> Counter[Kind]:
@@ -44,11 +55,15 @@ class Link:
         sent, self._sent = self._sent, Counter()
         return sent
 
+    def _counted(self, kind: Kind, handle: Handle | None) -> Pending:
+        self._count(kind, 0 if handle is None else handle.sent_bytes)
+        return handle
+
     def _count(self, kind: Kind, nbytes: int) -> None:
         # The ranks of a node have the same buckets, so each sends what this one does.
         self._sent[kind] += nbytes * self._topology.ranks_per_node
 
 
-def wait(work: dist.Work | None) -> None:
-    if work is not None:
-        work.wait()
+def wait(pending: Pending) -> None:
+    if pending is not None:
+        pending.wait()

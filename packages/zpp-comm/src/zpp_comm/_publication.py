@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from zpp_comm._link import Link, wait
-from zpp_comm._wire import ExactWire, QuantizedWire, wires_for
 from zpp_core import Bucket, Partition
+from zpp_quant import QuantizedTensor, quantize
 
 
 class Publication:
@@ -28,45 +28,45 @@ class Publication:
         self._partition = partition
         self._link = link
         self._node = partition.topology.node
-        self._wires = wires_for(partition, format, dtype, rotate=False)
         nodes = partition.topology.nodes
-        self._messages = [
-            None
-            if nodes == 1 and isinstance(wire, ExactWire)
-            else torch.empty(nodes, wire.nbytes, dtype=torch.uint8, device=device)
-            for wire in self._wires
-        ]
-        largest = max((w.size for w in self._wires if isinstance(w, QuantizedWire)), default=0)
-        self._scratch = torch.empty(largest, dtype=torch.float32, device=device)
+
+        def messages(bucket: Bucket) -> Tensor | QuantizedTensor | None:
+            shape = (nodes, bucket.chunk_size)
+            if format != "exact" and not bucket.exact:
+                return QuantizedTensor.empty(shape, format, partition.block_size, device=device)
+            # Small tensors travel in fp32, and other exact ones in the dtype of the copy.
+            wire_dtype = torch.float32 if bucket.exact else dtype
+            return None if nodes == 1 else torch.empty(shape, dtype=wire_dtype, device=device)
+
+        self._messages = list(map(messages, partition.buckets))
+        sizes = [rows.shape[1] for rows in self._messages if isinstance(rows, QuantizedTensor)]
+        self._scratch = torch.empty(max(sizes, default=0), dtype=torch.float32, device=device)
 
     def run(self, masters: Tensor, copies: Mapping[int, Tensor], changed: Sequence[bool]) -> None:
         """Bring the `changed` tensors of `copies` up to date with every node's row of masters."""
-        buckets = list(zip(self._partition.buckets, self._wires, self._messages, strict=True))
+        buckets = list(zip(self._partition.buckets, self._messages, strict=True))
         in_flight = []
-        for bucket, wire, messages in buckets:
-            work = None
-            if messages is not None:
-                values = masters[bucket.in_row]
-                if isinstance(wire, QuantizedWire):
-                    values = self._difference(bucket, masters, copies)
-                wire.write(messages[self._node], values)
-                work = self._link.gather("weight_bytes", messages)
-            in_flight.append(work)
-        for (bucket, wire, messages), work in zip(buckets, in_flight, strict=True):
-            wait(work)
+        for bucket, messages in buckets:
+            if isinstance(messages, QuantizedTensor):
+                difference = self._difference(bucket, masters, copies)
+                quantize(difference, messages.format, messages.block_size, out=messages[self._node])
+            elif messages is not None:
+                messages[self._node] = masters[bucket.in_row]
+            in_flight.append(
+                None if messages is None else self._link.gather("weight_bytes", messages)
+            )
+        for (bucket, messages), pending in zip(buckets, in_flight, strict=True):
+            wait(pending)
+            rows = [masters[bucket.in_row]] if messages is None else list(messages)
             for piece in bucket.pieces:
-                if not changed[piece.tensor]:
-                    continue
-                copy, start = (
-                    copies[piece.tensor][piece.in_shard],
-                    piece.row_start - bucket.row_start,
-                )
-                if messages is None:
-                    copy.copy_(masters[piece.in_row])
-                elif isinstance(wire, QuantizedWire):
-                    wire.add_to(copy, messages[piece.node], start=start)
-                else:
-                    copy.copy_(wire.values(messages[piece.node]).narrow(0, start, piece.size))
+                if changed[piece.tensor]:
+                    start = piece.row_start - bucket.row_start
+                    part = rows[piece.node][start : start + piece.size]
+                    copy = copies[piece.tensor][piece.in_shard]
+                    if isinstance(part, QuantizedTensor):
+                        part.add_to(copy)
+                    else:
+                        copy.copy_(part)
 
     def _difference(self, bucket: Bucket, masters: Tensor, copies: Mapping[int, Tensor]) -> Tensor:
         # The masters' padding is zero, so it has no say in any scale.

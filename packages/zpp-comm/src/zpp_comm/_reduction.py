@@ -16,12 +16,11 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from zpp_comm._link import Link, wait
-from zpp_comm._wire import QuantizedWire, wires_for
+from zpp_comm._link import Link, Pending, wait
 from zpp_core import Partition, Piece
+from zpp_quant import quantize
 
 
 class Reduction:
@@ -30,12 +29,11 @@ class Reduction:
     def __init__(self, partition: Partition, link: Link, format: str, device: torch.device) -> None:
         self._partition = partition
         self._link = link
-        self._nodes, self._node = partition.topology.nodes, partition.topology.node
-        self._peers = [node for node in range(self._nodes) if node != self._node]
+        self._nodes = partition.topology.nodes
         self._rows = torch.zeros(
             self._nodes, partition.row_size, dtype=torch.float32, device=device
         )
-        self.own_row = self._rows[self._node]
+        self.own_row = self._rows[partition.topology.node]
         self._pieces: defaultdict[int, list[Piece]] = defaultdict(list)
         self._buckets_of: defaultdict[int, list[int]] = defaultdict(list)
         for index, bucket in enumerate(partition.buckets):
@@ -43,13 +41,9 @@ class Reduction:
                 self._pieces[piece.tensor].append(piece)
             for tensor in bucket.tensors:
                 self._buckets_of[tensor].append(index)
-        self._wires = wires_for(partition, format, torch.float32, rotate=True)
-        self._messages = [
-            torch.empty(2, len(self._peers), wire.nbytes, dtype=torch.uint8, device=device)
-            for wire in self._wires
-        ]
+        self._formats = ["exact" if bucket.exact else format for bucket in partition.buckets]
         self._step = 0
-        self._in_flight: list[dist.Work | None] = []
+        self._in_flight: list[Pending] = []
         self._stale: set[int] = set()
         self._forecast: Counter[int] | None = None
         self._arrivals: Counter[int] | None = None
@@ -74,20 +68,21 @@ class Reduction:
         if self._arrivals is not None:
             self._forecast = (self._forecast or Counter()) | self._arrivals
             self._arrivals = None
-        while len(self._in_flight) < len(self._wires):
+        while len(self._in_flight) < len(self._formats):
             self._in_flight.append(self._send(len(self._in_flight)))
-        return [index in self._stale for index in range(len(self._wires))]
+        return [index in self._stale for index in range(len(self._formats))]
 
     def finish(self, stale: Sequence[bool]) -> None:
         """Send again the buckets that are `stale` on any node, and sum what has come."""
         for index, is_stale in enumerate(stale):
             if is_stale:
-                wait(self._in_flight[index])
+                # What nobody waits for is never summed.
                 self._in_flight[index] = self._send(index)
         self._is_zero = False
-        for index, work in enumerate(self._in_flight):
-            wait(work)
-            self._receive(index)
+        for index, pending in enumerate(self._in_flight):
+            wait(pending)
+            if self._nodes == 1 and self._formats[index] != "exact":
+                self._round_alone(index)
         self._in_flight.clear()
         self._stale.clear()
 
@@ -104,30 +99,23 @@ class Reduction:
 
     def _next_is_ready(self) -> bool:
         index, forecast, arrivals = len(self._in_flight), self._forecast, self._arrivals
-        if forecast is None or arrivals is None or index == len(self._wires):
+        if forecast is None or arrivals is None or index == len(self._formats):
             return False
         return all(arrivals[t] >= forecast[t] for t in self._partition.buckets[index].tensors)
 
-    def _send(self, index: int) -> dist.Work | None:
-        outgoing, incoming = self._messages[index]
-        columns = self._partition.buckets[index].in_row
-        for message, peer in zip(outgoing, self._peers, strict=True):
-            seed = self._seed(index, self._node, peer)
-            self._wires[index].write(message, self._rows[peer, columns], seed)
-        return self._link.scatter("gradient_bytes", outgoing, incoming)
+    def _send(self, index: int) -> Pending:
+        rows, format = self._rows[:, self._partition.buckets[index].in_row], self._formats[index]
+        block_size, seed = self._partition.block_size, self._seed(index)
+        return self._link.reduce("gradient_bytes", rows, format, block_size, seed)
 
-    def _receive(self, index: int) -> None:
-        wire, total = self._wires[index], self.own_row[self._partition.buckets[index].in_row]
-        for message, peer in zip(self._messages[index][1], self._peers, strict=True):
-            wire.add_to(total, message, self._seed(index, peer, self._node))
-        if not self._peers and isinstance(wire, QuantizedWire):
-            # A lone node has nothing to send. Whoever names a format there wants to see its effect.
-            message, seed = total.new_empty(wire.nbytes, dtype=torch.uint8), self._seed(index, 0, 0)
-            wire.write(message, total, seed)
-            wire.add_to(total.zero_(), message, seed)
+    def _round_alone(self, index: int) -> None:
+        """A lone node has nothing to send. Whoever names a format there wants to see its effect."""
+        total, format = self.own_row[self._partition.buckets[index].in_row], self._formats[index]
+        rounded = quantize(
+            total, format, self._partition.block_size, rotate=True, seed=self._seed(index)
+        )
+        rounded.dequantize(out=total)
 
-    def _seed(self, index: int, sender: int, owner: int) -> int:
-        """A different rotation for every message, so that rounding errors do not line up."""
-        return (
-            (self._step * len(self._wires) + index) * self._nodes + sender
-        ) * self._nodes + owner
+    def _seed(self, index: int) -> int:
+        """A different rotation for every step and bucket, so that rounding errors do not add up."""
+        return self._step * len(self._formats) + index

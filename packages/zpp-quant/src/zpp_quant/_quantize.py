@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from zpp_quant import _dispatch
-from zpp_quant._checks import VALUE_DTYPES, check_dense, check_disjoint
-from zpp_quant._scheme import Scheme
+from zpp_quant import _ops
+from zpp_quant._checks import VALUE_DTYPES, check_dense, check_storage
+from zpp_quant._scheme import Scheme, scheme_for
 from zpp_quant._tensor import QuantizedTensor
 
 
@@ -14,46 +14,51 @@ def quantize(
     format: str,
     block_size: int = 128,
     *,
-    rotate: bool = False,
-    seed: int = 0,
+    rotate: bool | None = None,
+    rounding: str = "nearest",
+    seed: int | None = None,
     out: QuantizedTensor | None = None,
 ) -> QuantizedTensor:
     """Round `x` to `format`, with one scale for each `block_size` elements of a row.
 
-    `rotate` first spreads outliers, with random signs chosen by `seed` and a Hadamard transform.
-    `out` is overwritten and returned. It must have the same shape, format and block size, and takes
-    on this call's dtype, rotation and seed.
+    Args:
+        rotate: first spread outliers, with random signs and a Hadamard transform. By default only
+            the rot formats do.
+        rounding: "nearest" or "stochastic".
+        seed: chooses the signs and the noise of stochastic rounding. Without it the signs are those
+            of seed 0, and the noise is drawn from torch's CPU generator.
+        out: is overwritten and returned. It must have the same shape, format and block size, and
+            takes on this call's dtype, rotation and seed.
     """
-    scheme = Scheme(format, block_size, rotate, seed)
+    scheme = scheme_for(format, block_size, rotate, rounding, seed)
     check_dense("x", x, VALUE_DTYPES)
-    x = x.detach().resolve_neg().contiguous()
+    if not torch.compiler.is_compiling():
+        check_storage("x", x)
+    x = x.detach().contiguous()
     if out is None:
-        out = QuantizedTensor(
-            x.new_empty(scheme.codes_shape(x.shape), dtype=torch.uint8),
-            x.new_empty(scheme.scales_shape(x.shape), dtype=torch.float32),
-            format=format,
-            shape=x.shape,
-            block_size=block_size,
-        )
+        out = QuantizedTensor.empty(x.shape, format, block_size, device=x.device)
     else:
-        _check_out(out, x, scheme)
-    _dispatch.encode(scheme, x, out.codes, out.scales)
-    # These describe the codes, so they change with them: a stale seed would decode to noise.
-    for name, value in (("dtype", x.dtype), ("rotate", rotate), ("seed", seed)):
-        object.__setattr__(out, name, value)
+        check_out(out, x.shape, x.device, scheme)
+    _ops.encode(scheme, x, out.codes, out.scales, _ops.noise_for(rounding, seed))
+    out._describe(scheme, x.dtype)
     return out
 
 
-def _check_out(out: QuantizedTensor, x: Tensor, scheme: Scheme) -> None:
+def check_out(
+    out: QuantizedTensor, shape: tuple[int, ...], device: torch.device, scheme: Scheme
+) -> None:
     if not isinstance(out, QuantizedTensor):
         raise TypeError(f"out is a {type(out).__name__}; it must be a QuantizedTensor")
-    out._checked_scheme()
     for name, given, needed in (
-        ("shape", tuple(out.shape), tuple(x.shape)),
+        ("shape", tuple(out.shape), tuple(shape)),
         ("format", out.format, scheme.format),
         ("block_size", out.block_size, scheme.block_size),
-        ("device", out.codes.device, x.device),
+        ("device", out.device, device),
     ):
         if given != needed:
             raise ValueError(f"out has {name} {given}; this call needs {needed}")
-    check_disjoint(x=x, codes=out.codes, scales=out.scales)
+    if out._base is not None and (out.rotate != scheme.rotate or out.seed != scheme.seed):
+        raise ValueError(
+            f"out is a slice, so it must keep the rotation of the whole: rotate={out.rotate} and "
+            f"seed={out.seed}, not rotate={scheme.rotate} and seed={scheme.seed}"
+        )

@@ -1,90 +1,146 @@
 """The definition of the formats, in plain PyTorch. It also serves devices that have no kernels.
 
-Every operation is one correctly rounded fp32 operation in a fixed order, which is what lets the
-native kernels give the same bytes. All tensors here are matrices.
+Every operation is one correctly rounded fp32 operation in a fixed order, and every sum is of
+integers. That is what lets the native kernels give the same bytes. The arguments are matrices.
 """
+
+import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from zpp_quant import _random
+from zpp_quant._formats import FORMATS, Float, Gaussian, Integer, Table
+from zpp_quant._rotation import rotate, unrotate
 from zpp_quant._scheme import Scheme
 
-_GROUP_SIZE = 32
-# Dividing first, and by a power of two, is exact and keeps the transform from overflowing.
-_GROUP_GAIN = 1 / 32
-# A row's last few columns may not fill a group. They are not rotated, only brought to about the
-# size of their rotated neighbours, whose scale they share.
-_TAIL_GAIN = 1 / 8
-# Just under the largest fp32, so that the top code times the scale stays finite.
+_FP32 = torch.finfo(torch.float32)
+# Just under the largest fp32, so that the top level times the scale stays finite.
 _LARGEST_PEAK = float.fromhex("0x1.fffff0p127")
-_UINT32 = (1 << 32) - 1
 
 
-def encode(scheme: Scheme, values: Tensor, codes: Tensor, scales: Tensor) -> None:
-    rows, columns = values.shape
-    values = _rotate(values.float(), scheme.key) if scheme.rotate else values.float()
-    blocks = pad(values, (0, -columns % scheme.block_size)).reshape(rows, -1, scheme.block_size)
-    peaks = blocks.abs().amax(dim=2)
+def encode(scheme: Scheme, values: Tensor, noise_seed: int | None) -> tuple[Tensor, Tensor]:
+    """Codes and scales. With a `noise_seed`, rounding is stochastic."""
+    format, (rows, columns) = FORMATS[scheme.format], values.shape
+    values = rotate(values.float(), scheme.seed) if scheme.rotate else values.float()
+    blocks = _blocks(values, scheme.block_size)
+    peaks = blocks.abs().amax(dim=2, keepdim=True)
+    finite = peaks.isfinite()
     # A tensor, because CUDA turns division by a Python number into a multiplication.
-    top_code = torch.full_like(peaks, 2 ** (scheme.bits - 1) - 1)
-    steps = (peaks.clamp(max=_LARGEST_PEAK) / top_code).clamp(min=torch.finfo(torch.float32).tiny)
-    scales.copy_(steps.where(peaks.isfinite(), torch.nan))
-    levels = (blocks * scales.reciprocal().unsqueeze(2)).round().nan_to_num(nan=0)
-    unpacked = levels.to(torch.int8).view(torch.uint8).view(rows, -1)
-    if scheme.bits == 4:
-        unpacked = unpacked[:, 0::2] & 0xF | unpacked[:, 1::2] << 4
-    codes.copy_(unpacked[:, : codes.shape[1]])
+    top = torch.full_like(peaks, format.top)
+    scales = (peaks.clamp(max=_LARGEST_PEAK) / top).clamp(min=_FP32.tiny)
+    scaled = (blocks * scales.reciprocal()).where(finite, 0)
+    noise = None
+    if noise_seed is not None:
+        noise = _blocks(_random.noise(noise_seed, rows, columns, values.device), scheme.block_size)
 
-
-def decode(scheme: Scheme, values: Tensor, codes: Tensor, scales: Tensor, accumulate: bool) -> None:
-    columns = values.shape[1]
-    if scheme.bits == 4:
-        nibbles = torch.stack((codes & 0xF, codes >> 4), dim=2).flatten(1)[:, :columns]
-        levels = (nibbles ^ 8).float() - 8
+    if isinstance(format, Integer):
+        codes = _integer_codes(format, scaled, noise)
+    elif isinstance(format, Float):
+        codes = _float_codes(format, scaled, noise)
+    elif isinstance(format, Table):
+        codes = _table_codes(format, scaled, noise)
     else:
-        levels = codes.view(torch.int8).float()
+        codes, correction = _gaussian_codes(format, scaled, columns)
+        scales = (scales * correction).clamp(max=_FP32.max)
+    codes = codes.flatten(1)[:, :columns]
+    return pack(codes, format.bits), scales.where(finite, torch.nan).squeeze(2)
+
+
+def decode(scheme: Scheme, codes: Tensor, scales: Tensor, columns: int) -> Tensor:
+    """The values, in fp32."""
+    format, indices = FORMATS[scheme.format], unpack(codes, scheme.bits, columns)
+    if isinstance(format, Integer):
+        half = 1 << format.bits - 1
+        levels = ((indices ^ half) - half).float()
+    else:
+        levels = _table(format.levels, scales)[indices]
     if scheme.rotate:
-        levels = _unrotate(levels, scheme.key)
-    decoded = levels * scales.repeat_interleave(scheme.block_size, dim=1)[:, :columns]
-    values.copy_(values.float() + decoded if accumulate else decoded)
+        levels = unrotate(levels, scheme.seed)
+    return (_blocks(levels, scheme.block_size) * scales.unsqueeze(2)).flatten(1)[:, :columns]
 
 
-def _rotate(values: Tensor, key: int) -> Tensor:
-    groups, tail = _split(values)
-    rotated = _hadamard(groups * _GROUP_GAIN * _signs(groups, key))
-    return torch.cat((rotated.flatten(1), tail * _TAIL_GAIN), dim=1)
+def pack(codes: Tensor, bits: int) -> Tensor:
+    """Each row as a little-endian stream of bits, with zeros after the last code."""
+    count, size = _word(bits)
+    words = (_blocks(codes, count) << _shifts(count, bits, codes)).sum(2, dtype=torch.int32)
+    packed = (words.unsqueeze(2) >> _shifts(size, 8, codes) & 0xFF).to(torch.uint8)
+    return packed.flatten(1)[:, : (codes.shape[1] * bits + 7) // 8]
 
 
-def _unrotate(levels: Tensor, key: int) -> Tensor:
-    groups, tail = _split(levels)
-    restored = _hadamard(groups) * _signs(groups, key)
-    return torch.cat((restored.flatten(1), tail / _TAIL_GAIN), dim=1)
+def unpack(packed: Tensor, bits: int, columns: int) -> Tensor:
+    count, size = _word(bits)
+    words = (_blocks(packed.int(), size) << _shifts(size, 8, packed)).sum(2, dtype=torch.int32)
+    codes = words.unsqueeze(2) >> _shifts(count, bits, packed) & (1 << bits) - 1
+    return codes.flatten(1)[:, :columns]
 
 
-def _split(values: Tensor) -> tuple[Tensor, Tensor]:
-    count = values.shape[1] // _GROUP_SIZE
-    whole = count * _GROUP_SIZE
-    return values[:, :whole].reshape(len(values), count, _GROUP_SIZE), values[:, whole:]
+def _integer_codes(format: Integer, scaled: Tensor, noise: Tensor | None) -> Tensor:
+    return _round(scaled, noise).clamp(-format.top, format.top) & (1 << format.bits) - 1
 
 
-def _hadamard(groups: Tensor) -> Tensor:
-    for stride in (1, 2, 4, 8, 16):
-        low, high = groups.unflatten(2, (_GROUP_SIZE // (2 * stride), 2, stride)).unbind(3)
-        groups = torch.stack((low + high, low - high), dim=3).flatten(2)
-    return groups
+def _float_codes(format: Float, scaled: Tensor, noise: Tensor | None) -> Tensor:
+    # Subnormals have the spacing of the smallest normal numbers.
+    exponents = ((scaled.abs().view(torch.int32) >> 23) - 127).clamp(min=format.smallest_exponent)
+    steps_per_unit = ((127 + format.mantissa_bits - exponents) << 23).view(torch.float32)
+    codes_before = (exponents - format.smallest_exponent) << format.mantissa_bits
+    magnitudes = codes_before + _round(scaled.abs() * steps_per_unit, noise)
+    return magnitudes.clamp(max=format.top_code) | scaled.signbit().int() << format.bits - 1
 
 
-def _signs(groups: Tensor, key: int) -> Tensor:
-    """±1 for each column. Rows share their signs, so a row decodes without knowing its index."""
-    counters = torch.arange(groups.shape[1], device=groups.device) & _UINT32
-    words = _scramble(_scramble(counters ^ (key & _UINT32)) ^ (key >> 32))
-    bits = words.unsqueeze(1) >> torch.arange(_GROUP_SIZE, device=groups.device) & 1
-    return 1 - 2 * bits.float()
+def _table_codes(format: Table, scaled: Tensor, noise: Tensor | None) -> Tensor:
+    if noise is None:
+        return _count_below(format.thresholds, scaled)
+    below, levels = _count_below(format.levels[1:-1], scaled), _table(format.levels, scaled)
+    low, gap = levels[below], levels[below + 1] - levels[below]
+    return below + (scaled > low + noise.float() * 2**-16 * gap)
 
 
-def _scramble(words: Tensor) -> Tensor:
-    """MurmurHash3's 32-bit finalizer."""
-    words = (words ^ words >> 16) * 0x85EBCA6B & _UINT32
-    words = (words ^ words >> 13) * 0xC2B2AE35 & _UINT32
-    return words ^ words >> 16
+def _gaussian_codes(format: Gaussian, scaled: Tensor, columns: int) -> tuple[Tensor, Tensor]:
+    """The codes, and for each block ‖x‖² / ⟨x, levels⟩."""
+    whole = scaled.round()
+    sizes = _sum(_blocks(scaled.new_ones(1, columns), scaled.shape[2]))
+    energies = _sum(whole * whole)
+    indices = torch.zeros_like(whole, dtype=torch.int32)
+    for threshold in _table(format.squared_thresholds, scaled):
+        indices = indices + (whole * whole > energies / sizes * threshold)
+    overlaps = _sum(whole.abs() * _table(format.in_512ths, scaled)[indices])
+    codes = indices | (whole < 0).int() << format.bits - 1
+    return codes, energies / overlaps.clamp(min=1) * 512
+
+
+def _round(steps: Tensor, noise: Tensor | None) -> Tensor:
+    if noise is None:
+        return steps.round().int()
+    return ((steps * 2**16).round().int() + noise) >> 16
+
+
+def _sum(blocks: Tensor) -> Tensor:
+    return blocks.int().sum(dim=2, keepdim=True, dtype=torch.int32).float()
+
+
+def _count_below(thresholds: Sequence[float], values: Tensor) -> Tensor:
+    count = torch.zeros_like(values, dtype=torch.int32)
+    for threshold in _table(thresholds, values):
+        count = count + (threshold < values)
+    return count
+
+
+def _table(levels: Sequence[float], like: Tensor) -> Tensor:
+    return torch.tensor(levels, dtype=torch.float32, device=like.device)
+
+
+def _blocks(matrix: Tensor, size: int) -> Tensor:
+    return torch.unflatten(pad(matrix, (0, -matrix.shape[1] % size)), 1, (-1, size))
+
+
+def _word(bits: int) -> tuple[int, int]:
+    """The fewest codes that fill whole bytes, and how many bytes."""
+    common = math.gcd(bits, 8)
+    return 8 // common, bits // common
+
+
+def _shifts(count: int, step: int, like: Tensor) -> Tensor:
+    return torch.arange(count, dtype=torch.int32, device=like.device) * step

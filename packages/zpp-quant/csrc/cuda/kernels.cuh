@@ -1,0 +1,274 @@
+// The CUDA kernels. Tests compile this same file for the host, under a warp emulator.
+//
+// A thread keeps eight neighbouring elements in registers: 16 bytes of bf16, and a whole number of
+// bytes of codes. So four threads share a rotation group, and a team of 4 to 512 shares a block.
+// Every thread takes part in every exchange, also where its elements lie past the end of the data.
+#pragma once
+
+#include "../problem.h"
+
+#define ZPP_INLINE __device__ __forceinline__
+
+namespace zpp::cuda {
+
+using F = float;
+using I = int32_t;
+using U = uint32_t;
+using W = int32_t;
+
+ZPP_INLINE F as_float(I x) { return __int_as_float(x); }
+ZPP_INLINE I as_int(F x) { return __float_as_int(x); }
+ZPP_INLINE U as_unsigned(I x) { return static_cast<U>(x); }
+ZPP_INLINE I as_signed(U x) { return static_cast<I>(x); }
+ZPP_INLINE F to_float(I x) { return __int2float_rn(x); }
+ZPP_INLINE I round_to_int(F x) { return __float2int_rn(x); }
+ZPP_INLINE I truncate(F x) { return __float2int_rz(x); }
+ZPP_INLINE F square_root(F x) { return __fsqrt_rn(x); }
+ZPP_INLINE I dot(W a, W b) { return a * b; }
+ZPP_INLINE W splat_word(I x) { return x; }
+ZPP_INLINE I splat(I x) { return x; }
+ZPP_INLINE F splat(F x) { return x; }
+ZPP_INLINE I one_if(bool condition) { return condition; }
+
+template <int Size>
+ZPP_INLINE F lookup(const float* table, I index) {
+  return table[index];
+}
+
+#include "../codecs.h"
+#include "memory.cuh"
+
+constexpr int kWarpSize = 32;
+constexpr int kMaxThreads = kMaxBlockSize / kShare;
+constexpr unsigned kAllLanes = 0xffffffffu;
+
+struct Geometry {
+  int team_shift;  // A team is 1 << team_shift threads.
+  int threads;
+  int64_t turns;  // Thread blocks' worth of work.
+};
+
+inline Geometry geometry(const Problem& problem) {
+  int shift = problem.block_shift;
+  while (shift > 5 && problem.columns <= 1 << (shift - 1)) --shift;  // No idle warps on short rows.
+  const int team_shift = shift - 3, threads_shift = team_shift > 8 ? team_shift : 8;
+  const int64_t teams = problem.rows * blocks_per_row(problem);
+  return {team_shift, 1 << threads_shift, ceil_shift(teams, threads_shift - team_shift)};
+}
+
+// Where a thread's elements are.
+struct Place {
+  int64_t block;  // Among those of all rows.
+  int64_t row;
+  int64_t column;
+  int count;       // From 0 to kShare.
+  int block_size;  // What this row has of the block.
+  bool leads;
+  bool in_whole_group;
+
+  ZPP_INLINE Place(const Problem& problem, int team_shift, int64_t turn) {
+    const int64_t thread = turn * blockDim.x + threadIdx.x, blocks = blocks_per_row(problem);
+    block = thread >> team_shift;
+    row = block < blocks ? 0 : block / blocks;
+    const int offset = (threadIdx.x & ((1 << team_shift) - 1)) * kShare;
+    const int64_t start = (block - row * blocks) << problem.block_shift;
+    const int64_t rest = row < problem.rows ? problem.columns - start : 0;
+    column = start + offset;
+    block_size = rest >> problem.block_shift ? 1 << problem.block_shift : static_cast<int>(rest);
+    count = greater(lesser(block_size - offset, kShare), 0);
+    leads = offset == 0 && count > 0;
+    in_whole_group = (offset | (kGroupSize - 1)) < block_size;
+  }
+
+  ZPP_INLINE int64_t value_index(const Problem& problem) const {
+    return row * problem.columns + column;
+  }
+  ZPP_INLINE uint8_t* codes(const Problem& problem) const {
+    return problem.codes + row * code_bytes(problem, problem.columns) + code_bytes(problem, column);
+  }
+  // Bit i says whether element i is negated.
+  ZPP_INLINE U signs(const Problem& problem) const {
+    return keyed_hash(problem.sign_key, static_cast<U>(column >> 5)) >> (column & 31);
+  }
+};
+
+template <bool Sum>
+ZPP_INLINE I across_lanes(I x, int lanes) {
+#pragma unroll
+  for (int stride = 1; stride < kWarpSize; stride *= 2) {
+    if (stride >= lanes) break;
+    const I other = __shfl_xor_sync(kAllLanes, x, stride);
+    x = Sum ? x + other : greater(x, other);
+  }
+  return x;
+}
+
+// The sum, or the largest, of a number from each thread of the team.
+template <bool Sum>
+ZPP_INLINE I across_team(I x, int team_shift) {
+  __shared__ I of_warp[kMaxThreads / kWarpSize];
+  x = across_lanes<Sum>(x, 1 << team_shift);
+  if (team_shift <= 5) return x;
+  const int warps = 1 << (team_shift - 5), warp = threadIdx.x / kWarpSize;
+  __syncthreads();  // Until here, others may still be reading the last exchange.
+  if (threadIdx.x % kWarpSize == 0) of_warp[warp] = x;
+  __syncthreads();
+  return across_lanes<Sum>(of_warp[(warp & -warps) + (threadIdx.x & (warps - 1))], warps);
+}
+
+ZPP_INLINE void hadamard(Share& x) {
+#pragma unroll
+  for (int stride = 1; stride < kShare; stride *= 2) {
+#pragma unroll
+    for (int i = 0; i < kShare; ++i) {
+      if (i & stride) continue;
+      const F low = x[i], high = x[i + stride];
+      x[i] = low + high;
+      x[i + stride] = low - high;
+    }
+  }
+#pragma unroll
+  for (int stride = 1; stride < kGroupSize / kShare; stride *= 2) {
+    const F sign = threadIdx.x & stride ? -1.0f : 1.0f;
+#pragma unroll
+    for (F& each : x) each = __fmaf_rn(each, sign, __shfl_xor_sync(kAllLanes, each, stride));
+  }
+}
+
+ZPP_INLINE F with_sign_of(F x, U signs, int i) {
+  return as_float(as_int(x) ^ (as_signed(signs << (31 - i)) & kSignBit));
+}
+
+ZPP_INLINE void rotate(const Problem& problem, const Place& place, Share& x) {
+  const U signs = place.signs(problem);
+  Share rotated;
+#pragma unroll
+  for (int i = 0; i < kShare; ++i) rotated[i] = with_sign_of(x[i] * (1.0f / kGroupSize), signs, i);
+  hadamard(rotated);
+#pragma unroll
+  for (int i = 0; i < kShare; ++i) x[i] = place.in_whole_group ? rotated[i] : x[i] * kTailGain;
+}
+
+ZPP_INLINE void unrotate(const Problem& problem, const Place& place, Share& x) {
+  const U signs = place.signs(problem);
+  Share restored;
+#pragma unroll
+  for (int i = 0; i < kShare; ++i) restored[i] = x[i];
+  hadamard(restored);
+#pragma unroll
+  for (int i = 0; i < kShare; ++i) {
+    x[i] = place.in_whole_group ? with_sign_of(restored[i], signs, i) : x[i] * kInverseTailGain;
+  }
+}
+
+// Threads look up different entries of a table, which kernel arguments would serve one at a time.
+template <typename Codec>
+ZPP_INLINE const Format& format_for(const Problem& problem) {
+  if constexpr (Codec::kHasTables) {
+    __shared__ Format format;
+    if (threadIdx.x == 0) format = problem.format;
+    __syncthreads();
+    return format;
+  } else {
+    return problem.format;
+  }
+}
+
+template <typename Codec>
+__global__ void __launch_bounds__(kMaxThreads)
+    encode(const Problem problem, const Geometry geometry) {
+  const Codec codec(format_for<Codec>(problem));
+  for (int64_t turn = blockIdx.x; turn < geometry.turns; turn += gridDim.x) {
+    const Place place(problem, geometry.team_shift, turn);
+    Share x = {};
+    if (place.count) load_values(problem, place.value_index(problem), place.count, x);
+    if (problem.rotate) rotate(problem, place, x);
+
+    I peak = 0;
+#pragma unroll
+    for (const F each : x) peak = greater(peak, magnitude_bits(each));
+    peak = across_team<false>(peak, geometry.team_shift);
+    F scale = block_scale(peak, problem.format.top);
+    const bool finite = peak < kInfinityBits;
+    const F inverse = 1.0f / scale;
+#pragma unroll
+    for (F& each : x) each = finite ? each * inverse : 0.0f;
+
+    I codes[kShare];
+    if constexpr (Codec::kFitsScale) {
+      I energy = 0, overlap = 0;
+#pragma unroll
+      for (int i = 0; i < kShare; ++i) {
+        codes[i] = round_to_int(x[i]);
+        energy += dot(codes[i], codes[i]);
+      }
+      energy = across_team<true>(energy, geometry.team_shift);
+      typename Codec::Limits limits;
+#pragma unroll
+      for (int i = 0; i + 1 < Codec::kMagnitudes; ++i) {
+        limits[i] = codec.limit(i, energy, place.block_size);
+      }
+#pragma unroll
+      for (I& code : codes) code = codec.nearest(code, limits, overlap);
+      scale = Codec::unbiased_scale(scale, energy, across_team<true>(overlap, geometry.team_shift));
+    } else if (problem.stochastic) {
+      const U word = noise_word(problem.noise_key, group_index(problem, place.row, place.column));
+#pragma unroll
+      for (int i = 0; i < kShare; ++i) {
+        codes[i] = codec.stochastic(x[i], noise(word, (place.column & 31) + i));
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kShare; ++i) codes[i] = codec.nearest(x[i]);
+    }
+    if (place.count) store_codes<Codec::kBits>(place.codes(problem), place.count, codes);
+    if (place.leads) problem.scales[place.block] = scale;
+  }
+}
+
+template <typename Codec>
+__global__ void __launch_bounds__(kMaxThreads)
+    decode(const Problem problem, const Geometry geometry) {
+  const Codec codec(format_for<Codec>(problem));
+  for (int64_t turn = blockIdx.x; turn < geometry.turns; turn += gridDim.x) {
+    const Place place(problem, geometry.team_shift, turn);
+    I codes[kShare] = {};
+    Share x, before = {};
+    F scale = 0;
+    if (place.count) {
+      load_codes<Codec::kBits>(place.codes(problem), place.count, codes);
+      scale = problem.scales[place.block];
+      if (problem.action == Action::kAdd) {
+        load_values(problem, place.value_index(problem), place.count, before);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kShare; ++i) x[i] = codec.level(codes[i]);
+    if (problem.rotate) unrotate(problem, place, x);
+#pragma unroll
+    for (int i = 0; i < kShare; ++i) {
+      x[i] *= scale;
+      if (problem.action == Action::kAdd) x[i] += before[i];
+    }
+    if (place.count) store_values(problem, place.value_index(problem), place.count, x);
+  }
+}
+
+using Kernel = void(Problem, Geometry);
+
+template <typename Codec>
+struct Encoding {
+  static Kernel* get() { return encode<Codec>; }
+};
+
+template <typename Codec>
+struct Decoding {
+  static Kernel* get() { return decode<Codec>; }
+};
+
+inline Kernel* kernel_for(const Problem& problem) {
+  return problem.action == Action::kEncode ? for_codec<Encoding>(problem.format)
+                                           : for_codec<Decoding>(problem.format);
+}
+
+}  // namespace zpp::cuda

@@ -1,0 +1,98 @@
+// How a thread's share of values and codes moves between memory and registers.
+//
+// A full share at an aligned address takes the widest loads and stores that fit it. The end of a
+// row, or a row that starts at an odd address, goes element by element.
+
+constexpr int kShare = 8;
+using Share = F[kShare];
+
+// Size elements that can move in pieces of up to 16 bytes.
+template <typename T, int Size>
+struct Run {
+  static constexpr int kBytes = sizeof(T) * Size;
+  static constexpr int kAlignment = (kBytes & -kBytes) < 16 ? kBytes & -kBytes : 16;
+  alignas(kAlignment) T items[Size];
+
+  ZPP_INLINE static bool is_wide(const void* address, int count) {
+    return count == Size && reinterpret_cast<uintptr_t>(address) % kAlignment == 0;
+  }
+  ZPP_INLINE static Run load(const T* source, int count) {
+    if (is_wide(source, count)) return *reinterpret_cast<const Run*>(source);
+    Run run;
+#pragma unroll
+    for (int i = 0; i < Size; ++i) run.items[i] = i < count ? source[i] : T{};
+    return run;
+  }
+  ZPP_INLINE void store(T* target, int count) const {
+    if (is_wide(target, count)) {
+      *reinterpret_cast<Run*>(target) = *this;
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < Size; ++i) {
+      if (i < count) target[i] = items[i];
+    }
+  }
+};
+
+ZPP_INLINE void load_values(const Problem& problem, int64_t index, int count, Share& x) {
+  if (problem.dtype == Dtype::kFloat32) {
+    const auto run = Run<F, kShare>::load(static_cast<const F*>(problem.values) + index, count);
+#pragma unroll
+    for (int i = 0; i < kShare; ++i) x[i] = run.items[i];
+    return;
+  }
+  const auto* source = static_cast<const uint16_t*>(problem.values) + index;
+  const auto run = Run<uint16_t, kShare>::load(source, count);
+  if (problem.dtype == Dtype::kBfloat16) {
+#pragma unroll
+    for (int i = 0; i < kShare; ++i) x[i] = as_float(shift_left(run.items[i], 16));
+  } else {
+#pragma unroll
+    for (int i = 0; i < kShare; ++i) x[i] = __half2float(__ushort_as_half(run.items[i]));
+  }
+}
+
+ZPP_INLINE void store_values(const Problem& problem, int64_t index, int count, const Share& x) {
+  if (problem.dtype == Dtype::kFloat32) {
+    Run<F, kShare> run;
+#pragma unroll
+    for (int i = 0; i < kShare; ++i) run.items[i] = x[i];
+    run.store(static_cast<F*>(problem.values) + index, count);
+    return;
+  }
+  Run<uint16_t, kShare> run;
+  if (problem.dtype == Dtype::kBfloat16) {
+#pragma unroll
+    for (int i = 0; i < kShare; ++i) run.items[i] = __bfloat16_as_ushort(__float2bfloat16_rn(x[i]));
+  } else {
+#pragma unroll
+    for (int i = 0; i < kShare; ++i) run.items[i] = __half_as_ushort(__float2half_rn(x[i]));
+  }
+  run.store(static_cast<uint16_t*>(problem.values) + index, count);
+}
+
+template <int Bits>
+ZPP_INLINE void load_codes(const uint8_t* source, int count, I (&codes)[kShare]) {
+  const auto run = Run<uint8_t, Bits>::load(source, (count * Bits + 7) / 8);
+#pragma unroll
+  for (int i = 0; i < kShare; ++i) {
+    const int first = i * Bits / 8, last = (i * Bits + Bits - 1) / 8;
+    const I bytes = run.items[first] | (last > first ? run.items[last] << 8 : 0);
+    codes[i] = shift_left(bytes, 32 - Bits - i * Bits % 8);
+  }
+}
+
+// Bits past the last code are zero.
+template <int Bits>
+ZPP_INLINE void store_codes(uint8_t* target, int count, const I (&codes)[kShare]) {
+  Run<uint8_t, Bits> run = {};
+#pragma unroll
+  for (int i = 0; i < kShare; ++i) {
+    const int first = i * Bits / 8, last = (i * Bits + Bits - 1) / 8;
+    const I bytes = (i < count ? codes[i] : 0) << i * Bits % 8;
+    run.items[first] |= bytes;
+    if (last > first) run.items[last] |= bytes >> 8;
+  }
+  run.store(target, (count * Bits + 7) / 8);
+}

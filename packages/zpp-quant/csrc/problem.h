@@ -1,0 +1,75 @@
+// One call to a kernel, as _native.py lays it out. The arithmetic is defined by _reference.py.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define ZPP_SHARED __host__ __device__ inline
+#else
+#define ZPP_SHARED inline
+#endif
+
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "codes are packed as little-endian words");
+
+namespace zpp {
+
+constexpr int kGroupSize = 32;
+constexpr int kMaxBlockSize = 4096;
+constexpr int kMaxBits = 12;
+
+enum class Action : int32_t { kEncode, kDecode, kAdd };
+enum class Dtype : int32_t { kFloat32, kBfloat16, kFloat16 };
+enum class Family : int32_t { kInteger, kFloat, kTable, kGaussian };
+
+struct Format {
+  Family family;
+  int32_t bits;
+  int32_t top_code;
+  int32_t mantissa_bits;
+  float smallest_normal;
+  float top;  // What a block's largest magnitude is scaled to.
+  float levels[16];
+  // Of a Gaussian, their squares. Of a table, the three between its quarters, a gap, and then the
+  // first, the second and the third of each quarter.
+  float thresholds[16];
+};
+
+// Contiguous matrices of `rows` rows, none of them empty.
+struct Problem {
+  void* values;
+  uint8_t* codes;
+  float* scales;
+  int64_t rows;
+  int64_t columns;
+  uint64_t sign_key;
+  uint64_t noise_key;
+  Action action;
+  Dtype dtype;
+  int32_t block_shift;  // The block size is 1 << block_shift.
+  int16_t rotate;
+  int16_t stochastic;
+  Format format;
+};
+
+ZPP_SHARED int64_t ceil_shift(int64_t count, int shift) {
+  return (count + (int64_t{1} << shift) - 1) >> shift;
+}
+
+ZPP_SHARED int64_t code_bytes(const Problem& problem, int64_t columns) {
+  return ceil_shift(columns * problem.format.bits, 3);
+}
+
+ZPP_SHARED int64_t blocks_per_row(const Problem& problem) {
+  return ceil_shift(problem.columns, problem.block_shift);
+}
+
+ZPP_SHARED int value_bytes(const Problem& problem) {
+  return problem.dtype == Dtype::kFloat32 ? 4 : 2;
+}
+
+// The position of the group at `column` among the groups of all rows.
+ZPP_SHARED int64_t group_index(const Problem& problem, int64_t row, int64_t column) {
+  return row * ceil_shift(problem.columns, 5) + column / kGroupSize;
+}
+
+}  // namespace zpp

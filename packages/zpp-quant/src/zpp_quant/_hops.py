@@ -1,0 +1,127 @@
+"""The collectives, on checked arguments. Each is a generator that yields while data travels.
+
+Note [Launch order]
+A collective carries no name: the k-th one on this rank meets the k-th one on every other. So none
+is launched from a callback, or from a `wait` that ranks may reach in different orders.
+"""
+
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from zpp_quant._tensor import QuantizedTensor
+from zpp_quant._wire import QuantizedWire, Wire, message_bytes, message_parts
+
+
+@dataclass(frozen=True)
+class Transfer:
+    work: dist.Work
+    sent_bytes: int
+    incoming: Tensor
+
+
+class Handle:
+    """A collective in flight. It owns its buffers, and writes the result only in `wait`.
+
+    `sent_bytes` is the data that this rank sends for it.
+    """
+
+    def __init__(self, hops: Iterator[Transfer]) -> None:
+        self.sent_bytes = 0
+        self._hops = hops
+        self._transfer: Transfer | None = None
+        self._advance()
+
+    def wait(self) -> bool:
+        """On a GPU this makes the current stream wait, not the host."""
+        while self._transfer is not None:
+            self._advance()
+        return True
+
+    def _advance(self) -> None:
+        """Finish the hop in flight, and start the next if there is one."""
+        if self._transfer is not None:
+            self._transfer.work.wait()
+            incoming = self._transfer.incoming
+            if incoming.is_cuda:  # It may have been allocated on another stream.
+                incoming.record_stream(torch.cuda.current_stream(incoming.device))
+        self._transfer = next(self._hops, None)
+        if self._transfer is not None:
+            self.sent_bytes += self._transfer.sent_bytes
+
+
+def gather(
+    outs: Sequence[Tensor], mine: Tensor, wire: Wire, group: dist.ProcessGroup
+) -> Iterator[Transfer]:
+    """Every rank decodes every message, its own too, so all have the same result."""
+    messages = _messages(mine, len(outs), wire.nbytes(len(outs[0])))
+    wire.write(messages[group.rank()], mine, stream=group.rank())
+    yield from _trade_with_all(messages, group)
+    for sender, out in enumerate(outs):
+        wire.read(messages[sender], out, stream=sender)
+
+
+def gather_codes(
+    out: QuantizedTensor, mine: QuantizedTensor, group: dist.ProcessGroup
+) -> Iterator[Transfer]:
+    scheme, dtype, sizes = mine._scheme, mine.dtype, (mine.codes.numel(), mine.scales.numel())
+    messages = _messages(mine.codes, group.size(), message_bytes(*sizes))
+    codes, scales = message_parts(messages, *sizes)
+    codes[group.rank()], scales[group.rank()] = mine.codes.view(-1), mine.scales.view(-1)
+    yield from _trade_with_all(messages, group)
+    out.codes.view(codes.shape).copy_(codes)
+    out.scales.view(scales.shape).copy_(scales)
+    out._describe(scheme, dtype)
+
+
+def scatter(
+    parts: Sequence[Tensor], out: Tensor | None, wire: Wire, average: bool, group: dist.ProcessGroup
+) -> Generator[Transfer, None, Tensor]:
+    """Sum part r of every rank on rank r, in fp32: its own exactly, then the others' in order.
+
+    The sum is returned, and is `out` if that is given and can hold it.
+    """
+    rank, size = group.rank(), group.size()
+    peers = [peer for peer in range(size) if peer != rank]
+    outgoing = _messages(parts[rank], len(peers), wire.nbytes(len(parts[0])))
+    incoming = torch.empty_like(outgoing)
+    for message, peer in zip(outgoing, peers, strict=True):
+        wire.write(message, parts[peer], stream=(1 + rank) * size + peer)
+    if outgoing.numel():
+        rows = [int(peer != rank) for peer in range(size)]
+        work = dist.all_to_all_single(incoming, outgoing, rows, rows, group=group, async_op=True)
+        yield Transfer(work, outgoing.nbytes, incoming)
+    if out is None or out.dtype != torch.float32:
+        out = parts[rank].new_empty(len(parts[rank]), dtype=torch.float32)
+    out.copy_(parts[rank])
+    for message, peer in zip(incoming, peers, strict=True):
+        wire.read(message, out, stream=(1 + peer) * size + rank, add=True)
+    return out.div_(size) if average else out
+
+
+def reduce_all(
+    values: Tensor, wire: Wire, average: bool, group: dist.ProcessGroup
+) -> Iterator[Transfer]:
+    """Each rank sums a range of whole blocks and sends it to all. The last ranges may be short."""
+    if group.size() == 1:
+        return
+    unit = wire.scheme.block_size if isinstance(wire, QuantizedWire) else 1
+    share = -(-len(values) // (unit * group.size())) * unit
+    parts = [values[rank * share : (rank + 1) * share] for rank in range(group.size())]
+    total = yield from scatter(parts, None, wire, average, group)
+    yield from gather(parts, total, wire, group)
+
+
+def _messages(like: Tensor, count: int, nbytes: int) -> Tensor:
+    # Zeros, because what a short message leaves unwritten is sent too.
+    return like.new_zeros(count, nbytes, dtype=torch.uint8)
+
+
+def _trade_with_all(messages: Tensor, group: dist.ProcessGroup) -> Iterator[Transfer]:
+    mine = messages[group.rank()]
+    if group.size() > 1 and mine.numel():
+        work = dist.all_gather(list(messages), mine, group=group, async_op=True)
+        yield Transfer(work, mine.nbytes * (group.size() - 1), messages)

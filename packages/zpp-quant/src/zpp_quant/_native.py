@@ -1,0 +1,86 @@
+"""Calls to the kernels. A job travels as the bytes of csrc/problem.h's `Problem`."""
+
+import functools
+import math
+import struct
+from collections.abc import Sequence
+
+import torch
+
+from zpp_quant import _core, _random
+from zpp_quant._checks import VALUE_DTYPES
+from zpp_quant._formats import FORMATS, Float, Gaussian, Integer, Table
+from zpp_quant._job import Job
+
+_PROBLEM = struct.Struct("@3P2q2Q3i2h")
+_FORMAT = struct.Struct("@4i2f16f16f")
+_FAMILIES = (Integer, Float, Table, Gaussian)
+
+
+def run_cpu(instruction_set: str, job: Job) -> None:
+    _core.run_cpu(problem(job), instruction_set, torch.get_num_threads())
+
+
+def run_cuda(job: Job) -> None:
+    device = job.values.device
+    with torch.cuda.device(device):
+        try:
+            _core.run_cuda(problem(job), device.index, torch.cuda.current_stream().cuda_stream)
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"zpp_quant's kernel did not start on {device}: {error}. If the driver is older "
+                "than the toolkit that built it, install zpp-quant again with CUDA_HOME set to "
+                "an older toolkit, or with ZPP_CUDA=0"
+            ) from error
+
+
+def problem(job: Job) -> bytes:
+    scheme, stochastic = job.scheme, job.noise_seed is not None
+    rows, columns = job.values.numel() // job.columns, job.columns
+    if not scheme.rotate and columns % scheme.block_size == 0:
+        rows, columns = 1, rows * columns  # The same bytes, and faster where rows are short.
+    return _PROBLEM.pack(
+        job.values.data_ptr(),
+        job.codes.data_ptr(),
+        job.scales.data_ptr(),
+        rows,
+        columns,
+        _random.sign_key(scheme.seed) if scheme.rotate else 0,
+        0 if job.noise_seed is None else _random.noise_key(job.noise_seed),
+        job.action,
+        VALUE_DTYPES.index(job.values.dtype),
+        scheme.block_size.bit_length() - 1,
+        scheme.rotate,
+        stochastic,
+    ) + _describe(scheme.format, stochastic)
+
+
+@functools.cache
+def _describe(name: str, stochastic: bool) -> bytes:
+    format = FORMATS[name]
+    top_code, mantissa_bits, smallest_normal = 0, 0, 0.0
+    levels: Sequence[float] = ()
+    thresholds: Sequence[float] = ()
+    if isinstance(format, Float):
+        top_code, mantissa_bits = format.top_code, format.mantissa_bits
+        smallest_normal = 2.0**format.smallest_exponent
+    elif isinstance(format, Table):
+        levels = format.levels
+        ascending = (*levels[1:-1], math.inf) if stochastic else format.thresholds
+        thresholds = (*ascending[3::4], 0, *ascending[0::4], *ascending[1::4], *ascending[2::4])
+    elif isinstance(format, Gaussian):
+        levels, thresholds = format.magnitudes, format.squared_thresholds
+    return _FORMAT.pack(
+        _FAMILIES.index(type(format)),
+        format.bits,
+        top_code,
+        mantissa_bits,
+        smallest_normal,
+        format.top,
+        *_padded(levels),
+        *_padded(thresholds),
+    )
+
+
+def _padded(table: Sequence[float]) -> list[float]:
+    return [*table, *[0.0] * (16 - len(table))]

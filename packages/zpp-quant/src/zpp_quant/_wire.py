@@ -1,0 +1,107 @@
+"""How a run of values is written into a message of bytes."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from zpp_quant import _ops, _random
+from zpp_quant._scheme import Scheme, scheme_for
+
+
+@dataclass(frozen=True)
+class ExactWire:
+    """The values themselves."""
+
+    dtype: torch.dtype
+
+    def __str__(self) -> str:
+        return "exact"
+
+    def nbytes(self, size: int) -> int:
+        return size * self.dtype.itemsize
+
+    def write(self, message: Tensor, values: Tensor, stream: int) -> None:
+        self._view(message, len(values)).copy_(values)
+
+    def read(self, message: Tensor, out: Tensor, stream: int, *, add: bool = False) -> None:
+        (out.add_ if add else out.copy_)(self._view(message, len(out)))
+
+    def _view(self, message: Tensor, size: int) -> Tensor:
+        return message[: self.nbytes(size)].view(self.dtype)
+
+
+@dataclass(frozen=True)
+class QuantizedWire:
+    """Codes, zeros up to a multiple of four bytes, and scales.
+
+    Each `stream` has its own signs and noise, so that errors which are summed do not line up.
+    """
+
+    scheme: Scheme
+    rounding: str
+    seed: int | None
+
+    def __str__(self) -> str:
+        return (
+            f"{self.scheme.format} with block_size={self.scheme.block_size}, "
+            f"rotate={self.scheme.rotate}, rounding={self.rounding!r}, seed={self.seed}"
+        )
+
+    def nbytes(self, size: int) -> int:
+        return message_bytes(self.scheme.code_bytes(size), self.scheme.blocks(size))
+
+    def write(self, message: Tensor, values: Tensor, stream: int) -> None:
+        own = self.reseeded(stream)
+        noise = _ops.noise_for(own.rounding, own.seed)
+        if noise is not None and own.seed is None:
+            noise += stream  # Ranks that were seeded alike draw the same number.
+        _ops.encode(own.scheme, values.contiguous(), *self._parts(message, len(values)), noise)
+
+    def read(self, message: Tensor, out: Tensor, stream: int, *, add: bool = False) -> None:
+        _ops.decode(self.reseeded(stream).scheme, out, *self._parts(message, len(out)), add)
+
+    def reseeded(self, stream: int) -> "QuantizedWire":
+        scheme, seed = self.scheme, _random.mix(self.seed or 0, stream)
+        if scheme.rotate:
+            scheme = Scheme(scheme.format, scheme.block_size, True, seed)
+        return QuantizedWire(scheme, self.rounding, None if self.seed is None else seed)
+
+    def _parts(self, message: Tensor, size: int) -> tuple[Tensor, Tensor]:
+        return message_parts(message, self.scheme.code_bytes(size), self.scheme.blocks(size))
+
+
+Wire = ExactWire | QuantizedWire
+
+
+def message_bytes(codes: int, scales: int) -> int:
+    return codes + -codes % 4 + 4 * scales
+
+
+def message_parts(messages: Tensor, codes: int, scales: int) -> tuple[Tensor, Tensor]:
+    """Views of that many codes and scales, in one message or in each row of several."""
+    start = message_bytes(codes, 0)
+    if not scales:  # The strides of an empty tensor may not suit a view.
+        return messages[..., :0], messages[..., :0].float()
+    return messages[..., :codes], messages[..., start : start + 4 * scales].view(torch.float32)
+
+
+def wire_for(
+    dtype: torch.dtype,
+    format: str,
+    block_size: int,
+    rotate: bool | None,
+    rounding: str,
+    seed: int | None,
+) -> Wire:
+    if format != "exact":
+        return QuantizedWire(scheme_for(format, block_size, rotate, rounding, seed), rounding, seed)
+    check_no_options("the format is exact", block_size, rotate, rounding, seed)
+    return ExactWire(dtype)
+
+
+def check_no_options(
+    reason: str, block_size: int, rotate: bool | None, rounding: str, seed: int | None
+) -> None:
+    if (block_size, rounding) != (128, "nearest") or rotate or seed:
+        raise ValueError(f"{reason}, so block_size, rotate, rounding and seed have no effect")
