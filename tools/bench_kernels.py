@@ -43,21 +43,31 @@ def print_row(*cells: str) -> None:
 
 
 def against_a_copy(x: Tensor, rounds: int) -> None:
-    out, copies = torch.zeros_like(x), []
+    out, quantized = torch.zeros_like(x), {name: encode(x) for name, encode in CASES.items()}
+    calls: list[Callable[[], object]] = []
+    for name, q in quantized.items():
+        calls += (
+            partial(out.copy_, x),
+            partial(CASES[name], x, out=q),
+            partial(q.dequantize, out=out),
+        )
+    times, copies = iter(seconds(calls, x, rounds)), []
     what = "bytes read and written" if x.is_cuda else "values"
-    print(f"\nWith out=: {what} per second, against out.copy_(x)\n")
+    print(f"\nWith out=: {what} per second against out.copy_(x); median and quartiles\n")
     print_row("", "`quantize`", "`dequantize`")
     print("|---|---|---|")
-    for name, encode in CASES.items():
-        q = encode(x)
-        calls = partial(out.copy_, x), partial(encode, x, out=q), partial(q.dequantize, out=out)
-        copy, *ours = seconds(calls, x, rounds)
+    for name, q in quantized.items():
+        copy, *ours = next(times), next(times), next(times)
         share = (x.nbytes + q.nbytes) / (2 * x.nbytes) if x.is_cuda else 1
         ratios = ([share * a / b for a, b in zip(copy, each, strict=True)] for each in ours)
-        print_row(name, *(f"{statistics.median(each):.2f}×" for each in ratios))
+        print_row(name, *(spread(each, "×") for each in ratios))
         copies += [x.nbytes / each / 1e9 for each in copy]
-    low, middle, high = statistics.quantiles(copies, n=4)
-    print(f"\nThe copy: {middle:.1f} GB/s of values (quartiles {low:.1f} and {high:.1f})")
+    print(f"\nThe copy: {spread(copies, ' GB/s')}")
+
+
+def spread(samples: Sequence[float], unit: str) -> str:
+    low, middle, high = statistics.quantiles(samples, n=4)
+    return f"{middle:.2f}{unit} ({low:.2f} to {high:.2f})"
 
 
 def against_peers(x: Tensor, rounds: int) -> None:
@@ -95,15 +105,14 @@ def error(decoded: Tensor, x: Tensor) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--mebibytes", type=int, default=256)
     parser.add_argument("--only", choices=["copy", "peers"])
     options = parser.parse_args()
     torch.set_num_threads(1)
-    x = torch.randn(options.mebibytes * 128, 4096, device=options.device).bfloat16()
+    x = torch.randn(32768, 4096, device=options.device).bfloat16()
     if options.only != "peers":
         against_a_copy(x, rounds=21)
     if options.only != "copy":
-        against_peers(x, rounds=5)
+        against_peers(x[:16384], rounds=5)  # Some peers take seconds even for this half.
 
 
 if __name__ == "__main__":

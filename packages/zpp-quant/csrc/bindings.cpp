@@ -1,6 +1,10 @@
 // The Python module. It takes addresses that Python has checked, so it does not link libtorch.
 #include <pybind11/pybind11.h>
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 #include <stdexcept>
 #include <string>
 
@@ -36,6 +40,16 @@ void run_cpu(const std::string& problem, const std::string& name, int threads) {
   }
 }
 
+// Only advice, so a refusal changes nothing.
+void prefer_huge_pages([[maybe_unused]] uintptr_t address, [[maybe_unused]] size_t size) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t begin = (address + kHugePage - 1) & -kHugePage,
+                  end = (address + size) & -kHugePage;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
 #ifdef ZPP_CUDA
 void run_cuda(const std::string& problem, int device, uintptr_t stream) {
   if (const char* error = cuda::launch(parse(problem), device, reinterpret_cast<void*>(stream))) {
@@ -53,6 +67,7 @@ PYBIND11_MODULE(_core, module) {
 #else
   module.attr("has_threads") = false;
 #endif
+  module.def("prefer_huge_pages", prefer_huge_pages);
   module.def("run_cpu", run_cpu, py::call_guard<py::gil_scoped_release>());
 #ifdef ZPP_CUDA
   module.def("run_cuda", run_cuda, py::call_guard<py::gil_scoped_release>());

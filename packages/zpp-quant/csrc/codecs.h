@@ -159,12 +159,11 @@ struct Gaussian {
   static constexpr float kLevelUnit = 512;
   using Limits = W[kMagnitudes];
   const Format& format;
-  W rises[kMagnitudes];  // From one level to the next, starting at zero.
+  W levels[kMagnitudes];
 
   ZPP_INLINE explicit Gaussian(const Format& format) : format(format) {
     for (int i = 0; i < kMagnitudes; ++i) {
-      const float rise = format.levels[i] - (i ? format.levels[i - 1] : 0);
-      rises[i] = splat_word(static_cast<int32_t>(rise * kLevelUnit));
+      levels[i] = splat_word(static_cast<int32_t>(format.levels[i] * kLevelUnit));
     }
   }
   // The largest whole number that is nearer to level i than to the next.
@@ -174,10 +173,10 @@ struct Gaussian {
   }
   ZPP_INLINE W nearest(W x, const Limits& limits, I& overlap) const {
     const W magnitude = x < 0 ? -x : x;
-    W code = x < 0 ? splat_word(kMagnitudes) : W{}, level = rises[0];
+    W code = x < 0 ? splat_word(kMagnitudes) : W{}, level = levels[0];
     for (int i = 1; i < kMagnitudes; ++i) {
       code += one_if(magnitude > limits[i - 1]);
-      level += magnitude > limits[i - 1] ? rises[i] : W{};
+      level = magnitude > limits[i - 1] ? levels[i] : level;
     }
     overlap += dot(magnitude, level);
     return code;

@@ -45,7 +45,9 @@ ZPP_INLINE F lookup(const float* table, I index) {
 }
 
 ZPP_INLINE F load(const Bfloat16* source) {
-  return reinterpret_cast<F>(_mm256_slli_epi32(_mm256_cvtepu16_epi32(read<__m128i>(source)), 16));
+  const __m256i twice = _mm256_broadcastsi128_si256(read<__m128i>(source));
+  return reinterpret_cast<F>(
+      _mm256_shuffle_epi8(twice, raw(positions(0) * 0x02020000 + 0x01008080)));
 }
 
 ZPP_INLINE F load(const Float16* source) { return _mm256_cvtph_ps(read<__m128i>(source)); }

@@ -6,6 +6,7 @@ import struct
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from zpp_quant import _core, _random
 from zpp_quant._checks import VALUE_DTYPES
@@ -15,6 +16,16 @@ from zpp_quant._job import Job
 _PROBLEM = struct.Struct("@3P2q2Q3i2h")
 _FORMAT = struct.Struct("@4i2f16f16f")
 _FAMILIES = (Integer, Float, Table, Gaussian)
+
+
+def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str | None) -> Tensor:
+    """A tensor that a kernel is about to fill."""
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    # One this large gets fresh pages, and faulting in small ones takes longer than the kernel.
+    real = not torch.compiler.is_compiling() and type(tensor) is Tensor
+    if real and tensor.is_cpu and tensor.nbytes >= 32 << 20:
+        _core.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
 
 
 def run_cpu(instruction_set: str, job: Job) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from zpp_quant import _ops, _packing
 from zpp_quant._checks import VALUE_DTYPES, check_buffer, check_dense, check_dtype, check_parts
+from zpp_quant._native import allocate
 from zpp_quant._rows import Rows, as_index, block_range, check_joinable
 from zpp_quant._scheme import Scheme, always_rotates
 
@@ -53,8 +54,8 @@ class QuantizedTensor:
     ) -> QuantizedTensor:
         """Uninitialized codes and scales, for use as `out=`."""
         scheme, shape = Scheme(format, block_size, always_rotates(format), 0), _checked_shape(shape)
-        codes = torch.empty(scheme.codes_shape(shape), dtype=torch.uint8, device=device)
-        scales = torch.empty(scheme.scales_shape(shape), dtype=torch.float32, device=device)
+        codes = allocate(scheme.codes_shape(shape), torch.uint8, device)
+        scales = allocate(scheme.scales_shape(shape), torch.float32, device)
         return _assemble(scheme, shape, torch.float32, codes, scales)
 
     @property
@@ -114,7 +115,7 @@ class QuantizedTensor:
         if dtype is not None:
             check_dtype("dtype", dtype, VALUE_DTYPES)
         if out is None:
-            out = self._codes.new_empty(self._shape, dtype=self._dtype if dtype is None else dtype)
+            out = allocate(self._shape, self._dtype if dtype is None else dtype, self.device)
         elif dtype is not None:
             check_dense("out", out, (dtype,))
         return self._decode(out, add=False)
