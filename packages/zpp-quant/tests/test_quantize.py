@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import ranks
 from quant_cases import (
     DTYPES,
     ERRORS,
@@ -213,22 +214,19 @@ def test_threads_change_no_byte(format, threads):
     assert torch.equal(results[0][1], results[1][1])
 
 
+def threads_started_by_a_call(count):
+    x, tasks = torch.zeros(1 << 20), Path("/proc/self/task")
+    out = quantize(x, "int8")
+    torch.set_num_threads(count)
+    before = set(tasks.iterdir())
+    quantize(x, "int8", out=out)
+    return len(set(tasks.iterdir()) - before)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
 @pytest.mark.parametrize("count", [1, 3])
-def test_a_call_uses_as_many_threads_as_torch(count, threads):
-    x, tasks, started = torch.zeros(1 << 20), Path("/proc/self/task"), []
-    out = quantize(x, "int8")
-
-    def in_a_thread_with_no_team_yet():
-        before = set(tasks.iterdir())
-        quantize(x, "int8", out=out)
-        started.append(len(set(tasks.iterdir()) - before))
-
-    threads(count)
-    thread = threading.Thread(target=in_a_thread_with_no_team_yet)
-    thread.start()
-    thread.join()
-    assert started == [count - 1]
+def test_a_call_uses_as_many_threads_as_torch(count):
+    assert ranks.run(1, 1, threads_started_by_a_call, count, backend=None) == [count - 1]
 
 
 def test_other_python_threads_run_during_a_call(monkeypatch):

@@ -1,8 +1,8 @@
 // The CUDA kernels. Tests compile this same file for the host, under a warp emulator.
 //
-// A thread keeps eight neighbouring elements in registers: 16 bytes of bf16, and a whole number of
-// bytes of codes. So four threads share a rotation group, and a team of 4 to 512 shares a block.
-// Every thread takes part in every exchange, also where its elements lie past the end of the data.
+// A thread keeps its share of neighbouring elements in registers, and a team of threads has a
+// block. Every thread takes part in every exchange, also where its elements lie past the end of the
+// data.
 #pragma once
 
 #include "../problem.h"
@@ -39,7 +39,10 @@ ZPP_INLINE F lookup(const float* table, I index) {
 #include "memory.cuh"
 
 constexpr int kWarpSize = 32;
-constexpr int kMaxThreads = kMaxBlockSize / kShare;
+// The shares are 16 and 8 elements. So a thread writes 16 bytes of 8-bit codes or of bf16 values,
+// and encoding, which has more to do once in each thread, has fewer threads.
+constexpr int kEncodingShift = 4, kDecodingShift = 3;
+constexpr int kMaxThreads = kMaxBlockSize >> kDecodingShift;
 constexpr unsigned kAllLanes = 0xffffffffu;
 
 struct Geometry {
@@ -51,17 +54,20 @@ struct Geometry {
 inline Geometry geometry(const Problem& problem) {
   int shift = problem.block_shift;
   while (shift > 5 && problem.columns <= 1 << (shift - 1)) --shift;  // No idle warps on short rows.
-  const int team_shift = shift - 3, threads_shift = team_shift > 8 ? team_shift : 8;
+  const int team_shift =
+      shift - (problem.action == Action::kEncode ? kEncodingShift : kDecodingShift);
+  const int threads_shift = team_shift > 8 ? team_shift : 8;
   const int64_t teams = problem.rows * blocks_per_row(problem);
   return {team_shift, 1 << threads_shift, ceil_shift(teams, threads_shift - team_shift)};
 }
 
 // Where a thread's elements are.
+template <int Share>
 struct Place {
   int64_t block;  // Among those of all rows.
   int64_t row;
   int64_t column;
-  int count;       // From 0 to kShare.
+  int count;       // From 0 to Share.
   int block_size;  // What this row has of the block.
   bool leads;
   bool in_whole_group;
@@ -70,12 +76,12 @@ struct Place {
     const int64_t thread = turn * blockDim.x + threadIdx.x, blocks = blocks_per_row(problem);
     block = thread >> team_shift;
     row = block < blocks ? 0 : block / blocks;
-    const int offset = (threadIdx.x & ((1 << team_shift) - 1)) * kShare;
+    const int offset = (threadIdx.x & ((1 << team_shift) - 1)) * Share;
     const int64_t start = (block - row * blocks) << problem.block_shift;
     const int64_t rest = row < problem.rows ? problem.columns - start : 0;
     column = start + offset;
     block_size = rest >> problem.block_shift ? 1 << problem.block_shift : static_cast<int>(rest);
-    count = greater(lesser(block_size - offset, kShare), 0);
+    count = greater(lesser(block_size - offset, Share), 0);
     leads = offset == 0 && count > 0;
     in_whole_group = (offset | (kGroupSize - 1)) < block_size;
   }
@@ -116,11 +122,12 @@ ZPP_INLINE I across_team(I x, int team_shift) {
   return across_lanes<Sum>(of_warp[(warp & -warps) + (threadIdx.x & (warps - 1))], warps);
 }
 
-ZPP_INLINE void hadamard(Share& x) {
+template <int Share>
+ZPP_INLINE void hadamard(F (&x)[Share]) {
 #pragma unroll
-  for (int stride = 1; stride < kShare; stride *= 2) {
+  for (int stride = 1; stride < Share; stride *= 2) {
 #pragma unroll
-    for (int i = 0; i < kShare; ++i) {
+    for (int i = 0; i < Share; ++i) {
       if (i & stride) continue;
       const F low = x[i], high = x[i + stride];
       x[i] = low + high;
@@ -128,7 +135,7 @@ ZPP_INLINE void hadamard(Share& x) {
     }
   }
 #pragma unroll
-  for (int stride = 1; stride < kGroupSize / kShare; stride *= 2) {
+  for (int stride = 1; stride < kGroupSize / Share; stride *= 2) {
     const F sign = threadIdx.x & stride ? -1.0f : 1.0f;
 #pragma unroll
     for (F& each : x) each = __fmaf_rn(each, sign, __shfl_xor_sync(kAllLanes, each, stride));
@@ -139,24 +146,26 @@ ZPP_INLINE F with_sign_of(F x, U signs, int i) {
   return as_float(as_int(x) ^ (as_signed(signs << (31 - i)) & kSignBit));
 }
 
-ZPP_INLINE void rotate(const Problem& problem, const Place& place, Share& x) {
+template <int Share>
+ZPP_INLINE void rotate(const Problem& problem, const Place<Share>& place, F (&x)[Share]) {
   const U signs = place.signs(problem);
-  Share rotated;
+  F rotated[Share];
 #pragma unroll
-  for (int i = 0; i < kShare; ++i) rotated[i] = with_sign_of(x[i] * (1.0f / kGroupSize), signs, i);
+  for (int i = 0; i < Share; ++i) rotated[i] = with_sign_of(x[i] * (1.0f / kGroupSize), signs, i);
   hadamard(rotated);
 #pragma unroll
-  for (int i = 0; i < kShare; ++i) x[i] = place.in_whole_group ? rotated[i] : x[i] * kTailGain;
+  for (int i = 0; i < Share; ++i) x[i] = place.in_whole_group ? rotated[i] : x[i] * kTailGain;
 }
 
-ZPP_INLINE void unrotate(const Problem& problem, const Place& place, Share& x) {
+template <int Share>
+ZPP_INLINE void unrotate(const Problem& problem, const Place<Share>& place, F (&x)[Share]) {
   const U signs = place.signs(problem);
-  Share restored;
+  F restored[Share];
 #pragma unroll
-  for (int i = 0; i < kShare; ++i) restored[i] = x[i];
+  for (int i = 0; i < Share; ++i) restored[i] = x[i];
   hadamard(restored);
 #pragma unroll
-  for (int i = 0; i < kShare; ++i) {
+  for (int i = 0; i < Share; ++i) {
     x[i] = place.in_whole_group ? with_sign_of(restored[i], signs, i) : x[i] * kInverseTailGain;
   }
 }
@@ -177,10 +186,11 @@ ZPP_INLINE const Format& format_for(const Problem& problem) {
 template <typename Codec>
 __global__ void __launch_bounds__(kMaxThreads)
     encode(const Problem problem, const Geometry geometry) {
+  constexpr int kShare = 1 << kEncodingShift;
   const Codec codec(format_for<Codec>(problem));
   for (int64_t turn = blockIdx.x; turn < geometry.turns; turn += gridDim.x) {
-    const Place place(problem, geometry.team_shift, turn);
-    Share x = {};
+    const Place<kShare> place(problem, geometry.team_shift, turn);
+    F x[kShare] = {};
     if (place.count) load_values(problem, place.value_index(problem), place.count, x);
     if (problem.rotate) rotate(problem, place, x);
 
@@ -229,11 +239,12 @@ __global__ void __launch_bounds__(kMaxThreads)
 template <typename Codec>
 __global__ void __launch_bounds__(kMaxThreads)
     decode(const Problem problem, const Geometry geometry) {
+  constexpr int kShare = 1 << kDecodingShift;
   const Codec codec(format_for<Codec>(problem));
   for (int64_t turn = blockIdx.x; turn < geometry.turns; turn += gridDim.x) {
-    const Place place(problem, geometry.team_shift, turn);
+    const Place<kShare> place(problem, geometry.team_shift, turn);
     I codes[kShare] = {};
-    Share x, before = {};
+    F x[kShare], before[kShare] = {};
     F scale = 0;
     if (place.count) {
       load_codes<Codec::kBits>(place.codes(problem), place.count, codes);

@@ -3,9 +3,6 @@
 // A full share at an aligned address takes the widest loads and stores that fit it. The end of a
 // row, or a row that starts at an odd address, goes element by element.
 
-constexpr int kShare = 8;
-using Share = F[kShare];
-
 // Size elements that can move in pieces of up to 16 bytes.
 template <typename T, int Size>
 struct Run {
@@ -35,48 +32,51 @@ struct Run {
   }
 };
 
-ZPP_INLINE void load_values(const Problem& problem, int64_t index, int count, Share& x) {
+template <int Share>
+ZPP_INLINE void load_values(const Problem& problem, int64_t index, int count, F (&x)[Share]) {
   if (problem.dtype == Dtype::kFloat32) {
-    const auto run = Run<F, kShare>::load(static_cast<const F*>(problem.values) + index, count);
+    const auto run = Run<F, Share>::load(static_cast<const F*>(problem.values) + index, count);
 #pragma unroll
-    for (int i = 0; i < kShare; ++i) x[i] = run.items[i];
+    for (int i = 0; i < Share; ++i) x[i] = run.items[i];
     return;
   }
   const auto* source = static_cast<const uint16_t*>(problem.values) + index;
-  const auto run = Run<uint16_t, kShare>::load(source, count);
+  const auto run = Run<uint16_t, Share>::load(source, count);
   if (problem.dtype == Dtype::kBfloat16) {
 #pragma unroll
-    for (int i = 0; i < kShare; ++i) x[i] = as_float(shift_left(run.items[i], 16));
+    for (int i = 0; i < Share; ++i) x[i] = as_float(shift_left(run.items[i], 16));
   } else {
 #pragma unroll
-    for (int i = 0; i < kShare; ++i) x[i] = __half2float(__ushort_as_half(run.items[i]));
+    for (int i = 0; i < Share; ++i) x[i] = __half2float(__ushort_as_half(run.items[i]));
   }
 }
 
-ZPP_INLINE void store_values(const Problem& problem, int64_t index, int count, const Share& x) {
+template <int Share>
+ZPP_INLINE void store_values(const Problem& problem, int64_t index, int count,
+                             const F (&x)[Share]) {
   if (problem.dtype == Dtype::kFloat32) {
-    Run<F, kShare> run;
+    Run<F, Share> run;
 #pragma unroll
-    for (int i = 0; i < kShare; ++i) run.items[i] = x[i];
+    for (int i = 0; i < Share; ++i) run.items[i] = x[i];
     run.store(static_cast<F*>(problem.values) + index, count);
     return;
   }
-  Run<uint16_t, kShare> run;
+  Run<uint16_t, Share> run;
   if (problem.dtype == Dtype::kBfloat16) {
 #pragma unroll
-    for (int i = 0; i < kShare; ++i) run.items[i] = __bfloat16_as_ushort(__float2bfloat16_rn(x[i]));
+    for (int i = 0; i < Share; ++i) run.items[i] = __bfloat16_as_ushort(__float2bfloat16_rn(x[i]));
   } else {
 #pragma unroll
-    for (int i = 0; i < kShare; ++i) run.items[i] = __half_as_ushort(__float2half_rn(x[i]));
+    for (int i = 0; i < Share; ++i) run.items[i] = __half_as_ushort(__float2half_rn(x[i]));
   }
   run.store(static_cast<uint16_t*>(problem.values) + index, count);
 }
 
-template <int Bits>
-ZPP_INLINE void load_codes(const uint8_t* source, int count, I (&codes)[kShare]) {
-  const auto run = Run<uint8_t, Bits>::load(source, (count * Bits + 7) / 8);
+template <int Bits, int Share>
+ZPP_INLINE void load_codes(const uint8_t* source, int count, I (&codes)[Share]) {
+  const auto run = Run<uint8_t, Share * Bits / 8>::load(source, (count * Bits + 7) / 8);
 #pragma unroll
-  for (int i = 0; i < kShare; ++i) {
+  for (int i = 0; i < Share; ++i) {
     const int first = i * Bits / 8, last = (i * Bits + Bits - 1) / 8;
     const I bytes = run.items[first] | (last > first ? run.items[last] << 8 : 0);
     codes[i] = shift_left(bytes, 32 - Bits - i * Bits % 8);
@@ -84,11 +84,11 @@ ZPP_INLINE void load_codes(const uint8_t* source, int count, I (&codes)[kShare])
 }
 
 // Bits past the last code are zero.
-template <int Bits>
-ZPP_INLINE void store_codes(uint8_t* target, int count, const I (&codes)[kShare]) {
-  Run<uint8_t, Bits> run = {};
+template <int Bits, int Share>
+ZPP_INLINE void store_codes(uint8_t* target, int count, const I (&codes)[Share]) {
+  Run<uint8_t, Share * Bits / 8> run = {};
 #pragma unroll
-  for (int i = 0; i < kShare; ++i) {
+  for (int i = 0; i < Share; ++i) {
     const int first = i * Bits / 8, last = (i * Bits + Bits - 1) / 8;
     const I bytes = (i < count ? codes[i] : 0) << i * Bits % 8;
     run.items[first] |= bytes;
