@@ -52,10 +52,8 @@ struct Geometry {
 };
 
 inline Geometry geometry(const Problem& problem) {
-  int shift = problem.block_shift;
-  while (shift > 5 && problem.columns <= 1 << (shift - 1)) --shift;  // No idle warps on short rows.
   const int team_shift =
-      shift - (problem.action == Action::kEncode ? kEncodingShift : kDecodingShift);
+      problem.block_shift - (problem.action == Action::kEncode ? kEncodingShift : kDecodingShift);
   const int threads_shift = team_shift > 8 ? team_shift : 8;
   const int64_t teams = problem.rows * blocks_per_row(problem);
   return {team_shift, 1 << threads_shift, ceil_shift(teams, threads_shift - team_shift)};

@@ -48,8 +48,10 @@ def run_cuda(job: Job) -> None:
 def problem(job: Job) -> bytes:
     scheme, stochastic = job.scheme, job.noise_seed is not None
     rows, columns = job.values.numel() // job.columns, job.columns
-    if not scheme.rotate and columns % scheme.block_size == 0:
-        rows, columns = 1, rows * columns  # The same bytes, and faster where rows are short.
+    # Both give the same bytes, and are faster where rows are short.
+    block_shift = max(5, (min(columns, scheme.block_size) - 1).bit_length())
+    if not scheme.rotate and columns % (1 << block_shift) == 0:
+        rows, columns = 1, rows * columns
     return _PROBLEM.pack(
         job.values.data_ptr(),
         job.codes.data_ptr(),
@@ -60,7 +62,7 @@ def problem(job: Job) -> bytes:
         0 if job.noise_seed is None else _random.noise_key(job.noise_seed),
         job.action,
         VALUE_DTYPES.index(job.values.dtype),
-        scheme.block_size.bit_length() - 1,
+        block_shift,
         scheme.rotate,
         stochastic,
     ) + _describe(scheme.format, stochastic)

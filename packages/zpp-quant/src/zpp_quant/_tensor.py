@@ -36,11 +36,21 @@ class QuantizedTensor:
         seed: int = 0,
     ) -> None:
         rotate = always_rotates(format) if rotate is None else rotate
-        self._own_scheme = Scheme(format, block_size, rotate, seed)
-        self._shape = _checked_shape(shape)
+        scheme, shape = Scheme(format, block_size, rotate, seed), _checked_shape(shape)
         check_dtype("dtype", dtype, VALUE_DTYPES)
-        check_parts(self._own_scheme, self._shape, codes, scales)
-        self._codes, self._scales, self._dtype = codes, scales, dtype
+        check_parts(scheme, shape, codes, scales)
+        self._hold(scheme, shape, dtype, codes, scales)
+
+    def _hold(
+        self,
+        scheme: Scheme,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        codes: Tensor,
+        scales: Tensor,
+    ) -> None:
+        self._own_scheme, self._shape, self._dtype = scheme, torch.Size(shape), dtype
+        self._codes, self._scales = codes, scales
         # A slice shares its base's codes, so it must also follow when they get another seed.
         self._base: QuantizedTensor | None = None
 
@@ -250,16 +260,10 @@ class QuantizedTensor:
 def _assemble(
     scheme: Scheme, shape: Sequence[int], dtype: torch.dtype, codes: Tensor, scales: Tensor
 ) -> QuantizedTensor:
-    return QuantizedTensor(
-        codes,
-        scales,
-        format=scheme.format,
-        shape=shape,
-        dtype=dtype,
-        block_size=scheme.block_size,
-        rotate=scheme.rotate,
-        seed=scheme.seed,
-    )
+    """From parts that are known to fit. Checking them again would double the cost of a slice."""
+    tensor = object.__new__(QuantizedTensor)
+    tensor._hold(scheme, shape, dtype, codes, scales)
+    return tensor
 
 
 def _check_dim(dim: int, ndim: int) -> None:
