@@ -53,6 +53,9 @@ def run_awkward_tensors():
             all_reduce(x, "int8", op=dist.ReduceOp.AVG, rotate=True, rounding="stochastic")
             assert torch.allclose(gathered, inputs.float(), atol=0.1)
             assert torch.allclose(x.float(), inputs.float().mean(0).t(), atol=0.5)
+            exact = inputs[rank].clone()
+            all_reduce(exact, "exact")
+            assert torch.allclose(exact, inputs.sum(0))
             shared += [gathered, x]
     # In place, as NCCL allows; and with a sum that only fp32 can hold.
     x = torch.full((size, 100), 60000.0, dtype=torch.float16)

@@ -51,6 +51,7 @@ def gradients(options):
     [
         (1, {"find_unused_parameters": True}),
         (2, {"static_graph": True}),
+        (2, {"static_graph": True, "bucket_cap_mb_list": [0.01] * 4}),
         (3, {"find_unused_parameters": True, "gradient_as_bucket_view": True}),
     ],
 )
@@ -79,6 +80,20 @@ def test_it_follows_the_models_group_and_join_and_rounds_anew_each_step():
     assert all(map(torch.equal, first, second))
     assert not torch.equal(first[1], first[2])
     assert 0.48 < second[3].norm() / second[2].norm() < 0.52
+
+
+def join_dividing_by_active_ranks():
+    ddp = DistributedDataParallel(nn.Linear(8, 8))
+    register_ddp_hook(ddp, "int8")
+    with (
+        pytest.raises(ValueError, match="cannot honour divide_by_initial_world_size=False"),
+        ddp.join(divide_by_initial_world_size=False),
+    ):
+        ddp(randn(1, 8)).sum().backward()
+
+
+def test_a_join_that_divides_by_the_active_ranks_is_refused():
+    ranks.run(2, 1, join_dividing_by_active_ranks)
 
 
 def written_bytes():

@@ -90,3 +90,57 @@ def test_gradients_flow_past_a_compiled_frozen_weight():
     layer = torch.compile(lambda x: x @ q.dequantize().t(), fullgraph=True, backend="aot_eager")
     layer(x).sum().backward()
     assert torch.allclose(x.grad, q.dequantize().sum(0).expand(2, -1), atol=1e-6)
+
+
+def test_a_compiled_backward_can_quantize_and_decode():
+    class Frozen(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x @ q.dequantize().t()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return quantize(gradient, "int8").dequantize() @ q.dequantize()
+
+    q, x = quantize(randn(8, 128), "nf4"), randn(2, 128).requires_grad_()
+    torch.compile(lambda x: Frozen.apply(x), fullgraph=True, backend="aot_eager")(
+        x
+    ).sum().backward()
+    assert torch.allclose(x.grad, q.dequantize().sum(0).expand(2, -1), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("pick", "index"),
+    [
+        (lambda q, i: q[i], int),
+        (lambda q, i: q[i : i + 2], int),
+        (lambda q, i: q[i], torch.tensor),
+        (lambda q, i: QuantizedTensor.cat([q, q[i:]]), int),
+    ],
+)
+def test_new_rows_do_not_recompile_for_ever(pick, index):
+    compiled = torch.compile(
+        lambda q, i: pick(q, i).dequantize(), fullgraph=True, backend="aot_eager"
+    )
+    with torch._dynamo.config.patch(recompile_limit=3):
+        for i in range(2, 8):
+            q = quantize(randn(10 + i, 200), "int4")
+            assert torch.equal(compiled(q, index(i)), pick(q, i).dequantize())
+
+
+def test_inductor_takes_seeds_of_all_64_bits():
+    def codes(x, seed):
+        return quantize(x, "int4", rounding="stochastic", seed=seed).codes
+
+    compiled = torch.compile(codes, fullgraph=True)
+    for seed in (5, 2**63 + 1, 2**64 - 1):
+        assert torch.equal(compiled(randn(256), seed), codes(randn(256), seed))
+
+
+def test_an_exported_module_gives_the_same_values():
+    class Rounding(torch.nn.Module):
+        def forward(self, x):
+            return quantize(x, "fp6_e3m2").dequantize()
+
+    exported = torch.export.export(Rounding(), (randn(3, 200),)).module()
+    assert torch.equal(exported(randn(3, 200, seed=1)), Rounding()(randn(3, 200, seed=1)))

@@ -53,6 +53,22 @@ def test_it_survives_safetensors_and_pickle(tmp_path):
     assert_same(copy.deepcopy(q), q)
 
 
+def test_torch_load_needs_only_the_public_class_allowed(tmp_path):
+    q = quantize(randn(3, 131), "rot2", seed=1)
+    torch.save(q, tmp_path / "file")
+    assert b"zpp_quant._" not in (tmp_path / "file").read_bytes()
+    with torch.serialization.safe_globals([QuantizedTensor]):
+        assert_same(torch.load(tmp_path / "file"), q)
+
+
+def test_an_unpacked_tensor_cannot_get_a_seed_that_its_header_lacks():
+    x, packed = randn(3, 128), quantize(randn(3, 128, seed=1), "rot3", seed=1).pack()
+    with pytest.raises(ValueError, match="must keep its rotation"):
+        quantize(x, "rot3", seed=2, out=unpack(packed))
+    quantize(x, "rot3", seed=1, out=unpack(packed))
+    assert_same(unpack(packed), quantize(x, "rot3", seed=1))
+
+
 @formats
 def test_version_1_still_opens_and_decodes_to_the_same_values(format):
     """The file is never regenerated. It holds what a release wrote, and what that decoded to."""
@@ -90,6 +106,7 @@ def rewritten(packed, at, data):
         (lambda packed: packed.flip(0), "not a packed QuantizedTensor"),
         (lambda packed: torch.cat((packed, packed[:3])), "3 bytes after"),
         (lambda packed: packed.float(), "buffer is torch.float32"),
+        (lambda packed: packed.to("meta"), "on the meta device"),
         (lambda packed: packed.view(2, -1), "must have one dimension"),
         (lambda packed: bytes(packed.tolist()), "buffer is a bytes"),
         (lambda packed: rewritten(packed, 4, b"\2"), "format version 2"),

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from quant_cases import assert_same, formats, randn
-from zpp_quant import _backends, quantize
+from zpp_quant import QuantizedTensor, _backends, quantize
 
 ROWS = [
     2,
@@ -75,8 +75,16 @@ def test_a_slice_shares_memory_and_follows_a_new_seed():
     assert torch.equal(copy.dequantize(), before)
     quantize(-x[1:3], "rot2", seed=2, out=view)
     assert_same(whole[1:3], quantize(-x[1:3], "rot2", seed=2))
-    with pytest.raises(ValueError, match="out is a slice, so it must keep the rotation"):
+    with pytest.raises(ValueError, match=r"out is a view .* must keep its rotation"):
         quantize(x[1:3], "rot2", seed=3, out=view)
+
+
+def test_an_empty_tensor_can_be_filled_piece_by_piece():
+    x, options = randn(6, 100).bfloat16(), {"rotate": True, "seed": 3}
+    whole = QuantizedTensor.empty(x.shape, "int4", dtype=x.dtype, **options)
+    for values, piece in zip(x.split(4), whole.split(4), strict=True):
+        quantize(values, "int4", out=piece, **options)
+    assert_same(whole, quantize(x, "int4", **options))
 
 
 def other(*shape, format="int4", **options):

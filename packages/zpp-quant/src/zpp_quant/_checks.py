@@ -15,6 +15,11 @@ from zpp_quant._scheme import Scheme
 VALUE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
+def _hides_layout() -> bool:
+    """Dynamo lets no backward function ask. The operators check again, where it does not look."""
+    return torch.compiler.is_dynamo_compiling()
+
+
 def check_dtype(name: str, dtype: torch.dtype, allowed: Sequence[torch.dtype]) -> None:
     if dtype not in allowed:
         raise TypeError(f"{name} is {dtype}; it must be {' or '.join(map(str, allowed))}")
@@ -24,7 +29,7 @@ def check_dense(name: str, tensor: Tensor, dtypes: Sequence[torch.dtype]) -> Non
     # Subclasses with that method, such as DTensor, hold their data in other tensors.
     if not isinstance(tensor, Tensor) or hasattr(type(tensor), "__tensor_flatten__"):
         raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a plain torch.Tensor")
-    if tensor.layout != torch.strided or tensor.is_nested:
+    if not _hides_layout() and (tensor.layout != torch.strided or tensor.is_nested):
         raise TypeError(f"{name} is sparse or nested; it must be dense")
     check_dtype(name, tensor.dtype, dtypes)
 
@@ -41,7 +46,7 @@ def check_buffer(
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must have {tuple(shape)}")
     if tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}; it must be on {device}")
-    if not tensor.is_contiguous():
+    if not _hides_layout() and not tensor.is_contiguous():
         raise ValueError(f"{name} is a strided view; it must be contiguous")
     if tensor.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{name} requires grad; detach it or use torch.no_grad()")

@@ -136,6 +136,8 @@ def all_reduce(
 def _start(
     group: dist.ProcessGroup | None, prepare: Callable[[dist.ProcessGroup], _Call], check: bool
 ) -> Handle | None:
+    if isinstance(group, list | tuple):
+        raise TypeError("group is a list of ranks; make a process group with dist.new_group")
     if dist.get_rank(group) < 0:
         warnings.warn("this rank is not in the group, so the call does nothing", stacklevel=3)
         return None

@@ -1,5 +1,6 @@
 """Quantized gradients for DistributedDataParallel."""
 
+import weakref
 from collections.abc import Iterator
 
 import torch
@@ -13,20 +14,30 @@ from zpp_quant._agreement import agreed
 from zpp_quant._checks import VALUE_DTYPES, check_dtype
 from zpp_quant._hops import Handle, Transfer
 from zpp_quant._scheme import scheme_for
+from zpp_quant._torch_internals import divides_by_active_ranks
 from zpp_quant._wire import QuantizedWire
 
 
 class Hook:
     """Averages each bucket of gradients. `sent_bytes` is what this rank has sent so far."""
 
-    def __init__(self, wire: QuantizedWire, group: dist.ProcessGroup) -> None:
+    def __init__(self, wire: QuantizedWire, model: DistributedDataParallel) -> None:
         self.sent_bytes = 0
         self._wire = wire
-        self._group = group
+        self._group = model.process_group
+        self._model = weakref.proxy(model)
+        # In the first step of a static graph, DDP calls no bucket the last. So none is left in
+        # flight until one has been.
+        self._has_seen_a_last = False
         self._buckets_sent = 0
         self._in_flight: list[tuple[Handle, Future[Tensor], Tensor]] = []
 
     def _on_bucket(self, bucket: dist.GradBucket) -> Future[Tensor]:  # type: ignore[name-defined]
+        if divides_by_active_ranks(self._model):
+            raise ValueError(
+                "DDP does not tell a hook how many ranks have joined, so the quantized one cannot "
+                "honour divide_by_initial_world_size=False; leave it True"
+            )
         # A bucket's second hop starts when the next bucket comes: see Note [Launch order].
         buffer = bucket.buffer()
         future: Future[Tensor] = Future(devices=[] if buffer.is_cpu else [buffer.device])
@@ -35,7 +46,8 @@ class Hook:
         if self._in_flight:
             self._in_flight[-1][0]._advance()
         self._in_flight.append((newest, future, buffer))
-        if bucket.is_last():
+        self._has_seen_a_last |= bucket.is_last()
+        if bucket.is_last() or not self._has_seen_a_last:
             newest._advance()
             in_flight, self._in_flight = self._in_flight, []
             for handle, promised, result in in_flight:
@@ -76,14 +88,17 @@ def register_ddp_hook(
     step derives its own seed from `seed`.
     """
     if not isinstance(model, DistributedDataParallel):
-        raise TypeError(f"model is a {type(model).__name__}; it must be a DistributedDataParallel")
+        raise TypeError(
+            f"model is a {type(model).__name__}; it must be a DistributedDataParallel, before any "
+            "torch.compile"
+        )
 
     def prepare() -> tuple[QuantizedWire, str]:
         wire = QuantizedWire(scheme_for(format, block_size, rotate, rounding, seed), rounding, seed)
         _check_model(model)
         return wire, f"register_ddp_hook with {wire}"
 
-    hook = Hook(agreed(model.process_group, prepare, check=True), model.process_group)
+    hook = Hook(agreed(model.process_group, prepare, check=True), model)
     model.register_comm_hook(hook, Hook._on_bucket)
     return hook
 

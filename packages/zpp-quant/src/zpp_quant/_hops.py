@@ -70,6 +70,7 @@ def gather_codes(
     scheme, dtype, sizes = mine._scheme, mine.dtype, (mine.codes.numel(), mine.scales.numel())
     messages = _messages(mine.codes, group.size(), message_bytes(*sizes))
     codes, scales = message_parts(messages, *sizes)
+    messages[group.rank()].zero_()  # The gap between the two is sent too.
     codes[group.rank()], scales[group.rank()] = mine.codes.view(-1), mine.scales.view(-1)
     yield from _trade_with_all(messages, group)
     out.codes.view(codes.shape).copy_(codes)
@@ -86,8 +87,8 @@ def scatter(
     """
     rank, size = group.rank(), group.size()
     peers = [peer for peer in range(size) if peer != rank]
-    outgoing = _messages(parts[rank], len(peers), wire.nbytes(len(parts[0])))
-    incoming = torch.empty_like(outgoing)
+    nbytes = wire.nbytes(len(parts[0]))
+    outgoing, incoming = (_messages(parts[rank], len(peers), nbytes) for _ in range(2))
     for message, peer in zip(outgoing, peers, strict=True):
         wire.write(message, parts[peer], stream=(1 + rank) * size + peer)
     if outgoing.numel():
@@ -116,8 +117,8 @@ def reduce_all(
 
 
 def _messages(like: Tensor, count: int, nbytes: int) -> Tensor:
-    # Zeros, because what a short message leaves unwritten is sent too.
-    return like.new_zeros(count, nbytes, dtype=torch.uint8)
+    # Even empty rows must start at multiples of four bytes, to be viewed as floats.
+    return like.new_empty(count, nbytes or 4, dtype=torch.uint8)[:, :nbytes]
 
 
 def _trade_with_all(messages: Tensor, group: dist.ProcessGroup) -> Iterator[Transfer]:

@@ -15,29 +15,29 @@ from zpp_quant._scheme import Scheme, check_stochastic
 _SCHEME = "str format, int block_size, bool rotate, SymInt seed"
 
 
-def encode(scheme: Scheme, x: Tensor, codes: Tensor, scales: Tensor, noise: Tensor | None) -> None:
-    """`noise` holds the seed of stochastic rounding, so that a compiled graph can draw one."""
-    torch.ops.zpp_quant.encode.default(x, codes, scales, *_arguments(scheme), noise)
+def encode(
+    scheme: Scheme, x: Tensor, codes: Tensor, scales: Tensor, seed: int, noise: Tensor | None
+) -> None:
+    """With `noise`, rounding is stochastic. Its seed is the sum of `seed` and `noise`."""
+    torch.ops.zpp_quant.encode.default(x, codes, scales, *_arguments(scheme, seed), noise)
 
 
 def decode(scheme: Scheme, out: Tensor, codes: Tensor, scales: Tensor, add: bool) -> None:
-    torch.ops.zpp_quant.decode.default(out, codes, scales, *_arguments(scheme), add)
+    torch.ops.zpp_quant.decode.default(out, codes, scales, *_arguments(scheme, scheme.seed), add)
 
 
-def noise_for(rounding: str, seed: int | None) -> Tensor | None:
+def noise_for(rounding: str, *, fresh: bool) -> Tensor | None:
+    """A tensor, so that a compiled graph can draw a new one in every run."""
     if rounding == "nearest":
         return None
-    if seed is None:
+    if fresh:
         return torch.randint(1 << 62, (), device="cpu")
-    return torch.full((), _signed(seed), dtype=torch.int64, device="cpu")
+    return torch.zeros((), dtype=torch.int64, device="cpu")
 
 
-def _signed(seed: int) -> int:
-    return seed - (1 << 64) if seed >= 1 << 63 else seed
-
-
-def _arguments(scheme: Scheme) -> tuple[str, int, bool, int]:
-    return scheme.format, scheme.block_size, scheme.rotate, _signed(scheme.seed)
+def _arguments(scheme: Scheme, seed: int) -> tuple[str, int, bool, int]:
+    signed = seed - (1 << 64) if seed >= 1 << 63 else seed
+    return scheme.format, scheme.block_size, scheme.rotate, signed
 
 
 def _check(scheme: Scheme, name: str, values: Tensor, codes: Tensor, scales: Tensor) -> None:
@@ -60,14 +60,15 @@ def _encode(
     block_size: int,
     rotate: bool,
     seed: int,
-    noise_seed: Tensor | None,
+    noise: Tensor | None,
 ) -> None:
-    scheme, noise = Scheme(format, block_size, rotate, seed % (1 << 64)), None
-    if noise_seed is not None:
+    noise_seed = None
+    if noise is not None:
         check_stochastic(format)
-        check_buffer("noise_seed", noise_seed, (torch.int64,), (), torch.device("cpu"))
-        noise = int(noise_seed) % (1 << 64)
-    _run(Job(Action.ENCODE, scheme, x, codes, scales, noise), "x")
+        check_buffer("noise", noise, (torch.int64,), (), torch.device("cpu"))
+        noise_seed, seed = (seed + int(noise)) % (1 << 64), seed if rotate else 0
+    scheme = Scheme(format, block_size, rotate, seed % (1 << 64))
+    _run(Job(Action.ENCODE, scheme, x, codes, scales, noise_seed), "x")
 
 
 def _decode(
@@ -100,7 +101,7 @@ def _fake(
 _library = torch.library.Library("zpp_quant", "DEF")
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 _library.define(
-    f"encode(Tensor x, Tensor(a!) codes, Tensor(b!) scales, {_SCHEME}, Tensor? noise_seed) -> ()",
+    f"encode(Tensor x, Tensor(a!) codes, Tensor(b!) scales, {_SCHEME}, Tensor? noise) -> ()",
     tags=_TAGS,
 )
 _library.define(

@@ -41,6 +41,8 @@ def pack(
 def unpack(buffer: Tensor) -> tuple[Scheme, tuple[int, ...], torch.dtype, Tensor, Tensor]:
     check_dense("buffer", buffer, (torch.uint8,))
     check_storage("buffer", buffer)
+    if buffer.is_meta:
+        raise ValueError("buffer is on the meta device, so its header cannot be read")
     if buffer.ndim != 1:
         raise ValueError(f"buffer has shape {tuple(buffer.shape)}; it must have one dimension")
     scheme, shape, dtype = _read_header(buffer)

@@ -28,7 +28,7 @@ def quantize(
         seed: chooses the signs and the noise of stochastic rounding. Without it the signs are those
             of seed 0, and the noise is drawn from torch's CPU generator.
         out: is overwritten and returned. It must have the same shape, format and block size, and
-            takes on this call's dtype, rotation and seed.
+            takes on this call's dtype, rotation and seed unless it is a view.
     """
     scheme = scheme_for(format, block_size, rotate, rounding, seed)
     check_dense("x", x, VALUE_DTYPES)
@@ -39,7 +39,8 @@ def quantize(
         out = QuantizedTensor.empty(x.shape, format, block_size, device=x.device)
     else:
         check_out(out, x.shape, x.device, scheme)
-    _ops.encode(scheme, x, out.codes, out.scales, _ops.noise_for(rounding, seed))
+    noise = _ops.noise_for(rounding, fresh=seed is None)
+    _ops.encode(scheme, x, out.codes, out.scales, 0 if seed is None else seed, noise)
     out._describe(scheme, x.dtype)
     return out
 
@@ -59,6 +60,7 @@ def check_out(
             raise ValueError(f"out has {name} {given}; this call needs {needed}")
     if out._base is not None and (out.rotate != scheme.rotate or out.seed != scheme.seed):
         raise ValueError(
-            f"out is a slice, so it must keep the rotation of the whole: rotate={out.rotate} and "
-            f"seed={out.seed}, not rotate={scheme.rotate} and seed={scheme.seed}"
+            "out is a view of a larger tensor or of a packed buffer, so it must keep its rotation: "
+            f"rotate={out.rotate} and seed={out.seed}, not rotate={scheme.rotate} and "
+            f"seed={scheme.seed}. QuantizedTensor.empty takes both"
         )

@@ -19,7 +19,7 @@ _INDEX_DTYPES = (torch.int64, torch.int32, torch.bool)
 
 def as_index(rows: Rows) -> int | slice | Tensor:
     """`rows` as something that indexes dimension 0 and no other."""
-    if isinstance(rows, slice):
+    if isinstance(rows, slice) or type(rows) is int:
         return rows
     if isinstance(rows, range | list) or getattr(rows, "ndim", 0) > 0:
         rows = torch.as_tensor(rows, dtype=None if len(rows) else torch.int64)  # type: ignore[arg-type]
@@ -55,7 +55,7 @@ def block_range(scheme: Scheme, size: int, index: int | slice | Tensor) -> tuple
 
 
 def check_joinable(scheme: Scheme, shapes: Sequence[tuple[int, ...]]) -> None:
-    if any(not shape or shape[1:] != shapes[0][1:] for shape in shapes):
+    if any(len(shape) == 0 or shape[1:] != shapes[0][1:] for shape in shapes):
         raise ValueError(
             f"the shapes are {[tuple(shape) for shape in shapes]}; they must have a dimension 0 "
             "and differ in no other"

@@ -63,8 +63,8 @@ def check_seed(seed: int) -> None:
 def check_stochastic(format: str) -> None:
     if always_rotates(format):
         raise ValueError(
-            f"{format} has no stochastic rounding. Its rotation and scale already make it "
-            "unbiased: pass another seed for each call"
+            f"{format} has no stochastic rounding. Its randomness is in the rotation: pass another "
+            "seed for each call"
         )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +23,8 @@ class QuantizedTensor:
     views of a larger buffer.
     """
 
+    __module__ = "zpp_quant"  # The name that pickles store.
+
     def __init__(
         self,
         codes: Tensor,
@@ -35,9 +37,7 @@ class QuantizedTensor:
         rotate: bool | None = None,
         seed: int = 0,
     ) -> None:
-        rotate = always_rotates(format) if rotate is None else rotate
-        scheme, shape = Scheme(format, block_size, rotate, seed), _checked_shape(shape)
-        check_dtype("dtype", dtype, VALUE_DTYPES)
+        scheme, shape = _checked(format, shape, dtype, block_size, rotate, seed)
         check_parts(scheme, shape, codes, scales)
         self._hold(scheme, shape, dtype, codes, scales)
 
@@ -49,7 +49,7 @@ class QuantizedTensor:
         codes: Tensor,
         scales: Tensor,
     ) -> None:
-        self._own_scheme, self._shape, self._dtype = scheme, torch.Size(shape), dtype
+        self._own_scheme, self._shape, self._own_dtype = scheme, torch.Size(shape), dtype
         self._codes, self._scales = codes, scales
         # A slice shares its base's codes, so it must also follow when they get another seed.
         self._base: QuantizedTensor | None = None
@@ -60,13 +60,16 @@ class QuantizedTensor:
         format: str,
         block_size: int = 128,
         *,
+        dtype: torch.dtype = torch.float32,
+        rotate: bool | None = None,
+        seed: int = 0,
         device: torch.device | str | None = None,
     ) -> QuantizedTensor:
         """Uninitialized codes and scales, for use as `out=`."""
-        scheme, shape = Scheme(format, block_size, always_rotates(format), 0), _checked_shape(shape)
+        scheme, shape = _checked(format, shape, dtype, block_size, rotate, seed)
         codes = allocate(scheme.codes_shape(shape), torch.uint8, device)
         scales = allocate(scheme.scales_shape(shape), torch.float32, device)
-        return _assemble(scheme, shape, torch.float32, codes, scales)
+        return _assemble(scheme, shape, dtype, codes, scales)
 
     @property
     def codes(self) -> Tensor:
@@ -82,7 +85,7 @@ class QuantizedTensor:
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._dtype
+        return self._own_dtype if self._base is None else self._base._own_dtype
 
     @property
     def device(self) -> torch.device:
@@ -125,7 +128,7 @@ class QuantizedTensor:
         if dtype is not None:
             check_dtype("dtype", dtype, VALUE_DTYPES)
         if out is None:
-            out = allocate(self._shape, self._dtype if dtype is None else dtype, self.device)
+            out = allocate(self._shape, self.dtype if dtype is None else dtype, self.device)
         elif dtype is not None:
             check_dense("out", out, (dtype,))
         return self._decode(out, add=False)
@@ -134,21 +137,27 @@ class QuantizedTensor:
         """Add the decoded values to `out` in one pass. The sum is taken in fp32."""
         return self._decode(out, add=True)
 
-    def to(self, device: torch.device | str | int) -> QuantizedTensor:
+    def to(
+        self, device: torch.device | str | int, *, non_blocking: bool = False
+    ) -> QuantizedTensor:
         if not isinstance(device, torch.device | str | int):
             raise TypeError(f"device is {device!r}; for another dtype, call dequantize(dtype)")
-        codes, scales = self._codes.to(device), self._scales.to(device)
+        codes, scales = (
+            t.to(device, non_blocking=non_blocking) for t in (self._codes, self._scales)
+        )
         return self if codes is self._codes else self._like(self._shape, codes, scales)
 
     def pack(self) -> Tensor:
         """Everything in one new uint8 tensor, in a versioned form that later releases will read."""
         check_parts(self._scheme, self._shape, self._codes, self._scales)
-        return _packing.pack(self._scheme, self._shape, self._dtype, self._codes, self._scales)
+        return _packing.pack(self._scheme, self._shape, self.dtype, self._codes, self._scales)
 
     @staticmethod
     def unpack(buffer: Tensor) -> QuantizedTensor:
         """The inverse of `pack`. The result shares the memory of an aligned, contiguous buffer."""
-        return _assemble(*_packing.unpack(buffer))
+        # A view, so that it cannot get a seed that the buffer's header lacks.
+        whole = _assemble(*_packing.unpack(buffer))
+        return whole._view(whole.shape, whole.codes, whole.scales)
 
     def split(self, split_size: int | Sequence[int], dim: int = 0) -> tuple[QuantizedTensor, ...]:
         return self._slices(self._positions(dim).split(split_size))
@@ -194,27 +203,32 @@ class QuantizedTensor:
             start, stop = block_range(scheme, size, index)
             codes = self._codes[scheme.code_bytes(start) : scheme.code_bytes(stop)]
             scales = self._scales[scheme.blocks(start) : scheme.blocks(stop)]
-            part = self._like((stop - start,), codes, scales)
-        else:
-            codes, scales = self._codes[index], self._scales[index]
-            shape = (*codes.shape[:-1], self._shape[-1])
-            if isinstance(index, Tensor) or getattr(index, "step", None) not in (None, 1):
-                copies = (t.clone(memory_format=torch.contiguous_format) for t in (codes, scales))
-                return self._like(shape, *copies)
-            part = self._like(shape, codes, scales)
-        part._base = self if self._base is None else self._base
-        return part
+            return self._view((stop - start,), codes, scales)
+        if isinstance(index, Tensor) and index.ndim == 0:
+            # As an index, its value would be read on the host.
+            rows_of_one = self[index.unsqueeze(0)]
+            return self._like(self._shape[1:], rows_of_one.codes[0], rows_of_one.scales[0])
+        codes, scales = self._codes[index], self._scales[index]
+        shape = (*codes.shape[:-1], self._shape[-1])
+        if isinstance(index, Tensor):
+            return self._like(shape, codes.contiguous(), scales.contiguous())
+        if isinstance(index, slice) and index.step not in (None, 1):
+            return self._like(shape, codes.clone().contiguous(), scales.clone().contiguous())
+        return self._view(shape, codes, scales)
 
     def __repr__(self) -> str:
         rotation = f", rotate=True, seed={self.seed}" if self.rotate else ""
         return (
             f"QuantizedTensor(format={self.format!r}, shape={tuple(self._shape)}, "
-            f"dtype={self._dtype}, block_size={self.block_size}{rotation}, device='{self.device}')"
+            f"dtype={self.dtype}, block_size={self.block_size}{rotation}, device='{self.device}')"
         )
 
-    def __reduce__(self) -> tuple[Callable[[Tensor], QuantizedTensor], tuple[Tensor]]:
-        # So that pickles, too, hold the versioned form.
-        return QuantizedTensor.unpack, (self.pack(),)
+    def __getstate__(self) -> dict[str, Tensor]:
+        """Pickles, too, hold the versioned form."""
+        return {"packed": self.pack()}
+
+    def __setstate__(self, state: dict[str, Tensor]) -> None:
+        self._hold(*_packing.unpack(state["packed"]))
 
     @classmethod
     def __torch_function__(
@@ -234,7 +248,7 @@ class QuantizedTensor:
 
     def _describe(self, scheme: Scheme, dtype: torch.dtype) -> None:
         """These belong to the codes, and change with them: a stale seed would decode to noise."""
-        self._own_scheme, self._dtype = scheme, dtype
+        self._own_scheme, self._own_dtype = scheme, dtype
 
     def _decode(self, out: Tensor, *, add: bool) -> Tensor:
         check_buffer("out", out, VALUE_DTYPES, self._shape, self._codes.device)
@@ -242,7 +256,12 @@ class QuantizedTensor:
         return out
 
     def _like(self, shape: Sequence[int], codes: Tensor, scales: Tensor) -> QuantizedTensor:
-        return _assemble(self._scheme, shape, self._dtype, codes, scales)
+        return _assemble(self._scheme, shape, self.dtype, codes, scales)
+
+    def _view(self, shape: Sequence[int], codes: Tensor, scales: Tensor) -> QuantizedTensor:
+        view = self._like(shape, codes, scales)
+        view._base = self if self._base is None else self._base
+        return view
 
     def _positions(self, dim: int) -> Tensor:
         """A stand-in for dimension 0, on which torch works out the sizes of parts."""
@@ -271,8 +290,17 @@ def _check_dim(dim: int, ndim: int) -> None:
         raise ValueError(f"dim is {dim}; a QuantizedTensor is split and joined only along 0")
 
 
-def _checked_shape(shape: Sequence[int]) -> torch.Size:
+def _checked(
+    format: str,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    block_size: int,
+    rotate: bool | None,
+    seed: int,
+) -> tuple[Scheme, torch.Size]:
+    check_dtype("dtype", dtype, VALUE_DTYPES)
     shape = torch.Size(shape)
     if any(size < 0 for size in shape):
         raise ValueError(f"shape is {tuple(shape)}; no size may be negative")
-    return shape
+    rotate = always_rotates(format) if rotate is None else rotate
+    return Scheme(format, block_size, rotate, seed), shape

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from zpp_quant import _ops, _random
+from zpp_quant._formats import FORMATS
 from zpp_quant._scheme import Scheme, scheme_for
 
 
@@ -23,6 +24,7 @@ class ExactWire:
 
     def write(self, message: Tensor, values: Tensor, stream: int) -> None:
         self._view(message, len(values)).copy_(values)
+        message[self.nbytes(len(values)) :].zero_()
 
     def read(self, message: Tensor, out: Tensor, stream: int, *, add: bool = False) -> None:
         (out.add_ if add else out.copy_)(self._view(message, len(out)))
@@ -40,7 +42,8 @@ class QuantizedWire:
 
     scheme: Scheme
     rounding: str
-    seed: int | None
+    seed: int
+    fresh_noise: bool = False
 
     def __str__(self) -> str:
         return (
@@ -52,20 +55,21 @@ class QuantizedWire:
         return message_bytes(self.scheme.code_bytes(size), self.scheme.blocks(size))
 
     def write(self, message: Tensor, values: Tensor, stream: int) -> None:
-        own = self.reseeded(stream)
-        noise = _ops.noise_for(own.rounding, own.seed)
-        if noise is not None and own.seed is None:
-            noise += stream  # Ranks that were seeded alike draw the same number.
-        _ops.encode(own.scheme, values.contiguous(), *self._parts(message, len(values)), noise)
+        own, (codes, scales) = self.reseeded(stream), self._parts(message, len(values))
+        if len(message) > codes.nbytes + scales.nbytes:
+            message.zero_()  # The gaps are sent too.
+        noise = _ops.noise_for(self.rounding, fresh=self.fresh_noise)
+        seed = own.seed if noise is not None else own.scheme.seed
+        _ops.encode(own.scheme, values.contiguous(), codes, scales, seed, noise)
 
     def read(self, message: Tensor, out: Tensor, stream: int, *, add: bool = False) -> None:
         _ops.decode(self.reseeded(stream).scheme, out, *self._parts(message, len(out)), add)
 
     def reseeded(self, stream: int) -> "QuantizedWire":
-        scheme, seed = self.scheme, _random.mix(self.seed or 0, stream)
+        scheme, seed = self.scheme, _random.mix(self.seed, stream)
         if scheme.rotate:
             scheme = Scheme(scheme.format, scheme.block_size, True, seed)
-        return QuantizedWire(scheme, self.rounding, None if self.seed is None else seed)
+        return QuantizedWire(scheme, self.rounding, seed, self.fresh_noise)
 
     def _parts(self, message: Tensor, size: int) -> tuple[Tensor, Tensor]:
         return message_parts(message, self.scheme.code_bytes(size), self.scheme.blocks(size))
@@ -81,8 +85,6 @@ def message_bytes(codes: int, scales: int) -> int:
 def message_parts(messages: Tensor, codes: int, scales: int) -> tuple[Tensor, Tensor]:
     """Views of that many codes and scales, in one message or in each row of several."""
     start = message_bytes(codes, 0)
-    if not scales:  # The strides of an empty tensor may not suit a view.
-        return messages[..., :0], messages[..., :0].float()
     return messages[..., :codes], messages[..., start : start + 4 * scales].view(torch.float32)
 
 
@@ -94,10 +96,13 @@ def wire_for(
     rounding: str,
     seed: int | None,
 ) -> Wire:
-    if format != "exact":
-        return QuantizedWire(scheme_for(format, block_size, rotate, rounding, seed), rounding, seed)
-    check_no_options("the format is exact", block_size, rotate, rounding, seed)
-    return ExactWire(dtype)
+    if format == "exact":
+        check_no_options("the format is exact", block_size, rotate, rounding, seed)
+        return ExactWire(dtype)
+    if format not in list(FORMATS):
+        raise ValueError(f"format is {format!r}; it must be one of exact, {', '.join(FORMATS)}")
+    scheme = scheme_for(format, block_size, rotate, rounding, seed)
+    return QuantizedWire(scheme, rounding, seed or 0, fresh_noise=seed is None)
 
 
 def check_no_options(
