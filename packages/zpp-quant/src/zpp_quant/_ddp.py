@@ -13,9 +13,8 @@ from zpp_quant import _hops
 from zpp_quant._agreement import agreed
 from zpp_quant._checks import VALUE_DTYPES, check_dtype
 from zpp_quant._hops import Handle, Transfer
-from zpp_quant._scheme import scheme_for
 from zpp_quant._torch_internals import divides_by_active_ranks
-from zpp_quant._wire import QuantizedWire
+from zpp_quant._wire import QuantizedWire, quantized_wire
 
 
 class Hook:
@@ -94,7 +93,7 @@ def register_ddp_hook(
         )
 
     def prepare() -> tuple[QuantizedWire, str]:
-        wire = QuantizedWire(scheme_for(format, block_size, rotate, rounding, seed), rounding, seed)
+        wire = quantized_wire(format, block_size, rotate, rounding, seed)
         _check_model(model)
         return wire, f"register_ddp_hook with {wire}"
 

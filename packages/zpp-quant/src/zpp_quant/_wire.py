@@ -43,7 +43,7 @@ class QuantizedWire:
     scheme: Scheme
     rounding: str
     seed: int
-    fresh_noise: bool = False
+    fresh_noise: bool
 
     def __str__(self) -> str:
         return (
@@ -101,6 +101,12 @@ def wire_for(
         return ExactWire(dtype)
     if format not in list(FORMATS):
         raise ValueError(f"format is {format!r}; it must be one of exact, {', '.join(FORMATS)}")
+    return quantized_wire(format, block_size, rotate, rounding, seed)
+
+
+def quantized_wire(
+    format: str, block_size: int, rotate: bool | None, rounding: str, seed: int | None
+) -> QuantizedWire:
     scheme = scheme_for(format, block_size, rotate, rounding, seed)
     return QuantizedWire(scheme, rounding, seed or 0, fresh_noise=seed is None)
 
