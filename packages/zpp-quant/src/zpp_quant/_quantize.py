@@ -6,7 +6,7 @@ from torch import Tensor
 from zpp_quant import _ops
 from zpp_quant._checks import VALUE_DTYPES, check_dense, check_storage
 from zpp_quant._scheme import Scheme, scheme_for
-from zpp_quant._tensor import QuantizedTensor
+from zpp_quant._tensor import QuantizedTensor, uninitialized
 
 
 def quantize(
@@ -36,7 +36,7 @@ def quantize(
         check_storage("x", x)
     x = x.detach().contiguous()
     if out is None:
-        out = QuantizedTensor.empty(x.shape, format, block_size, device=x.device)
+        out = uninitialized(scheme, x.shape, x.dtype, x.device)
     else:
         check_out(out, x.shape, x.device, scheme)
     noise = _ops.noise_for(rounding, fresh=seed is None)

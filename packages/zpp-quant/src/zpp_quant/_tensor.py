@@ -67,9 +67,7 @@ class QuantizedTensor:
     ) -> QuantizedTensor:
         """Uninitialized codes and scales, for use as `out=`."""
         scheme, shape = _checked(format, shape, dtype, block_size, rotate, seed)
-        codes = allocate(scheme.codes_shape(shape), torch.uint8, device)
-        scales = allocate(scheme.scales_shape(shape), torch.float32, device)
-        return _assemble(scheme, shape, dtype, codes, scales)
+        return uninitialized(scheme, shape, dtype, device)
 
     @property
     def codes(self) -> Tensor:
@@ -274,6 +272,14 @@ class QuantizedTensor:
             slices.append(self[start : start + part.shape[0]])
             start += part.shape[0]
         return tuple(slices)
+
+
+def uninitialized(
+    scheme: Scheme, shape: Sequence[int], dtype: torch.dtype, device: torch.device | str | None
+) -> QuantizedTensor:
+    codes = allocate(scheme.codes_shape(shape), torch.uint8, device)
+    scales = allocate(scheme.scales_shape(shape), torch.float32, device)
+    return _assemble(scheme, shape, dtype, codes, scales)
 
 
 def _assemble(
