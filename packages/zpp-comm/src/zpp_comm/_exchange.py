@@ -7,12 +7,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from zpp_comm._chunks import always_rotates
 from zpp_comm._groups import Groups
 from zpp_comm._link import Kind, Link, wait
 from zpp_comm._publication import Publication
 from zpp_comm._reduction import Reduction
 from zpp_core import Partition, Piece, Traffic
-from zpp_quant import QuantizedTensor
 
 
 class NodeExchange:
@@ -34,8 +34,9 @@ class NodeExchange:
         weights: str = "int4",
         dtype: torch.dtype = torch.float32,
     ) -> None:
-        _check_format("gradients", gradients, partition.block_size)
-        _check_format("weights", weights, partition.block_size)
+        always_rotates("gradients", gradients, partition.block_size)
+        if always_rotates("weights", weights, partition.block_size):
+            raise ValueError(f"weights is {weights!r}; differences cannot be rotated, so try int4")
         if dtype not in (torch.float32, torch.bfloat16):
             raise ValueError(f"dtype is {dtype}; it must be torch.float32 or torch.bfloat16")
         if partition.topology != groups.topology:
@@ -143,14 +144,3 @@ class NodeExchange:
                 f"{name} has {values.numel()} elements, "
                 f"but this rank's shard of tensor {tensor} has {shard.stop - shard.start}"
             )
-
-
-def _check_format(name: str, format: str, block_size: int) -> None:
-    if format == "exact":
-        return
-    try:
-        rotates = QuantizedTensor.empty((0,), format, block_size).rotate
-    except ValueError as error:
-        raise ValueError(f"{name} is {format!r}, which is not exact, and {error}") from None
-    if rotates and name == "weights":
-        raise ValueError(f"weights is {format!r}; differences cannot be rotated, so try int4")

@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from zpp_comm._route import Route
 from zpp_comm._torch_internals import world_timeout
 from zpp_core import Topology
 
@@ -26,6 +27,19 @@ class Groups:
         self.node = self._mine_of(ranks)
         self.node_host = self.node if self.device.type == "cpu" else self._mine_of(ranks, "gloo")
         self.cross = self._mine_of(ranks.t())
+
+    def _route(self, size: int | None = None) -> Route:
+        """Among all ranks, or among runs of `size`. Every rank must ask for a size together."""
+        world_size, in_node = self.topology.world_size, self.topology.ranks_per_node
+        if size is None or size == world_size:
+            return Route(self.cross, self.node)
+        ranks = torch.arange(world_size)
+        if size == in_node:
+            return Route(None, self.node)
+        if size < in_node:
+            return Route(None, self._mine_of(ranks.view(-1, size)))
+        columns = ranks.view(-1, size // in_node, in_node).transpose(1, 2)
+        return Route(self._mine_of(columns.flatten(0, 1)), self.node)
 
     def _mine_of(self, rows: Tensor, backend: str | None = None) -> dist.ProcessGroup:
         group: dist.ProcessGroup = dist.new_subgroups_by_enumeration(

@@ -1,8 +1,8 @@
 """Bookkeeping for zpp: who is where, who owns what, and how many bytes that costs."""
 
-from zpp_core._partition import Bucket, Partition, Piece
+from zpp_core._partition import Bucket, Partition, Piece, travels_exact
 from zpp_core._topology import Topology
-from zpp_core._traffic import Traffic, predict_traffic, predict_zero3_traffic
+from zpp_core._traffic import Traffic, predict_traffic, predict_world_traffic, predict_zero3_traffic
 
 __all__ = [
     "Bucket",
@@ -11,5 +11,7 @@ __all__ = [
     "Topology",
     "Traffic",
     "predict_traffic",
+    "predict_world_traffic",
     "predict_zero3_traffic",
+    "travels_exact",
 ]

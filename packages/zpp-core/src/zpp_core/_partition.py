@@ -106,7 +106,7 @@ class Partition:
         slots: list[tuple[int, int, int]] = []
         length = 0
         for tensor, shape in enumerate(self.shapes):
-            if _is_small(shape) == exact:
+            if travels_exact(shape) == exact:
                 room = _round_up(self._shard(shape, 0).stop, alignment)
                 slots.append((tensor, length, length + room))
                 length += room
@@ -133,7 +133,8 @@ class Partition:
             row_start += chunk_size
 
 
-def _is_small(shape: tuple[int, ...]) -> bool:
+def travels_exact(shape: Sequence[int]) -> bool:
+    """Vectors, such as norm weights and biases, and other small tensors are never quantized."""
     is_vector = sum(size > 1 for size in shape) < 2
     return is_vector or math.prod(shape) < SMALL_ELEMENTS
 

@@ -52,6 +52,16 @@ class Topology:
     def local_rank(self) -> int:
         return self.rank % self.ranks_per_node
 
+    def check_group_size(self, name: str, size: int) -> None:
+        """Raise unless runs of `size` ranks are equal parts of a node, or whole nodes."""
+        _check_count(name, size)
+        in_node = self.ranks_per_node
+        if self.world_size % size or (in_node % size and size % in_node):
+            raise ValueError(
+                f"{name} is {size}; with {self.nodes} node(s) of {in_node} rank(s) it must divide "
+                f"{in_node}, or be a multiple of {in_node} that divides {self.world_size}"
+            )
+
 
 def _check_count(name: str, value: object) -> None:
     if type(value) is not int or value < 1:

@@ -1,12 +1,15 @@
 """Bytes that leave one node in one optimizer step."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from zpp_core._partition import Partition
+from zpp_core._partition import Partition, travels_exact
 from zpp_core._topology import Topology
 
 _SCALE_BYTES = 4
 _NORM_BYTES = 8
+_BLOCK_SIZE = 128
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,37 @@ def predict_traffic(
     )
 
 
+def predict_world_traffic(
+    shapes: Sequence[Sequence[int]],
+    topology: Topology,
+    *,
+    gathers: int = 1,
+    reductions: int = 1,
+    gradient_bits: int = 4,
+    weight_bits: int = 8,
+    exact_bits: int = 16,
+) -> Traffic:
+    """The weights and gradients of the `world` layout. `exact_bits` is for small tensors.
+
+    A step has one reduction for each micro-batch. It has one gather with hpZ, and without it two
+    for each micro-batch.
+    """
+
+    def one_pass(bits: int) -> int:
+        _check_width(bits)
+        total = 0
+        for shape in shapes:
+            size = -(-(shape[0] if shape else 1) // topology.world_size) * math.prod(shape[1:])
+            if travels_exact(shape) or bits >= 16:
+                total += size * (exact_bits if travels_exact(shape) else bits) // 8
+            else:
+                total += -(-size // _BLOCK_SIZE) * (_BLOCK_SIZE * bits // 8 + _SCALE_BYTES)
+        return total * topology.ranks_per_node * (topology.nodes - 1)
+
+    _check_width(exact_bits)
+    return Traffic(reductions * one_pass(gradient_bits), gathers * one_pass(weight_bits))
+
+
 def predict_zero3_traffic(
     parameters: int, topology: Topology, *, bits: int = 16, micro_batches: int = 1
 ) -> Traffic:
@@ -47,9 +81,13 @@ def predict_zero3_traffic(
     return Traffic(gradient_bytes=one_pass, weight_bytes=2 * one_pass)
 
 
-def _row_bytes(partition: Partition, bits: int) -> int:
+def _check_width(bits: int) -> None:
     if not 1 <= bits <= 32:
         raise ValueError(f"a width of {bits} bits was given; it must be from 1 to 32")
+
+
+def _row_bytes(partition: Partition, bits: int) -> int:
+    _check_width(bits)
     small = sum(bucket.chunk_size for bucket in partition.buckets if bucket.exact)
     large = partition.row_size - small
     scales = large // partition.block_size if bits < 16 else 0

@@ -1,0 +1,221 @@
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+import ranks
+import zpp_comm
+from zpp_comm import Groups, WorldExchange, _chunks, _route
+from zpp_core import Topology, predict_world_traffic
+from zpp_quant import quantize
+
+TOPOLOGIES = [(1, 1), (1, 2), (2, 1), (2, 2), (3, 2)]
+
+
+def start():
+    """Chunks are small, so that tensors span several."""
+    _chunks._MIN_CHUNK_ELEMENTS = 512
+    return Groups(Topology.from_env())
+
+
+def values(rank, size, dtype=torch.float32):
+    return torch.randn(size, generator=torch.Generator().manual_seed(rank)).to(dtype)
+
+
+def everyones(size, dtype=torch.float32):
+    return torch.stack([values(rank, size, dtype) for rank in range(dist.get_world_size())])
+
+
+def gather_everything():
+    groups, rank = start(), dist.get_rank()
+    encodings = [
+        {"format": "int8"},
+        {"format": "nf4", "block_size": 32},
+        {"format": "int4", "rotate": True, "seed": 5},
+        {"format": "rot3"},
+    ]
+    for size in (0, 1, 2305):
+        for dtype in (torch.float32, torch.bfloat16, torch.int16):
+            expected = everyones(size, dtype)
+            out = torch.empty_like(expected.t(), memory_format=torch.contiguous_format).t()
+            zpp_comm.all_gather(out, expected[rank], "exact", groups=groups)
+            assert torch.equal(out, expected)
+    for size in (1, 501):
+        for options in encodings:
+            x, out = everyones(size, torch.bfloat16), everyones(size, torch.bfloat16)
+            zpp_comm.all_gather(out, out[rank], groups=groups, **options)
+            assert torch.equal(out, quantize(x, **options).dequantize())
+    x, out = everyones(2305), torch.empty(dist.get_world_size(), 2305)
+    zpp_comm.all_gather(out, x[rank], "int8", groups=groups)
+    assert torch.equal(out, quantize(x, "int8").dequantize())
+
+
+@pytest.mark.parametrize("topology", TOPOLOGIES, ids=str)
+def test_every_rank_gathers_what_the_quantizer_gives(topology):
+    ranks.run(*topology, gather_everything)
+
+
+def reduce_everything():
+    groups, rank, world = start(), dist.get_rank(), dist.get_world_size()
+    results = []
+    for size in (0, 1, 35, 2305):
+        for format, bound in (("exact", 1e-6), ("int8", 0.02), ("int4", 0.25)):
+            x, out = everyones(world * size), torch.empty(size)
+            zpp_comm.reduce_scatter(out, x[rank], format, groups=groups, op=dist.ReduceOp.AVG)
+            mean = x.mean(0).view(world, size)
+            assert (out - mean[rank]).norm() <= bound * mean.norm()
+            x = everyones(size)
+            total = x[rank].clone()
+            zpp_comm.all_reduce(total, format, groups=groups)
+            assert (total - x.sum(0)).norm() <= bound * x.abs().sum(0).norm()
+            results.append(total)
+    large = torch.full((world * 64,), 60000, dtype=torch.float16)
+    zpp_comm.all_reduce(large, "exact", groups=groups, op=dist.ReduceOp.AVG)
+    assert_close(large, torch.full_like(large, 60000))
+    poisoned = torch.ones(world * 256)
+    poisoned[0] = torch.inf if rank == world - 1 else 1
+    zpp_comm.all_reduce(poisoned, "int4", groups=groups)
+    assert not poisoned[0].isfinite()
+    assert poisoned[128:].isfinite().all()
+    return results
+
+
+@pytest.mark.parametrize("topology", TOPOLOGIES, ids=str)
+def test_sums_are_within_the_bound_and_the_same_on_all_ranks(topology):
+    results = ranks.run(*topology, reduce_everything)
+    assert_close(results, results[:1] * len(results), rtol=0, atol=0)
+
+
+def count_bytes():
+    groups, world = start(), dist.get_world_size()
+    part, whole = torch.ones(4096).bfloat16(), torch.ones(world * 4096).bfloat16()
+    return [
+        zpp_comm.all_gather(whole, part, "exact", groups=groups),
+        zpp_comm.all_gather(whole, part, "int8", groups=groups),
+        zpp_comm.reduce_scatter(part, whole, "exact", groups=groups),
+        zpp_comm.reduce_scatter(part, whole, "int4", groups=groups),
+        zpp_comm.all_reduce(whole, "int4", groups=groups),
+    ]
+
+
+@pytest.mark.parametrize("nodes", [1, 2, 3])
+def test_a_part_crosses_once_to_each_other_node(nodes):
+    elements = 2 * 4096 * (nodes - 1)
+    expected = [elements * bits / 8 for bits in (16, 8.25, 16, 4.25, 8.5)]
+    assert ranks.run(nodes, 2, count_bytes) == [expected] * 2 * nodes
+
+
+def record_launches():
+    groups, launches, launch = start(), [], dist.all_gather
+
+    def recorded(*args, group, **kwargs):
+        launches.append("cross" if group is groups.cross else "node")
+        return launch(*args, group=group, **kwargs)
+
+    dist.all_gather = recorded
+    zpp_comm.all_gather(torch.empty(4, 1536), torch.ones(1536), "int8", groups=groups, check=False)
+    return launches
+
+
+def test_the_next_chunk_crosses_while_the_last_spreads_in_the_node():
+    expected = ["cross", "cross", "node", "cross", "node", "node"]
+    assert ranks.run(2, 2, record_launches) == [expected] * 4
+
+
+def test_the_pipeline_finishes_jobs_of_any_length():
+    finished = []
+
+    def job(hops):
+        yield from [None] * hops
+        finished.append(hops)
+
+    _route.pipeline(map(job, (3, 0, 2, 1)))
+    assert sorted(finished) == [0, 1, 2, 3]
+
+
+MISTAKES = [
+    ({"format": "int4"}, "but rank 3 called all_gather .*'int4'"),
+    ({"x": torch.ones(9), "out": torch.zeros(36)}, "on 8 elements .* on 9 elements"),
+    ({"out": torch.zeros(31)}, "out has 31 elements; it must have 32"),
+    ({"out": torch.zeros(32).double()}, "out is torch.float64"),
+    ({"out": torch.zeros(1).expand(32)}, "expanded view"),
+    ({"x": [1.0]}, "x is a list"),
+    ({"format": "int3"}, "format is 'int3'"),
+    ({"format": "exact", "seed": 1}, "have no effect"),
+    ({"rounding": "up"}, "rounding is 'up'"),
+]
+
+
+def make_mistakes():
+    groups = start()
+    for change, message in MISTAKES:
+        call = {"out": torch.zeros(32), "x": torch.ones(8), "format": "int8"}
+        call |= change if dist.get_rank() == 3 else {}
+        with pytest.raises((TypeError, ValueError), match=message):
+            zpp_comm.all_gather(**call, groups=groups)
+        assert not call["out"].any()
+    op = dist.ReduceOp.MAX if dist.get_rank() == 1 else dist.ReduceOp.SUM
+    with pytest.raises(ValueError, match="op is"):
+        zpp_comm.all_reduce(torch.ones(4), "int8", groups=groups, op=op)
+
+
+def test_one_ranks_mistake_raises_on_all_and_writes_nothing():
+    ranks.run(2, 2, make_mistakes)
+
+
+@given(st.lists(st.integers(0, 3000), max_size=6), st.sampled_from(["exact", "int8"]))
+def test_chunks_cover_each_shard_once_and_no_block_spans_two(sizes, format):
+    starts = [1 + 2 * sum(sizes[:index]) for index in range(len(sizes))]  # not aligned
+    shards = list(zip(starts, sizes, strict=True))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_chunks, "_MIN_CHUNK_ELEMENTS", 300)
+        chunks = _chunks.cut(shards, torch.bfloat16, _chunks.Encoding(format), pad=True)
+    row = (torch.arange(1 + 2 * sum(sizes)) % 251).to(torch.uint8)
+    copy = torch.zeros_like(row)
+    for chunk in chunks:
+        chunk.put(chunk.take(row), copy)
+    spans = [span for chunk in chunks for span in chunk.spans]
+    assert torch.equal(copy, row)
+    assert sum(span.size for span in spans) == sum(sizes)
+    assert format == "exact" or all(span.start % 128 == 0 for span in spans)
+
+
+SHAPES = [(50, 70), (70,), (3, 1000)]
+
+
+def gather_around_updates(hpz):
+    groups, world = start(), dist.get_world_size()
+    exchange = WorldExchange(groups, hpz=hpz)
+    meta = functools.partial(torch.empty, device="meta")
+    unit = exchange.unit([*(meta(shape, requires_grad=True) for shape in SHAPES), meta(96, 32)])
+    size = sum(-(-shape[0] // world) * torch.Size(shape[1:]).numel() for shape in SHAPES)
+    shards = values(dist.get_rank(), size + 96 * 32 // world)
+    results, sent = [], []
+    for updates in (False, True, False, False):
+        results.append(torch.empty(world * len(shards)))
+        unit.gather(results[-1], shards)
+        sent.append(exchange.take_traffic().weight_bytes)
+        shards[:size] += updates
+        exchange.end_step(applied=updates)
+    return results, sent
+
+
+@pytest.mark.parametrize(("topology", "hpz"), [((2, 2), 2), ((2, 2), 1), ((4, 1), 2), ((1, 4), 2)])
+def test_the_hpz_copy_is_never_stale_and_saves_the_crossing(topology, hpz):
+    with_copy, without = (ranks.run(*topology, gather_around_updates, size) for size in (hpz, None))
+    for (results, _), (expected, _) in zip(with_copy, without, strict=True):
+        assert_close(results, expected, rtol=0, atol=0)
+        assert not torch.equal(results[1], results[2])
+    everything, trained = (
+        predict_world_traffic(shapes, Topology(*topology), exact_bits=32).weight_bytes
+        for shapes in ([*SHAPES, (96, 32)], SHAPES)
+    )
+    assert without[0][1] == [everything] * 4
+    if hpz <= topology[1]:
+        assert with_copy[0][1] == [everything, 0, trained, 0]
+    else:  # A rank sends half of the four messages to one node, and not its own to three.
+        assert with_copy[0][1][1] == everything * 2 // 3
