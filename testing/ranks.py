@@ -14,7 +14,9 @@ import torch.distributed as dist
 TIMEOUT = timedelta(seconds=60)
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "pytest"])
+# Importing these takes each rank longer than most tests do. Missing ones are passed over.
+_PRELOADED = ["torch._dynamo", "torch.distributed.fsdp", "pytest", "peft"]
+_context.set_forkserver_preload(_PRELOADED)
 
 
 def run(nodes, ranks_per_node, function, *args, backend="gloo", **kwargs):

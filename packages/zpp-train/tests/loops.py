@@ -3,6 +3,7 @@
 import functools
 from dataclasses import dataclass, field
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
@@ -10,10 +11,12 @@ from torch.testing import assert_close
 
 import ranks
 from models import Place, batch
+from zpp_comm import _chunks
 from zpp_core import Partition
 from zpp_train import Config, _sharding, prepare
 
 EXACT = {"precision": "fp32", "weights": "exact", "gradients": "exact"}
+both_layouts = pytest.mark.parametrize("layout", ["node", "world"])
 
 
 def adamw(model):
@@ -41,15 +44,18 @@ class Recipe:
     overlap: bool = True
     plain_backward: bool = False
     evaluate: bool = False
+    layout: str = "node"
     config: dict = field(default_factory=lambda: EXACT)
 
 
 def prepared(recipe):
-    """Every rank starts from its own seed. Buckets are small, so that tensors span them."""
+    """Every rank starts from its own seed. Buckets and chunks are small, so tensors span them."""
     _sharding.Partition = functools.partial(Partition, bucket_elements=1024)
+    _chunks._MIN_CHUNK_ELEMENTS = 512
     torch.manual_seed(dist.get_rank())
     model = recipe.model()
     config = Config(
+        layout=recipe.layout,
         max_grad_norm=recipe.max_grad_norm,
         accumulation_steps=recipe.micro_batches if recipe.overlap else None,
         **recipe.config,

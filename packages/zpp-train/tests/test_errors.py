@@ -16,12 +16,15 @@ from zpp_train import Config, prepare
 @pytest.mark.parametrize(
     "setting",
     [
-        {"layout": "world"},
+        {"layout": "ring"},
+        {"hpz": False},
+        {"hpz": 1},
         {"precision": "fp16"},
         {"precision": torch.bfloat16},
         {"weights": "int3"},
         {"gradients": None},
-        {"frozen": "int8"},
+        {"frozen": "exact"},
+        {"frozen_embeddings": "int8"},
         {"accumulation_steps": 0},
         {"accumulation_steps": 2.0},
         {"ranks_per_node": True},

@@ -10,7 +10,17 @@ from torch.testing import assert_close
 
 import models
 import ranks
-from loops import Recipe, loss_at, prepared, sgd, take_step, weights, with_plain_torch, with_zpp
+from loops import (
+    Recipe,
+    both_layouts,
+    loss_at,
+    prepared,
+    sgd,
+    take_step,
+    weights,
+    with_plain_torch,
+    with_zpp,
+)
 from models import Place
 from zpp_core import _partition
 
@@ -50,7 +60,7 @@ def test_overlap_changes_no_bit(model):
 def buckets_sent_during_backward():
     model, optimizer = prepared(Recipe(models.Plain, config={}))
     take_step(model, optimizer, 0, micro_batches=2)
-    in_flight, counts = optimizer._exchange._reduction._in_flight, []
+    in_flight, counts = optimizer._layout.model.exchange._reduction._in_flight, []
     for micro_batch in range(2):
         optimizer.backward(loss_at(model, Place(1, micro_batch, 0)))
         counts.append(len(in_flight))
@@ -81,9 +91,10 @@ def quantize_even_small_matrices(recipe):
 
 
 @pytest.mark.parametrize(("loop", "bound"), [(with_zpp, 0), (quantize_even_small_matrices, 0.14)])
-def test_a_tiny_layer_on_3x2_gets_the_mean_gradient_over_all_ranks(loop, bound):
+@both_layouts
+def test_a_tiny_layer_on_3x2_gets_the_mean_gradient_over_all_ranks(loop, bound, layout):
     config = {"precision": "fp32", "weights": "exact"}
-    recipe = Recipe(Linear5x7, unit_sgd, steps=1, max_grad_norm=None, config=config)
+    recipe = Recipe(Linear5x7, unit_sgd, steps=1, max_grad_norm=None, layout=layout, config=config)
     torch.manual_seed(0)
     start = Linear5x7().weight.detach()
     actual, exact = (
@@ -106,8 +117,8 @@ def test_four_micro_batches_send_the_bytes_of_one():
     assert one[0].gradient_bytes > 0
 
 
-def train_around_an_overflow(value):
-    model, optimizer = prepared(Recipe(models.Plain, micro_batches=1, config={}))
+def train_around_an_overflow(value, layout):
+    model, optimizer = prepared(Recipe(models.Plain, micro_batches=1, layout=layout, config={}))
 
     def state():
         masters = [group["params"] for group in optimizer.param_groups]
@@ -135,8 +146,9 @@ def train_around_an_overflow(value):
 
 
 @pytest.mark.parametrize("value", [math.inf, math.nan])
-def test_one_bad_element_on_one_rank_skips_the_step_everywhere_and_leaves_no_trace(value):
-    actual, expected = (ranks.run(2, 2, train_around_an_overflow, v) for v in (value, None))
+@both_layouts
+def test_one_bad_element_on_one_rank_skips_the_step_everywhere_and_leaves_no_trace(value, layout):
+    actual, expected = (ranks.run(2, 2, train_around_an_overflow, v, layout) for v in (value, None))
     assert_close(actual, expected, rtol=0, atol=0)
 
 

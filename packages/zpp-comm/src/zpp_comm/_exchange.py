@@ -1,7 +1,7 @@
 """One optimizer step of the `node` layout, as the network sees it."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 import torch.distributed as dist
@@ -20,7 +20,7 @@ class NodeExchange:
 
     Tensors are known by their index in `partition`. `track` each once. A step is then any number of
     `add_gradient` calls, `reduce`, an update of `masters` in place, `publish` and `clear`. All
-    ranks need the same settings, and call `reduce`, `sum` and `publish` together.
+    ranks need the same settings, and call `reduce`, `sum`, `publish` and `untrack` together.
 
     `gradients` and `weights` are formats of zpp-quant, or "exact". `dtype` is that of the copy.
     """
@@ -57,6 +57,7 @@ class NodeExchange:
         self.masters = self._split(self._row)
         self._gradients = self._split(self._reduction.own_row)
         self._copies: dict[int, Tensor] = {}
+        self._untracked: set[int] = set()
         self._used = [False] * len(partition.shapes)
         self._sent: Counter[Kind] = Counter()
 
@@ -77,9 +78,22 @@ class NodeExchange:
         for piece in self._owned[tensor]:
             self._row[piece.in_row] = values.detach().reshape(-1)[piece.in_shard]
 
+    def untrack(self, tensors: Collection[int]) -> None:
+        """Clear the gradients, and never update these again. Buckets of only such stay home."""
+        if self._any([self._reduction.has_begun])[0]:
+            # Nodes may have sent different numbers of buckets, so they finish that round first.
+            self._reduction.finish(stale=[False] * len(self._reduction.flush()))
+        self.clear()
+        self._copies.update(dict.fromkeys(tensors, self._row[:0]))
+        self._untracked.update(tensors)
+        self._reduction.leave_out(self._untracked)
+        self._publication.leave_out(self._untracked)
+
     def add_gradient(self, tensor: int, gradient: Tensor, *, used: bool = True) -> None:
         """Add to this node's gradient of a shard. A tensor that no rank `used` is left alone."""
         self._check_size(tensor, "gradient", gradient)
+        if tensor in self._untracked:
+            raise ValueError(f"tensor {tensor} is no longer tracked, so it takes no gradient")
         self._used[tensor] |= used
         self._reduction.add(tensor, gradient.detach().reshape(-1))
 

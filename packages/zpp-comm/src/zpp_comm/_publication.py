@@ -6,7 +6,7 @@ node, the owner too, adds the same decoded difference, so the copies stay bit-id
 rounding lost remains in the difference, and is sent with the next step.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 
 import torch
 from torch import Tensor
@@ -38,15 +38,20 @@ class Publication:
             wire_dtype = torch.float32 if bucket.exact else dtype
             return None if nodes == 1 else torch.empty(shape, dtype=wire_dtype, device=device)
 
-        self._messages = list(map(messages, partition.buckets))
-        sizes = [rows.shape[1] for rows in self._messages if isinstance(rows, QuantizedTensor)]
+        self._buckets = [(bucket, messages(bucket)) for bucket in partition.buckets]
+        self._left_out: Set[int] = set()
+        sizes = [rows.shape[1] for _, rows in self._buckets if isinstance(rows, QuantizedTensor)]
         self._scratch = torch.empty(max(sizes, default=0), dtype=torch.float32, device=device)
+
+    def leave_out(self, tensors: Set[int]) -> None:
+        """These never change again, and have no copy."""
+        self._left_out = tensors
+        self._buckets = [pair for pair in self._buckets if not tensors >= set(pair[0].tensors)]
 
     def run(self, masters: Tensor, copies: Mapping[int, Tensor], changed: Sequence[bool]) -> None:
         """Bring the `changed` tensors of `copies` up to date with every node's row of masters."""
-        buckets = list(zip(self._partition.buckets, self._messages, strict=True))
         in_flight = []
-        for bucket, messages in buckets:
+        for bucket, messages in self._buckets:
             if isinstance(messages, QuantizedTensor):
                 difference = self._difference(bucket, masters, copies)
                 quantize(difference, messages.format, messages.block_size, out=messages[self._node])
@@ -55,7 +60,7 @@ class Publication:
             in_flight.append(
                 None if messages is None else self._link.gather("weight_bytes", messages)
             )
-        for (bucket, messages), pending in zip(buckets, in_flight, strict=True):
+        for (bucket, messages), pending in zip(self._buckets, in_flight, strict=True):
             wait(pending)
             rows = [masters[bucket.in_row]] if messages is None else list(messages)
             for piece in bucket.pieces:
@@ -74,5 +79,8 @@ class Publication:
         for piece in bucket.pieces:
             if piece.node == self._node:
                 part = difference.narrow(0, piece.row_start - bucket.row_start, piece.size)
-                part.sub_(copies[piece.tensor][piece.in_shard])
+                if piece.tensor in self._left_out:
+                    part.zero_()
+                else:
+                    part.sub_(copies[piece.tensor][piece.in_shard])
         return difference

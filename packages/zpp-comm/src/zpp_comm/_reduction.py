@@ -13,7 +13,7 @@ never changes a result.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 import torch
 from torch import Tensor
@@ -42,6 +42,7 @@ class Reduction:
             for tensor in bucket.tensors:
                 self._buckets_of[tensor].append(index)
         self._formats = ["exact" if bucket.exact else format for bucket in partition.buckets]
+        self._left_out: Set[int] = set()
         self._step = 0
         self._in_flight: list[Pending] = []
         self._stale: set[int] = set()
@@ -59,6 +60,14 @@ class Reduction:
             self._arrivals[tensor] += 1
             while self._next_is_ready():
                 self._in_flight.append(self._send(len(self._in_flight)))
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._in_flight)
+
+    def leave_out(self, tensors: Set[int]) -> None:
+        """These get no more gradients, so no bucket waits for them."""
+        self._left_out = tensors
 
     def begin_last_backward(self) -> None:
         self._arrivals = Counter()
@@ -101,9 +110,12 @@ class Reduction:
         index, forecast, arrivals = len(self._in_flight), self._forecast, self._arrivals
         if forecast is None or arrivals is None or index == len(self._formats):
             return False
-        return all(arrivals[t] >= forecast[t] for t in self._partition.buckets[index].tensors)
+        tensors = self._partition.buckets[index].tensors
+        return all(arrivals[t] >= forecast[t] or t in self._left_out for t in tensors)
 
     def _send(self, index: int) -> Pending:
+        if all(tensor in self._left_out for tensor in self._partition.buckets[index].tensors):
+            return None
         rows, format = self._rows[:, self._partition.buckets[index].in_row], self._formats[index]
         block_size, seed = self._partition.block_size, self._seed(index)
         return self._link.reduce("gradient_bytes", rows, format, block_size, seed)

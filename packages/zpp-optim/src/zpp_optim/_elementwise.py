@@ -71,7 +71,8 @@ def _ranges_agree(optimizer: optim.Optimizer, group: dict[str, Any]) -> bool:
     # Uneven gradients and weights, so that a norm or a mean over a range differs from the whole's.
     samples[1:] *= torch.linspace(0.1, 3, samples.shape[1])
     samples[0] *= torch.linspace(0.3, 0.01, samples.shape[1])
-    samples = samples.to(group["params"][0].device)
+    if not group["params"][0].is_meta:
+        samples = samples.to(group["params"][0].device)
     whole = _trial(optimizer, group, [[row.view(_TRIAL_SHAPE)] for row in samples])
     ranges = _trial(optimizer, group, [row.split(_TRIAL_RANGES) for row in samples])
     return bool((whole - ranges).norm() < 1e-3 * (whole - samples[0]).norm())

@@ -5,7 +5,11 @@ from dataclasses import dataclass
 
 import torch
 
+from zpp_core import Topology
+from zpp_quant import QuantizedTensor
+
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+LAYOUTS = ("node", "world")
 WIRE_FORMATS = ("auto", "exact", "int8", "int4")
 
 
@@ -15,12 +19,17 @@ class Config:
 
     Attributes:
         layout: "node" shards the model inside each node, and the masters over all ranks.
+            "world" shards both over all ranks.
         precision: the dtype of the weights that the model computes with.
-        weights: the wire format of weight differences. "auto" is int4, or exact on one node.
+        weights: the wire format of weight differences ("node") or of weights ("world"). "auto" is
+            int4 or int8, or exact on one node.
         gradients: the wire format of rotated gradients. "auto" is int4, or exact on one node.
+        hpz: in "world", whether each node keeps a copy of the gathered weights until they change,
+            or the number of ranks that share such a copy.
         frozen: the storage format of frozen weights. None keeps them in `precision`.
-        accumulation_steps: the number of `optimizer.backward` calls in a step. If given, gradients
-            leave the node during the last of them.
+        frozen_embeddings: another format for embeddings, and the layers tied to them.
+        accumulation_steps: the number of `optimizer.backward` calls in a step. If given, the
+            gradients of "node" leave the node during the last of them.
         max_grad_norm: the global norm to which gradients are clipped.
         ranks_per_node: overrides torchrun's LOCAL_WORLD_SIZE.
     """
@@ -29,17 +38,23 @@ class Config:
     precision: str = "bf16"
     weights: str = "auto"
     gradients: str = "auto"
+    hpz: bool | int = True
     frozen: str | None = None
+    frozen_embeddings: str | None = None
     accumulation_steps: int | None = None
     max_grad_norm: float | None = None
     ranks_per_node: int | None = None
 
     def __post_init__(self) -> None:
-        _check_choice("layout", self.layout, ("node",))
+        _check_choice("layout", self.layout, LAYOUTS)
         _check_choice("precision", self.precision, tuple(DTYPES))
         _check_choice("weights", self.weights, WIRE_FORMATS)
         _check_choice("gradients", self.gradients, WIRE_FORMATS)
-        _check_choice("frozen", self.frozen, (None,))
+        self._check_hpz()
+        check_storage_format("frozen", self.frozen)
+        check_storage_format("frozen_embeddings", self.frozen_embeddings)
+        if self.frozen is None and self.frozen_embeddings is not None:
+            raise ValueError(f"frozen_embeddings is {self.frozen_embeddings!r}; set frozen too")
         _check_count("accumulation_steps", self.accumulation_steps)
         _check_count("ranks_per_node", self.ranks_per_node)
         norm = self.max_grad_norm
@@ -50,10 +65,42 @@ class Config:
                 f"max_grad_norm is {norm!r}; it must be a positive number, or None for no clipping"
             )
 
+    def _check_hpz(self) -> None:
+        if not isinstance(self.hpz, bool) and (type(self.hpz) is not int or self.hpz < 2):
+            raise ValueError(
+                f"hpz is {self.hpz!r}; it must be True, False, or a group size of at least 2"
+            )
+        if self.hpz is not True and self.layout != "world":
+            raise ValueError(f"hpz is {self.hpz!r}; only layout='world' has that setting")
 
-def wire_format(setting: str, nodes: int) -> str:
+
+def weight_format(config: Config, topology: Topology) -> str:
+    return _wire_format(config.weights, "int8" if config.layout == "world" else "int4", topology)
+
+
+def gradient_format(config: Config, topology: Topology) -> str:
+    return _wire_format(config.gradients, "int4", topology)
+
+
+def hpz_size(config: Config, topology: Topology) -> int | None:
+    if config.layout != "world" or config.hpz is False:
+        return None
+    size = topology.ranks_per_node if config.hpz is True else config.hpz
+    topology.check_group_size("hpz", size)
+    return size
+
+
+def check_storage_format(name: str, value: str | None) -> None:
+    if value is not None:
+        try:
+            QuantizedTensor.empty((0,), value)
+        except ValueError as error:
+            raise ValueError(f"{name} is {value!r}; {str(error).partition('; ')[2]}") from None
+
+
+def _wire_format(setting: str, default: str, topology: Topology) -> str:
     if setting == "auto":
-        return "int4" if nodes > 1 else "exact"
+        return default if topology.nodes > 1 else "exact"
     return setting
 
 

@@ -1,39 +1,45 @@
 """The private names of FSDP2 that this package relies on. Tested on torch 2.11 and 2.13."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam, ParamModuleInfo
+from torch.distributed.tensor import DTensor
 
 from zpp_comm import NodeExchange
+from zpp_train._links import Link
 from zpp_train._placeholders import Placeholder, Placeholders
-from zpp_train._torch_internals import edit_stamp, local
+from zpp_train._slots import Slot, find_slots
+from zpp_train._torch_internals import edit_stamp, local, own_tensors
 
 
 class Unit:
     """A module that `fully_shard` has given parameters. Their gradients go to `exchange`.
 
-    `tensors` has the index in the exchange of each sharded parameter that is trained.
+    `tensors` has the index in the exchange of each trained parameter. `connect` makes the unit's
+    collectives from its parameters.
 
     The unit always reduces all of its trainable parameters or none, with zeros for those that this
     rank did not use. So its messages have one layout, whatever each rank ran.
     """
 
-    def __init__(self, module: Any, tensors: Mapping[Tensor, int], exchange: NodeExchange) -> None:
+    def __init__(
+        self,
+        module: Any,
+        tensors: Mapping[Slot, int],
+        exchange: NodeExchange,
+        connect: Callable[[Sequence[Tensor]], Link],
+    ) -> None:
         self.module = module
-        self.placeholders = Placeholders()
         self._exchange = exchange
+        self._connect = connect
         self._group = module._get_fsdp_state()._fsdp_param_group
         self._members = self._group.fsdp_params
-        self._tensors = [tensors.get(member.sharded_param) for member in self._members]
-        self._trainable = {
-            position: member
-            for position, member in enumerate(self._members)
-            if member.sharded_param.requires_grad
-        }
+        self._index_members(tensors)
         self._reduce = self._group.post_backward
         self._group.post_backward = self._post_backward
         self._group.unshard = _outside_inference_mode(self._group.unshard)
@@ -42,6 +48,61 @@ class Unit:
         self._free = self._group._to_sharded
         self._group._to_sharded = self._to_sharded
         self._as_gathered: list[tuple[object, bool]] = []
+
+    def _index_members(self, tensors: Mapping[Slot, int]) -> None:
+        self._trainable = {
+            position: member
+            for position, member in enumerate(self._members)
+            if member.sharded_param.requires_grad
+        }
+        self._tensors = {
+            position: tensors[_slot(member)]
+            for position, member in self._trainable.items()
+            if _slot(member) in tensors
+        }
+        self.placeholders = Placeholders()
+        self.link = self._connect([member.sharded_param for member in self._members])
+
+    def reshard_keeping_flags(self) -> None:
+        """Carry `requires_grad` over from the gathered parameters, where a user may have set it."""
+        for position, (stamp, flag) in enumerate(self._as_gathered):
+            member = self._members[position]
+            if (now := member._unsharded_param.requires_grad) != flag:
+                member.sharded_param.requires_grad_(now)
+                self._as_gathered[position] = stamp, now
+        self.module.reshard()
+
+    def refresh(self, shards: Mapping[Slot, Tensor]) -> set[int]:
+        """Follow the layers that have become `FrozenLayer`s, and whatever else has been frozen.
+
+        Returns the tensors of the exchange that are no longer trained.
+        """
+        before = {_slot(self._members[at]): tensor for at, tensor in self._tensors.items()}
+        members = [new for old in self._members for new in self._successors(old, shards)]
+        trainable = [member for member in members if member.sharded_param.requires_grad]
+        if members != self._members or trainable != list(self._trainable.values()):
+            self._members[:] = members
+            self._group._init_mp_dtypes()
+            self._index_members(before)
+        return set(before.values()) - set(self._tensors.values())
+
+    def _successors(self, member: Any, shards: Mapping[Slot, Tensor]) -> Iterator[Any]:
+        layer, name = _slot(member)
+        if name in own_tensors(layer):
+            yield member
+            return
+        member._post_load_hook_handle.remove()
+        group, layers = self._group, dict.fromkeys((layer, *member._module_info.shared_modules))
+        for stand_in, (first, *others) in find_slots(layers).items():
+            if first in shards:
+                assert isinstance(stand_in, nn.Parameter)
+                place = ParamModuleInfo(*first, [m for m, _ in others], [n for _, n in others])
+                meshes = group.mesh_info, group.post_forward_mesh_info
+                policies = group.mp_policy, group.offload_policy
+                new = FSDPParam(stand_in, place, *meshes, group.device, None, *policies)
+                new._param_fqn = member._param_fqn
+                _fill(new, shards[first])
+                yield new
 
     def before_backward(self, *_: object) -> None:
         """What FSDP2 does when backward reaches the unit's output. A second call does nothing."""
@@ -124,8 +185,35 @@ class Unit:
         self.placeholders.leave_in(parameter)
 
     def _sink(self, position: int, gradient: Tensor, used: bool) -> None:
-        if (tensor := self._tensors[position]) is not None:
+        if (tensor := self._tensors.get(position)) is not None:
             self._exchange.add_gradient(tensor, gradient, used=used)
+
+
+def fill_shards(module: Any, shards: Mapping[Slot, Tensor]) -> None:
+    """Give a unit that was sharded on the meta device its padded shards, without copying them."""
+    for member in module._get_fsdp_state()._fsdp_param_group.fsdp_params:
+        _fill(member, shards[_slot(member)])
+
+
+def _fill(member: Any, padded: Tensor) -> None:
+    old, shard = member.sharded_param, padded[: member.sharded_size[0]]
+    new = DTensor.from_local(
+        shard, old.device_mesh, old.placements, shape=old.shape, stride=old.stride()
+    )
+    member.sharded_param = nn.Parameter(new, old.requires_grad)
+    member._sharded_param_data = padded.view(-1)
+    member._sharding_spec = new._spec
+    member._setattr_on_modules(member.sharded_param)
+
+
+def _slot(member: Any) -> Slot:
+    return member._module_info.module, member._module_info.param_name
+
+
+def gather_root(root: Any) -> None:
+    """What a call of the model itself would do first."""
+    root._get_fsdp_state()._lazy_init()
+    root.unshard()
 
 
 def end_backward(root: Any) -> None:

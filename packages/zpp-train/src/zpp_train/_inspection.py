@@ -23,15 +23,15 @@ def check_model(model: nn.Module) -> None:
                 raise ValueError(f"{name} rewrites its weights in forward; remove its max_norm")
     addresses: dict[tuple[object, int], str] = {}
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if nn.parameter.is_lazy(tensor) or tensor.is_meta:
-            raise ValueError(f"{name} has no values yet; initialize the model before prepare()")
+        if nn.parameter.is_lazy(tensor):
+            raise ValueError(f"{name} has no shape yet; run one forward before prepare()")
     for name, parameter in model.named_parameters():
         if type(parameter) is not nn.Parameter or parameter.is_complex():
             kind = f"{type(parameter).__name__} of {parameter.dtype}"
             raise TypeError(f"{name} is a {kind}; it must be a plain, real nn.Parameter")
         refuse_gradient_hooks(name, parameter)
         first = addresses.setdefault((parameter.device, parameter.data_ptr()), name)
-        if parameter.numel() and first != name:
+        if parameter.numel() and first != name and not parameter.is_meta:
             raise ValueError(
                 f"{first} and {name} share memory but are two parameters, which sharding would "
                 f"untie; assign one Parameter to both"
@@ -55,6 +55,12 @@ def check_pairing(model: nn.Module, optimizer: Optimizer) -> None:
                 f"the optimizer holds a parameter of shape {tuple(parameter.shape)} that is not in "
                 f"the model; build the optimizer from this model's parameters"
             )
+    values = (value for state in optimizer.state.values() for value in state.values())
+    if any(isinstance(value, Tensor) and value.is_meta for value in values):
+        raise ValueError(
+            f"{type(optimizer).__name__} has built its state on the meta device; use another "
+            f"optimizer, or a model that has its values"
+        )
     if not any(parameter.requires_grad and parameter.numel() for parameter in parameters):
         raise ValueError("there is nothing to train: no parameter of the optimizer requires grad")
 

@@ -43,6 +43,9 @@ class Placeholders:
         self._made: dict[Tensor, Tensor] = {}
         self._standing: list[Tensor] = []
 
+    def __bool__(self) -> bool:
+        return bool(self._standing)
+
     def leave_in(self, parameter: Tensor) -> None:
         if parameter not in self._made:
             zero = torch.zeros((), dtype=parameter.dtype, device=parameter.device)

@@ -1,38 +1,42 @@
 """The entry point: from a plain model and optimizer to distributed ones."""
 
 import dataclasses
+import logging
+import os
 from typing import TypeVar
 
 from torch import nn
 from torch.optim import Optimizer
 
-from zpp_comm import Groups, NodeExchange
+from zpp_comm import Groups
 from zpp_core import Traffic
-from zpp_optim import MixedPrecisionOptimizer, Transport, check_optimizer
+from zpp_optim import MixedPrecisionOptimizer, check_optimizer
+from zpp_quant import FrozenLayer
 from zpp_train import _job
 from zpp_train._agreement import agreement
-from zpp_train._config import Config
+from zpp_train._config import Config, hpz_size
+from zpp_train._initialization import Init
 from zpp_train._inspection import check_model, check_pairing, describe, optimized
 from zpp_train._placeholders import Retired
 from zpp_train._sharding import ShardedModel
-from zpp_train._transport import NodeTransport
+from zpp_train._sources import Sources
+from zpp_train._transport import ShardedTransport
 from zpp_train._units import UnitSpec, find_units
 from zpp_train._watch import Watch
 
+_logger = logging.getLogger("zpp")
 Model = TypeVar("Model", bound=nn.Module)
 
 
 class PreparedOptimizer(MixedPrecisionOptimizer):
-    def __init__(
-        self, optimizer: Optimizer, config: Config, transport: Transport, exchange: NodeExchange
-    ) -> None:
+    def __init__(self, optimizer: Optimizer, config: Config, transport: ShardedTransport) -> None:
         super().__init__(optimizer, max_grad_norm=config.max_grad_norm, transport=transport)
-        self._exchange = exchange
+        self._layout = transport
 
     @property
     def traffic(self) -> Traffic:
         """The bytes that left this node in the last step."""
-        return self._exchange.traffic
+        return self._layout.traffic
 
 
 def prepare(
@@ -41,6 +45,8 @@ def prepare(
     config: Config | None = None,
     *,
     units: UnitSpec | None = None,
+    pretrained: str | os.PathLike[str] | None = None,
+    init: Init | None = None,
 ) -> tuple[Model, PreparedOptimizer]:
     """Shard `model` in place, from rank 0's weights, and return it with the optimizer to use.
 
@@ -50,6 +56,10 @@ def prepare(
 
     `units` lists the modules, or module classes, whose parameters are gathered together. By default
     they are those in `_no_split_modules`, or else the repeated blocks.
+
+    A model on the meta device is filled from `pretrained`, a Hugging Face name or a folder of
+    safetensors files, of which each rank reads only its shards. What no file has is filled by
+    `init`, which rank 0 calls on each module as `Module.apply` would, one unit at a time.
     """
     config = Config() if config is None else config
     device = _job.join()
@@ -62,20 +72,25 @@ def prepare(
         check_optimizer(optimizer)
         check_pairing(model, optimizer)
         found = find_units(model, units)
+        has_copies = hpz_size(config, topology) not in (None, topology.world_size)
+        sources = Sources(model, found, pretrained, init)
         facts.update((f"Config.{k}", v) for k, v in dataclasses.asdict(config).items())
         facts["Config.max_grad_norm"] = config.max_grad_norm and float(config.max_grad_norm)
         facts["the number of ranks in a node"] = topology.ranks_per_node
         facts.update(describe(model, optimizer))
         facts["units"] = [name for name, module in model.named_modules() if module in found]
+        facts.update(sources.facts())
 
     parameters = optimized(optimizer)
     trainable = {parameter for parameter in parameters if parameter.requires_grad}
     trained = {name for name, parameter in model.named_parameters() if parameter in trainable}
     originals = set(model.parameters())
-    groups = Groups(topology, device)
-    sharded = ShardedModel(model, found, parameters, config, groups)
-    transport = NodeTransport(sharded, groups, Watch(model, trained), config.accumulation_steps)
-    prepared = PreparedOptimizer(optimizer, config, transport, sharded.exchange)
+    sharded = ShardedModel(model, found, parameters, sources, config, Groups(topology, device))
+    transport = ShardedTransport(sharded, Watch(model, trained, has_copies))
+    prepared = PreparedOptimizer(optimizer, config, transport)
     for parameter in originals - set(model.parameters()):
         parameter.__class__ = Retired
+    has_codes = any(isinstance(module, FrozenLayer) for module in model.modules())
+    if config.frozen and not has_codes and topology.rank == 0:
+        _logger.warning("Config.frozen has no effect yet: no large linear or embedding is frozen")
     return model, prepared

@@ -1,7 +1,7 @@
 """The few parameters that are not sharded: every rank holds them whole, in fp32.
 
-FSDP2 rejects scalars, and in torch 2.11 also integers, which keep their dtype here. Batch norm
-needs weights with the dtype of its fp32 running statistics.
+FSDP2 rejects scalars. Batch norm needs weights with the dtype of its fp32 running statistics.
+Integers, such as tables of indices, keep their dtype.
 To the exchange, each is a tensor of one row, which is the shard of local rank 0.
 """
 
@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from zpp_comm import Groups, NodeExchange
+from zpp_quant import FrozenLayer
 
 
 def find_replicated(model: nn.Module) -> set[Tensor]:
@@ -18,6 +19,8 @@ def find_replicated(model: nn.Module) -> set[Tensor]:
         p for p in model.parameters() if p.dim() == 0 or p.numel() == 0 or not p.is_floating_point()
     }
     for module in model.modules():
+        if isinstance(module, FrozenLayer):
+            found -= {module.weight_codes, module.weight_scales}
         if isinstance(getattr(module, "running_mean", None), Tensor):
             found.update(module.parameters(recurse=False), module.buffers(recurse=False))
     return found

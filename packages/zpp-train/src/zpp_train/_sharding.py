@@ -1,25 +1,39 @@
-"""Giving every rank its shard of rank 0's model, one unit at a time."""
+"""Giving every rank its shard of the model.
+
+Note [World as one node]
+The `world` layout is the `node` layout of a job whose one node is all ranks. Shards, masters and
+the lockstep need nothing else. Only the units' collectives know of the real nodes.
+"""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import fully_shard
 
 from zpp_comm import Groups, NodeExchange
-from zpp_core import Partition
-from zpp_train._config import DTYPES, Config, wire_format
-from zpp_train._fsdp_internals import Unit
+from zpp_core import Partition, Topology
+from zpp_quant import FrozenLayer
+from zpp_train._config import DTYPES, Config, gradient_format, weight_format
+from zpp_train._fsdp_internals import Unit, fill_shards
+from zpp_train._links import NodeLink, world_exchange
 from zpp_train._outputs import protect_output
 from zpp_train._replicas import Replicas, find_replicated
-from zpp_train._torch_internals import local
+from zpp_train._shards import Shards
+from zpp_train._slots import find_slots, like, put
+from zpp_train._sources import Sources
+from zpp_train._stand_ins import frozen_formats, install_stand_ins
+from zpp_train._torch_internals import map_tensors
 
 
 class ShardedModel:
     """Shards `model` in place. The trainable parameters of `optimized` get masters, in `exchange`.
 
     Attributes:
+        groups: those whose `node` shares the shards. See Note [World as one node].
+        world: what crosses nodes in the `world` layout.
         tensors: the index in the exchange of each of `optimized`, or None if it is frozen.
     """
 
@@ -28,13 +42,16 @@ class ShardedModel:
         model: nn.Module,
         units: Mapping[nn.Module, Sequence[Tensor]],
         optimized: Sequence[Tensor],
+        sources: Sources,
         config: Config,
         groups: Groups,
     ) -> None:
-        self.root = model
-        self.units: list[Unit] = []
-        self._groups = groups
-        self._dtype = DTYPES[config.precision]
+        self.root, self.config, self.dtype = model, config, DTYPES[config.precision]
+        self.topology = topology = groups.topology
+        self.world = world_exchange(config, groups) if config.layout == "world" else None
+        self.groups = groups
+        if self.world is not None and topology.nodes > 1:
+            self.groups = Groups(Topology(1, topology.world_size, topology.rank), groups.device)
         replicated = find_replicated(model)
         trained = {parameter for parameter in optimized if parameter.requires_grad}
         # Buckets fill in the order of backward: the last block first, and the model's own last.
@@ -43,55 +60,74 @@ class ShardedModel:
         index = {parameter: tensor for tensor, parameter in enumerate(order)}
         self.tensors = [index.get(parameter) for parameter in optimized]
         shapes = [(1, p.numel()) if p in replicated else p.shape for p in order]
-        self.partition = Partition(shapes, groups.topology)
-        self.exchange = NodeExchange(
-            self.partition,
-            groups,
-            gradients=wire_format(config.gradients, groups.topology.nodes),
-            weights=wire_format(config.weights, groups.topology.nodes),
-            dtype=self._dtype,
-        )
-        self.replicas = Replicas(groups, self.exchange)
+        self.exchange = self._new_exchange(shapes)
+        self.replicas = Replicas(self.groups, self.exchange)
 
-        for tensor in (*model.buffers(), *(p for p in model.parameters() if p in replicated)):
-            self._load_rank_zero(tensor, torch.float32 if tensor in replicated else tensor.dtype)
-            if isinstance(tensor, nn.Parameter):
-                self.replicas.add(tensor, index.get(tensor))
-        mesh = DeviceMesh.from_group(groups.node, groups.device.type)
-        ignored = {p for p in replicated if isinstance(p, nn.Parameter)}
+        sharded, formats = set(model.parameters()) - replicated, frozen_formats(model, config)
+        shards = Shards(sharded, formats, index, self.exchange, self.groups, self.dtype)
+        sources.load(shards, groups, self.groups.topology.ranks_per_node)
+        slots = find_slots(model.modules())
+        index_by_slot = {slot: tensor for p, tensor in index.items() for slot in slots[p]}
+        ignored = self._install_wholes(shards.wholes, replicated, index)
+        shards_by_slot = install_stand_ins(model, shards.padded, self.dtype)
+        self.settle_frozen_layers()
+
+        mesh = DeviceMesh.from_group(self.groups.node, groups.device.type)
+        links = self.world or NodeLink(groups)
+        self.units: list[Unit] = []
         for module, own in units.items():
-            if module is not model:
-                module.register_forward_hook(protect_output, with_kwargs=True)
-            self._shard(module, [p for p in own if p not in replicated], index, mesh, ignored)
+            self._shard(module, mesh, ignored)
+            if not sharded.isdisjoint(own):
+                fill_shards(module, shards_by_slot)
+                self.units.append(Unit(module, index_by_slot, self.exchange, links.unit))
 
-    def _load_rank_zero(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        """Give `tensor` rank 0's values, floats in `dtype`, and return them as they were."""
-        values = self._groups.broadcast(tensor)
-        tensor.grad = None
-        tensor.data = values.to(dtype) if values.is_floating_point() else values
-        return values
+    def _shard(self, module: nn.Module, mesh: DeviceMesh, ignored: set[nn.Parameter]) -> None:
+        if module is not self.root:
+            module.register_forward_hook(protect_output, with_kwargs=True)
+        fully_shard(module, mesh=mesh, ignored_params=ignored)
+        if self.dtype != torch.float32:
+            module.register_forward_pre_hook(self._cast_inputs, prepend=True, with_kwargs=True)
 
-    def _shard(
-        self,
-        module: nn.Module,
-        parameters: Sequence[Tensor],
-        index: Mapping[Tensor, int],
-        mesh: DeviceMesh,
-        ignored: set[nn.Parameter],
-    ) -> None:
-        originals = {p: self._load_rank_zero(p, self._dtype) for p in parameters}
-        by_name = {name: p for name, p in module.named_parameters() if p in originals}
-        # The weights have this dtype already. The policy casts the unit's inputs to match.
-        policy = MixedPrecisionPolicy(None if self._dtype == torch.float32 else self._dtype)
-        fully_shard(module, mesh=mesh, mp_policy=policy, ignored_params=ignored)
-        tensors: dict[Tensor, int] = {}
-        for name, original in by_name.items():
-            sharded = module.get_parameter(name)
-            if (tensor := index.get(original)) is not None:
-                tensors[sharded] = tensor
-                values = originals[original].view(-1)[self.partition.shards[tensor]]
-                self.exchange.track(tensor, local(sharded), values)
-            # The optimizer still holds the original, which would keep the whole model alive.
-            original.data = original.new_empty(0)
-        if parameters:
-            self.units.append(Unit(module, tensors, self.exchange))
+    def cast(self, inputs: Any) -> Any:
+        """Not FSDP2's mixed precision: in torch 2.11 that would cast codes and scales too."""
+        return map_tensors(lambda x: x.to(self.dtype) if x.is_floating_point() else x, inputs)
+
+    def _cast_inputs(self, module: nn.Module, args: object, kwargs: object) -> Any:
+        return self.cast((args, kwargs))
+
+    def _new_exchange(self, shapes: Sequence[Sequence[int]]) -> NodeExchange:
+        is_exact = self.world is not None
+        return NodeExchange(
+            Partition(shapes, self.groups.topology),
+            self.groups,
+            gradients="exact" if is_exact else gradient_format(self.config, self.topology),
+            weights="exact" if is_exact else weight_format(self.config, self.topology),
+            dtype=self.dtype,
+        )
+
+    def _install_wholes(
+        self, wholes: Mapping[Tensor, Tensor], replicated: set[Tensor], index: Mapping[Tensor, int]
+    ) -> set[nn.Parameter]:
+        """Give buffers and replicated parameters their values, and return those parameters."""
+        slots, parameters = find_slots(self.root.modules()), set()
+        for original, values in wholes.items():
+            if original in replicated and values.is_floating_point():
+                values = values.float()
+            if original.is_meta:
+                tensor = like(original, values)
+                put(slots[original], tensor)
+            else:
+                tensor = original
+                tensor.grad, tensor.data = None, values
+            if isinstance(tensor, nn.Parameter):
+                parameters.add(tensor)
+                self.replicas.add(tensor, index.get(original))
+        return parameters
+
+    def settle_frozen_layers(self) -> None:
+        """Their one empty buffer says to which dtype they decode."""
+        for module in self.root.modules():
+            if isinstance(module, FrozenLayer):
+                for name, buffer in module.named_buffers(recurse=False):
+                    if buffer.is_floating_point() and not buffer.numel():
+                        setattr(module, name, buffer.to(self.groups.device, self.dtype))

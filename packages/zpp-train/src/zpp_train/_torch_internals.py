@@ -4,11 +4,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.utils import _apply_to_tensors
 from torch.utils import _pytree
 
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
+map_tensors = _apply_to_tensors  # It looks into dataclasses too.
 # torch 2.13 renamed it.
 all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
@@ -17,6 +19,22 @@ def local(parameter: Any) -> Tensor:
     """A sharded parameter's own part. Unlike `to_local()`, it is the very tensor FSDP2 reads."""
     shard: Tensor = getattr(parameter, "_local_tensor", parameter)
     return shard
+
+
+def own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    both = module._parameters | module._buffers
+    return {name: tensor for name, tensor in both.items() if tensor is not None}
+
+
+def set_tensor(module: nn.Module, name: str, tensor: Tensor) -> None:
+    """Without the hooks and checks of `setattr`."""
+    table: dict[str, Any] = module._parameters if name in module._parameters else module._buffers
+    table[name] = tensor
+
+
+def unsaved_buffers(module: nn.Module) -> list[Tensor]:
+    tensors = own_tensors(module)
+    return [tensors[name] for name in module._non_persistent_buffers_set if name in tensors]
 
 
 def edit_stamp(parameter: Tensor) -> tuple[int, int, int]:

@@ -1,37 +1,44 @@
-"""The `node` layout as the optimizer sees it: a gradient's way from backward to the new weight."""
+"""A layout as the optimizer sees it: a gradient's way from backward to the new weight."""
+
+import dataclasses
 
 import torch
 from torch import Tensor
 
-from zpp_comm import Groups
+from zpp_core import Traffic
 from zpp_train._fsdp_internals import end_backward
+from zpp_train._generation import Generation
 from zpp_train._lockstep import Lockstep, Phase
 from zpp_train._sharding import ShardedModel
 from zpp_train._side_exits import SideExits
 from zpp_train._watch import Watch
 
 
-class NodeTransport:
+class ShardedTransport:
     """A `zpp_optim.Transport`."""
 
-    def __init__(
-        self, model: ShardedModel, groups: Groups, watch: Watch, accumulation_steps: int | None
-    ) -> None:
-        self._model = model
+    def __init__(self, model: ShardedModel, watch: Watch) -> None:
+        self.model = model
         self._exchange = model.exchange
-        self._watch = watch
-        self._lockstep = Lockstep(groups, model.units)
+        self.watch = watch
+        self._lockstep = Lockstep(model.groups, model.units)
         self._side_exits = SideExits(model.units)
-        self._accumulation_steps = accumulation_steps
+        self._accumulation_steps = model.config.accumulation_steps
         self._backwards = 0
         self._is_in_step = False
         self.masters = [
-            torch.empty(0, dtype=torch.float32, device=groups.device)
+            torch.empty(0, dtype=torch.float32, device=model.groups.device)
             if tensor is None
             else self._exchange.masters[tensor]
             for tensor in model.tensors
         ]
+        self._world_traffic = Traffic()
         model.root.register_forward_hook(self._after_forward)
+        Generation(model, self._lockstep, watch)
+
+    @property
+    def traffic(self) -> Traffic:
+        return self._exchange.traffic if self.model.world is None else self._world_traffic
 
     def backward(self, loss: Tensor) -> None:
         if self._backwards == self._accumulation_steps:
@@ -52,21 +59,29 @@ class NodeTransport:
         self._withdraw_placeholders()
         self._is_in_step = True
         # A unit that stayed gathered, as the root does after a forward, would keep its old weights.
-        for unit in self._model.units:
+        for unit in self.model.units:
             unit.module.reshard()
-        self._watch.check_weights()
+        self.watch.check_weights()
         self._side_exits.forget()
-        self._model.replicas.deliver_gradients()
+        self.model.replicas.deliver_gradients()
         gradients = self._exchange.reduce()
-        return [None if tensor is None else gradients[tensor] for tensor in self._model.tensors]
+        if self.model.world is not None:
+            topology = self.model.topology
+            pairs = topology.ranks_per_node * (topology.world_size - topology.ranks_per_node)
+            self._world_traffic = dataclasses.replace(
+                self.model.world.take_traffic(), control_bytes=pairs * self._lockstep.take_count()
+            )
+        return [None if tensor is None else gradients[tensor] for tensor in self.model.tensors]
 
     def sum(self, value: Tensor) -> float:
         return self._exchange.sum(value)
 
     def publish(self) -> None:
         self._exchange.publish()
-        self._model.replicas.spread()
-        self._watch.accept_weights()
+        self.model.replicas.spread()
+        if self.model.world is not None:
+            self.model.world.end_step(applied=True)
+        self.watch.accept_weights()
 
     def clear(self) -> None:
         if not self._is_in_step:
@@ -74,12 +89,21 @@ class NodeTransport:
             self._settle(Phase.ZERO_GRAD)
             self._withdraw_placeholders(check=False)
         self._is_in_step = False
-        self._model.replicas.clear()
+        self.model.replicas.clear()
         self._exchange.clear()
+        if self.model.world is not None:
+            self.model.world.end_step(applied=False)
         self._backwards = 0
 
+    def wait_for_forwards(self) -> None:
+        self._lockstep.wait_for(Phase.ZERO_GRAD)
+
+    def holds_gradients(self) -> bool:
+        units = self.model.units
+        return bool(self._backwards) or any(unit.placeholders for unit in units)
+
     def _withdraw_placeholders(self, *, check: bool = True) -> None:
-        for unit in self._model.units:
+        for unit in self.model.units:
             unit.placeholders.withdraw(check=check)
 
     def _after_forward(self, *_: object) -> None:
@@ -87,8 +111,8 @@ class NodeTransport:
 
     def _settle(self, phase: Phase) -> None:
         """Bring every gradient that this node has computed into the exchange."""
-        if any(unit.has_unreduced_gradients() for unit in self._model.units):
-            end_backward(self._model.root)
+        if any(unit.has_unreduced_gradients() for unit in self.model.units):
+            end_backward(self.model.root)
         self._lockstep.wait_for(phase)
-        for unit in self._model.units:
+        for unit in self.model.units:
             unit.deliver_direct_gradients()

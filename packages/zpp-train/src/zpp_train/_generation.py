@@ -1,0 +1,44 @@
+"""`generate`, which may run parts of the model without ever calling the model itself."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from zpp_train._fsdp_internals import gather_root
+from zpp_train._lockstep import Lockstep, Phase
+from zpp_train._sharding import ShardedModel
+from zpp_train._watch import Watch
+
+
+class Generation:
+    """Wraps the `generate` method of every module that has one."""
+
+    def __init__(self, model: ShardedModel, lockstep: Lockstep, watch: Watch) -> None:
+        self._model, self._lockstep, self._watch = model, lockstep, watch
+        self._is_running = False
+        for module in model.root.modules():
+            if callable(getattr(type(module), "generate", None)):
+                vars(module)["generate"] = self._wrap(module.generate)
+
+    def _wrap(self, generate: Any) -> Callable[..., Any]:
+        # Hugging Face would keep the ranks in step with collectives of its own. We do that already.
+        has_option = "synced_gpus" in inspect.signature(generate).parameters
+        defaults = {"synced_gpus": False} if has_option else {}
+
+        @functools.wraps(generate)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            if self._is_running:  # A wrapper's generate has called its model's.
+                return generate(*args, **defaults | kwargs)
+            self._watch.check_copies()
+            gather_root(self._model.root)
+            args, kwargs = self._model.cast((args, kwargs))
+            self._is_running = True
+            try:
+                result = generate(*args, **defaults | kwargs)
+            finally:
+                self._is_running = False
+            self._lockstep.wait_for(Phase.GENERATE)
+            return result
+
+        return wrapped
