@@ -43,7 +43,7 @@ def _uninstall(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run the tests. Arguments after -- go to pytest."""
-    oracles = ("ml_dtypes", "bitsandbytes", "safetensors", "transformers")
+    oracles = ("ml_dtypes", "bitsandbytes", "transformers", "peft")
     _install_editable(session, "pytest", "pytest-timeout", "hypothesis", *oracles)
     session.run("pytest", *session.posargs)
 

@@ -141,6 +141,28 @@ def test_a_bad_text_file_gives_one_line(content, message, tmp_path, monkeypatch,
     assert str(tmp_path / "text") in line
 
 
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"text": "cut', "is not valid JSON"),
+        ("[" * 100_000, "is not valid JSON"),
+        ('{"text": "\\ud800"}', "is not valid JSON"),
+        ('["text"]', "must be an object"),
+        ('{"content": "a"}', 'either "text" or "messages"'),
+        ('{"text": null}', "must be a string"),
+        ('{"messages": [{"role": "user"}]}', '"role" and "content"'),
+        ('{"messages": [{"role": "user", "content": "a"}]}', "need --model"),
+    ],
+    ids=["cut", "deep", "surrogate", "list", "key", "null", "message", "chat"],
+)
+def test_a_bad_json_line_is_named(line, message, tmp_path, monkeypatch, capsys):
+    (tmp_path / "a.jsonl").write_text(f'{{"text": "a\u2028b"}}\n\n{line}\n', "utf-8")
+    assert run_here(monkeypatch, "train", str(tmp_path / "a.jsonl")) == 2
+    (error,) = capsys.readouterr().err.splitlines()
+    assert message in error
+    assert f"line 3 of {tmp_path / 'a.jsonl'}" in error
+
+
 def run_here(monkeypatch, *argv):
     monkeypatch.setattr(sys, "argv", ["zpp", *argv])
     monkeypatch.setattr(main.signal, "signal", lambda *_: None)
@@ -152,7 +174,18 @@ def test_a_windows_file_reads_as_the_same_text(tmp_path):
     assert read_text(tmp_path / "text") == TEXT.encode()
 
 
-@pytest.mark.parametrize("argv", ["train --steps 0", "train --seed x", "bench --link-mbit nan"])
+@pytest.mark.parametrize(
+    "argv",
+    [
+        "train --steps 0",
+        "train --seed x",
+        "train --lr inf",
+        "train --lora",
+        "train --frozen int8 --model m",
+        "train --frozen int3 --model m --lora",
+        "bench --link-mbit nan",
+    ],
+)
 def test_a_bad_option_is_named(argv, capsys):
     with pytest.raises(SystemExit, match="2"):
         main.parse(argv.split())
@@ -194,8 +227,10 @@ def test_the_kernel_counts_about_four_bits_a_parameter(micro_batches, layers):
         output = process.communicate()[0]
     assert process.returncode == 0, output
     assert namespaces(process) == []
-    assert 4.25 < figure("\nzpp", output) <= 4.6
-    assert figure("within", output) <= 5
+    assert 4.25 < figure("\nzpp, node", output) <= 4.6
+    # With hpZ, only the first micro-batch gathers weights across nodes.
+    assert 1 < figure("\nzpp, world", output) / (4.125 + 2.125 * micro_batches) <= 6.7 / 6.25
+    assert [float(gap) <= 5 for gap in re.findall(r"within ([\d.]+)%", output)] == [True] * 2
     assert figure("\nHSDP", output) == pytest.approx(16, rel=0.05)
     assert figure("fully sharded", output) == pytest.approx(48 * micro_batches, rel=0.05)
     assert figure("resharding", output) == pytest.approx(36 * micro_batches, rel=0.05)

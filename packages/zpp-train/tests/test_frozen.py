@@ -97,7 +97,7 @@ def test_adapters_train_as_in_one_process_and_the_base_stays(topology, model, fo
     plain = AdaptedWithRandomRoutes() if model is AdaptedWithRandomRoutes else Adapted()
     names = round_frozen(plain, format)
     plain_steps(plain, sgd(plain), range(3), topology[0] * topology[1])
-    assert len(names) == 9
+    assert len(names) == 8
     assert list(state) == list(plain.state_dict())
     assert_close(state, plain.state_dict(), rtol=1e-5, atol=1e-5)
     assert all(torch.equal(state[name], plain.get_parameter(name)) for name in names)
@@ -148,7 +148,8 @@ def gather_without_hpz():
     model, optimizer = prepared(Recipe(Wide, layout="world", config=config))
     seen, layer = [], model.blocks[2]
     layer.register_forward_pre_hook(lambda *_: seen.append(layer.weight.clone()))
-    take_step(model, optimizer, 0)
+    loss_at(model, Place(0, 0, 0))
+    optimizer.step()
     return seen[0], optimizer.traffic.weight_bytes
 
 

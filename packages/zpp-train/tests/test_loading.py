@@ -43,6 +43,11 @@ def save(folder, state, files=2):
     places = {key: f"model-{at % files}.safetensors" for at, key in enumerate(keys)}
     for name in set(places.values()):
         save_file({key: state[key] for key in keys if places[key] == name}, folder / name)
+    # As in older files, the data of the first starts at an odd byte.
+    data = (folder / "model-0.safetensors").read_bytes()
+    size = int.from_bytes(data[:8], "little")
+    header = (size + 1).to_bytes(8, "little") + data[8 : 8 + size] + b" "
+    (folder / "model-0.safetensors").write_bytes(header + data[8 + size :])
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
     return folder
 

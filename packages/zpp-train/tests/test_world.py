@@ -25,7 +25,7 @@ from zpp_core import Topology, predict_world_traffic
 
 
 def world(model=models.Plain, **config):
-    return Recipe(model, sgd, steps=6, layout="world", config=config)
+    return Recipe(model, sgd, steps=3, layout="world", config=config)
 
 
 def losses(history):

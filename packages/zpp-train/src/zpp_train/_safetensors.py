@@ -29,7 +29,8 @@ class Stored:
         with _opened(self.path) as file:
             whole = rows is None or not self.shape
             values: Tensor = file.get_tensor(self.key) if whole else file.get_slice(self.key)[rows]
-        return values
+        # Older files do not align their data.
+        return values.clone() if values.data_ptr() % values.element_size() else values
 
 
 def read_headers(source: str | os.PathLike[str]) -> dict[str, Stored]:

@@ -1,5 +1,7 @@
 """This rank's part of every tensor, collected before the model changes."""
 
+import ctypes
+import sys
 from collections.abc import Collection, Mapping
 
 import torch
@@ -38,6 +40,10 @@ class Shards:
         self.wholes[tensor] = values
 
     def add_rows(self, tensor: Tensor, pieces: Pieces) -> None:
+        self._fill(tensor, pieces)
+        _return_free_memory()
+
+    def _fill(self, tensor: Tensor, pieces: Pieces) -> None:
         rows, device = self._rows(tensor), self._groups.device
         shape = (self._room(tensor), *tensor.shape[1:])
         places = ((slice(at - rows.start, at - rows.start + len(p)), p) for at, p in pieces)
@@ -45,7 +51,8 @@ class Shards:
             self.padded[tensor] = codes = zero_codes(shape, format, device)
             for place, piece in places:
                 # From the source's own precision, so that nothing is rounded twice.
-                quantize(piece.to(device, torch.float32), format, out=codes[place])
+                values = piece.float() if piece.dtype == torch.float64 else piece
+                quantize(values.to(device), format, out=codes[place])
             return
         dtype = self._dtype if tensor.is_floating_point() else tensor.dtype
         self.padded[tensor] = padded = torch.zeros(shape, dtype=dtype, device=device)
@@ -67,6 +74,12 @@ class Shards:
     def _rows(self, tensor: Tensor) -> range:
         start = self._room(tensor) * self._groups.topology.local_rank
         return range(len(tensor))[start : start + self._room(tensor)]
+
+
+def _return_free_memory() -> None:
+    """glibc would keep the holes that pieces leave between shards, which can outgrow the shards."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def zero_codes(shape: tuple[int, ...], format: str, device: torch.device) -> QuantizedTensor:

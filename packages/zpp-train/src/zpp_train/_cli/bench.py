@@ -13,7 +13,7 @@ from torch import Tensor
 from zpp_core import Topology
 from zpp_train._agreement import from_all_ranks
 from zpp_train._cli import network
-from zpp_train._cli.contenders import HSDP, ZPP, Contender, contenders
+from zpp_train._cli.contenders import DEEPSPEED, HSDP, Contender, contenders
 from zpp_train._cli.gpt import CONTEXT, GPT
 from zpp_train._cli.launch import UsageError, launch, under_torchrun
 from zpp_train._cli.text import Corpus, read_text
@@ -47,14 +47,18 @@ def start(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
     if not 2 <= arguments.nodes <= network.MAX_NODES:
         raise UsageError(f"--nodes is {arguments.nodes}; it must be from 2 to {network.MAX_NODES}")
     topology = Topology(arguments.nodes, arguments.ranks_per_node)
-    environ = {"GLOO_SOCKET_IFNAME": network.INTERFACE, "CUDA_VISIBLE_DEVICES": ""}
+    environ = {
+        "GLOO_SOCKET_IFNAME": network.INTERFACE,
+        "CUDA_VISIBLE_DEVICES": "",
+        "DS_ACCELERATOR": "cpu",
+    }
     with network.emulated_nodes(topology.nodes) as names:
         return launch(argv, topology, environ, lambda node: ("ip", "netns", "exec", names[node]))
 
 
 def run_rank(arguments: argparse.Namespace) -> int:
     topology = Topology.from_env()
-    corpus = Corpus(read_text(None), seed=topology.rank)
+    corpus = Corpus.of_bytes(read_text(None), CONTEXT, seed=topology.rank)
 
     def build() -> GPT:
         torch.manual_seed(0)
@@ -74,6 +78,8 @@ def run_rank(arguments: argparse.Namespace) -> int:
         f"{_WINDOWS_PER_RANK * CONTEXT} tokens a rank, {arguments.steps} steps a figure"
     )
     entrants = contenders(build, topology, arguments.micro_batches)
+    if DEEPSPEED not in entrants:
+        show("DeepSpeed is not installed, so it is left out.")
     _measure(entrants, batches, _WARM_UP_STEPS)
     free = _measure(entrants, batches, arguments.steps)
     show(_table("Unthrottled", free, parameters))
@@ -85,14 +91,15 @@ def run_rank(arguments: argparse.Namespace) -> int:
     title = f"Throttled to {mbit:.0f} Mbit/s, where HSDP's step is {slowdown:.1f} times as long"
     show(_table(title, slow, parameters))
 
-    traffic = entrants[ZPP].traffic
-    assert traffic is not None
-    counted = 8 * traffic().total_bytes
-    gap = max(abs(run[ZPP].mean_bits / counted - 1) for run in (free, slow))
-    show(
-        f"\nzpp's own counter: {counted / parameters:.2f} bits per parameter, "
-        f"within {gap:.1%} of the kernel's"
-    )
+    show("")
+    for name, contender in entrants.items():
+        if contender.traffic is not None:
+            counted = 8 * contender.traffic().total_bytes
+            gap = max(abs(run[name].mean_bits / counted - 1) for run in (free, slow))
+            show(
+                f"Own counter of {name}: {counted / parameters:.2f} bits per parameter, "
+                f"within {gap:.1%} of the kernel's"
+            )
     return 0
 
 

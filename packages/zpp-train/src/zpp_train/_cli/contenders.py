@@ -1,9 +1,13 @@
-"""The same training step under zpp and under each FSDP2 layout.
+"""The same training step under zpp's layouts, FSDP2's, and DeepSpeed if it is installed.
 
 All compute with bf16 weights, keep fp32 masters, clip the global norm and use fused AdamW. The
 peers also reduce gradients in bf16, their cheapest setting.
 """
 
+import importlib
+import importlib.util
+import logging
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +21,7 @@ from zpp_core import Topology, Traffic
 from zpp_train import Config, prepare
 from zpp_train._cli.gpt import GPT
 
-ZPP = "zpp"
+DEEPSPEED = "DeepSpeed ZeRO-3, hpZ"
 HSDP = "HSDP"
 _LEARNING_RATE = 3e-4
 _MAX_GRAD_NORM = 1.0
@@ -39,16 +43,21 @@ def contenders(
     hybrid = init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard"))
     # Resharding to a node of one rank is not resharding.
     to_node = topology.ranks_per_node if topology.ranks_per_node > 1 else False
-    return {
+    peers = {
         "FSDP2, fully sharded": _fsdp(build(), world, reshard=True),
         "FSDP2, node-local resharding": _fsdp(build(), world, reshard=to_node),
+    }
+    if importlib.util.find_spec("deepspeed"):
+        peers[DEEPSPEED] = _deepspeed(build(), topology, micro_batches)
+    return peers | {
         HSDP: _fsdp(build(), hybrid, reshard=True),
-        ZPP: _zpp(build(), micro_batches),
+        "zpp, world": _zpp(build(), "world", micro_batches),
+        "zpp, node": _zpp(build(), "node", micro_batches),
     }
 
 
-def _zpp(model: GPT, micro_batches: int) -> Contender:
-    config = Config(accumulation_steps=micro_batches, max_grad_norm=_MAX_GRAD_NORM)
+def _zpp(model: GPT, layout: str, micro_batches: int) -> Contender:
+    config = Config(layout=layout, accumulation_steps=micro_batches, max_grad_norm=_MAX_GRAD_NORM)
     _, optimizer = prepare(model, torch.optim.AdamW(model.parameters(), _LEARNING_RATE), config)
 
     def step(batches: Sequence[Tensor]) -> Tensor:
@@ -77,6 +86,38 @@ def _fsdp(model: Any, mesh: DeviceMesh, reshard: bool | int) -> Contender:
         torch.nn.utils.clip_grad_norm_(model.parameters(), _MAX_GRAD_NORM, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
+        return loss.detach()
+
+    return Contender(step)
+
+
+def _deepspeed(model: GPT, topology: Topology, micro_batches: int) -> Contender:
+    """Its quantized switches need a GPU."""
+    deepspeed = importlib.import_module("deepspeed")
+    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
+    # Shared memory would take two minutes to build, and would bypass the emulated link.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": micro_batches,
+        "gradient_clipping": _MAX_GRAD_NORM,
+        "bf16": {"enabled": True},
+        "zero_optimization": {
+            "stage": 3,
+            "zero_hpz_partition_size": topology.ranks_per_node,
+            # The default would allocate a gigabyte on each rank.
+            "reduce_bucket_size": sum(parameter.numel() for parameter in model.parameters()),
+        },
+    }
+    adamw = torch.optim.AdamW(model.parameters(), _LEARNING_RATE, fused=True)
+    engine = deepspeed.initialize(model=model, optimizer=adamw, config=config)[0]
+
+    def step(batches: Sequence[Tensor]) -> Tensor:
+        for batch in batches:
+            loss: Tensor = engine(batch)
+            engine.backward(loss)
+            engine.step()
         return loss.detach()
 
     return Contender(step)

@@ -7,11 +7,20 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from zpp_train._cli import bench, train
 from zpp_train._cli.launch import UsageError
-from zpp_train._config import DTYPES, WIRE_FORMATS
+from zpp_train._config import DTYPES, LAYOUTS, WIRE_FORMATS, check_storage_format
+
+_NEEDS = {
+    "context": "model",
+    "output": "model",
+    "lora": "model",
+    "lora_rank": "lora",
+    "frozen": "lora",
+    "frozen_embeddings": "frozen",
+}
 
 
 def main() -> int:
@@ -35,29 +44,72 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    command = commands.add_parser(
+    training = _add_train(commands)
+    _add_bench(commands)
+    arguments = parser.parse_args(argv)
+    if arguments.command == "train":
+        _complete_train(arguments, training)
+    return arguments
+
+
+def _add_train(commands: Any) -> argparse.ArgumentParser:
+    command: argparse.ArgumentParser = commands.add_parser(
         "train",
-        help="train a small GPT on a text",
-        description="Train a small GPT. Alone, this starts two logical nodes of two ranks on this "
-        "host. Under torchrun, it joins that job.",
+        help="fine-tune a language model, or train a small GPT",
+        description="Fine-tune a causal language model, or without --model train a small GPT. "
+        "Alone, this starts two logical nodes of two ranks on this host. Under torchrun, it joins "
+        "that job.",
     )
     command.set_defaults(start=train.start, run_rank=train.run_rank)
     add = command.add_argument
-    add("text", nargs="?", type=Path, help="a UTF-8 file (default: Python's language reference)")
+    add(
+        "text",
+        nargs="?",
+        type=Path,
+        help="a UTF-8 text or JSON Lines file (default: Python's language reference)",
+    )
     add("--steps", type=_count, default=200, help="optimizer steps (default: 200)")
     add("--micro-batches", type=_count, default=1, help="micro-batches a step (default: 1)")
-    add("--precision", choices=DTYPES, default="bf16", help="(default: bf16)")
+    add(
+        "--batch-size", type=_count, help="windows in a rank's micro-batch (default: 8; --model: 2)"
+    )
+    add("--lr", type=_positive, help="the peak rate (default: 2e-3; --model: 5e-5; --lora: 5e-4)")
+    add("--layout", choices=LAYOUTS, default="node", help="(default: node)")
+    add("--precision", choices=DTYPES, help="(default: bf16, but fp32 for --model on CPUs)")
     add("--weights", choices=WIRE_FORMATS, default="auto", help="wire format (default: auto)")
     add("--gradients", choices=WIRE_FORMATS, default="auto", help="wire format (default: auto)")
     add("--nodes", type=_count, help="(default: 2, or as torchrun says)")
     add("--ranks-per-node", type=_count, help="(default: 2, or as torchrun says)")
-    add("--seed", type=_seed, default=0, help="of the weights and the batches (default: 0)")
+    add("--seed", type=_seed, default=0, help="of new weights and the batches (default: 0)")
+    add = command.add_argument_group("fine-tuning").add_argument
+    add("--model", metavar="NAME_OR_FOLDER", help="a Hugging Face model with safetensors weights")
+    add("--context", type=_count, help="tokens in a window (default: 128)")
+    add("--output", type=Path, metavar="FOLDER", help="where to save the model or the adapter")
+    add("--lora", action="store_true", help="train only adapters, on the blocks' linear layers")
+    add("--lora-rank", type=_count, help="(default: 8)")
+    add("--frozen", type=_format, metavar="FORMAT", help="of the frozen weights: int8, nf4, ...")
+    add("--frozen-embeddings", type=_format, metavar="FORMAT", help="(default: as --frozen)")
+    return command
 
+
+def _complete_train(arguments: argparse.Namespace, command: argparse.ArgumentParser) -> None:
+    """Refuse options that would have no effect, and fill in defaults that depend on others."""
+    given = {name for name, value in vars(arguments).items() if value not in (None, False)}
+    for name, needed in _NEEDS.items():
+        if name in given and needed not in given:
+            command.error(f"argument --{name.replace('_', '-')}: it needs --{needed}")
+    is_demo = arguments.model is None
+    arguments.batch_size = arguments.batch_size or (8 if is_demo else 2)
+    arguments.lr = arguments.lr or (2e-3 if is_demo else 5e-4 if arguments.lora else 5e-5)
+    arguments.lora_rank = arguments.lora_rank or 8
+
+
+def _add_bench(commands: Any) -> None:
     command = commands.add_parser(
         "bench",
-        help="compare zpp with FSDP2 on emulated nodes",
-        description="Compare zpp with FSDP2 on nodes emulated by network namespaces. "
-        "Needs Linux, root and iproute2.",
+        help="compare zpp with FSDP2 and DeepSpeed on emulated nodes",
+        description="Compare zpp with FSDP2, and DeepSpeed if it is installed, on nodes emulated "
+        "by network namespaces. Needs Linux, root and iproute2.",
     )
     command.set_defaults(start=bench.start, run_rank=bench.run_rank)
     add = command.add_argument
@@ -71,7 +123,6 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         type=_rate,
         help="the slow link in Mbit/s (default: the speed at which HSDP's step is 4 times as long)",
     )
-    return parser.parse_args(argv)
 
 
 class _Version(argparse.Action):
@@ -92,12 +143,26 @@ def _seed(text: str) -> int:
     return int(text)
 
 
-def _rate(text: str) -> float:
+def _format(text: str) -> str:
     try:
-        rate = float(text)
+        check_storage_format("the format", text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text
+
+
+def _positive(text: str) -> float:
+    try:
+        number = float(text)
     except ValueError:
-        rate = math.nan
-    if not 1 <= rate <= 100_000:
+        number = math.nan
+    if not 0 < number < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+    return number
+
+
+def _rate(text: str) -> float:
+    if not 1 <= (rate := _positive(text)) <= 100_000:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number from 1 to 100000")
     return rate
 

@@ -1,6 +1,9 @@
-"""The demo's text, as windows of bytes."""
+"""Text and JSON Lines files, and windows of their tokens."""
 
 import codecs
+import hashlib
+import json
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -8,17 +11,46 @@ from torch import Tensor
 
 from zpp_train._cli.gpt import CONTEXT
 
-_WINDOW = CONTEXT + 1
 _HELD_OUT_SHARE = 10
-_MIN_BYTES = _HELD_OUT_SHARE * _WINDOW
+_MIN_BYTES = _HELD_OUT_SHARE * (CONTEXT + 1)
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 
-def read_text(path: Path | None) -> bytes:
-    """The bytes of a UTF-8 file, or of the language reference that comes with Python."""
+@dataclass(frozen=True)
+class Document:
+    """A text, or the messages of a chat."""
+
+    line: int
+    content: str | list[dict[str, str]]
+
+
+def read_documents(path: Path | None) -> list[Document]:
+    """The lines of a JSON Lines file, a whole text file, or Python's language reference."""
     if path is None:
         from pydoc_data.topics import topics
 
-        return "\n".join(dict.fromkeys(topics.values())).encode()
+        return [Document(1, "\n".join(dict.fromkeys(topics.values())))]
+    text = _decode(path)
+    if path.suffix.lower() not in _JSON_SUFFIXES:
+        return [Document(1, text)]
+    lines = enumerate(text.split("\n"), start=1)
+    return [_parse(line, number, path) for number, line in lines if line.strip()]
+
+
+def read_text(path: Path | None) -> bytes:
+    """For the demo, whose tokens are bytes."""
+    texts = []
+    for document in read_documents(path):
+        if not isinstance(document.content, str):
+            raise ValueError(f'line {document.line} of {path} has "messages", which need --model')
+        texts.append(document.content)
+    data = "\n".join(texts).encode()
+    if len(data) < _MIN_BYTES:
+        raise ValueError(f"{path} has {len(data)} bytes; at least {_MIN_BYTES} are needed")
+    return data
+
+
+def _decode(path: Path) -> str:
     try:
         if path.exists() and not path.is_file():
             raise ValueError(f"{path} is not a regular file; give a UTF-8 text file")
@@ -37,21 +69,64 @@ def read_text(path: Path | None) -> bytes:
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     if not text.strip():
         raise ValueError(f"{path} is empty; give a file with some text")
-    data = text.encode()
-    if len(data) < _MIN_BYTES:
-        raise ValueError(f"{path} has {len(data)} bytes; at least {_MIN_BYTES} are needed")
-    return data
+    return text
+
+
+def _parse(line: str, number: int, path: Path) -> Document:
+    place = f"line {number} of {path}"
+    try:
+        record = json.loads(line)
+        json.dumps(record, ensure_ascii=False).encode()  # An escape may be half a character.
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{place} is not valid JSON: {error.msg}, column {error.colno}") from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{place} is not valid JSON: {error}") from None
+    if not isinstance(record, dict) or ("text" in record) == ("messages" in record):
+        raise ValueError(f'{place} must be an object with either "text" or "messages"')
+    if "text" in record:
+        if not isinstance(record["text"], str):
+            raise ValueError(f'"text" on {place} must be a string')
+        return Document(number, record["text"])
+    messages = record["messages"]
+    if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
+        raise ValueError(
+            f'"messages" on {place} must be a list of objects with the strings "role" and "content"'
+        )
+    return Document(number, messages)
+
+
+def _is_message(message: object) -> bool:
+    return isinstance(message, dict) and all(
+        isinstance(message.get(key), str) for key in ("role", "content")
+    )
 
 
 class Corpus:
-    """The first nine tenths of a text to train on, and the last tenth held out."""
+    """Nine tenths of the tokens to train on, and the last tenth held out.
 
-    def __init__(self, data: bytes, seed: int) -> None:
-        tokens = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+    A window is `context` tokens and the one after them.
+    """
+
+    def __init__(self, tokens: Tensor, context: int, seed: int) -> None:
+        if len(tokens) < (needed := _HELD_OUT_SHARE * (context + 1)):
+            raise ValueError(
+                f"the text has {len(tokens)} tokens, but a --context of {context} needs {needed}"
+            )
+        self.context, self._tokens = context, tokens
         cut = len(tokens) - len(tokens) // _HELD_OUT_SHARE
-        self._training = tokens[:cut].unfold(0, _WINDOW, 1)
-        self._held_out = tokens[cut:].unfold(0, _WINDOW, CONTEXT)
+        self._training = tokens[:cut].unfold(0, context + 1, 1)
+        self._held_out = tokens[cut:].unfold(0, context + 1, context)
         self._generator = torch.Generator().manual_seed(seed)
+
+    @classmethod
+    def of_bytes(cls, data: bytes, context: int, seed: int) -> "Corpus":
+        return cls(torch.frombuffer(bytearray(data), dtype=torch.uint8), context, seed)
+
+    def __len__(self) -> int:
+        return len(self._tokens)
+
+    def checksum(self) -> str:
+        return hashlib.sha256(self._tokens.numpy().data).hexdigest()[:12]
 
     def sample(self, count: int) -> Tensor:
         starts = torch.randint(len(self._training), (count,), generator=self._generator)

@@ -1,46 +1,48 @@
 """`zpp train`."""
 
 import argparse
-import hashlib
 import math
 import os
 import sys
+import tempfile
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 from tqdm import tqdm
 
 from zpp_core import Topology, Traffic, predict_zero3_traffic
-from zpp_train import Config, _job, prepare
+from zpp_train import Config, _job, full_state_dict, prepare
 from zpp_train._agreement import agreement
-from zpp_train._cli.gpt import CONTEXT, GPT
+from zpp_train._cli.hugging_face import download, fine_tuning
 from zpp_train._cli.launch import LOOPBACK, UsageError, launch, under_torchrun
-from zpp_train._cli.text import Corpus, read_text
+from zpp_train._cli.task import Task, demo
+from zpp_train._cli.text import read_documents, read_text
 from zpp_train._config import DTYPES
 from zpp_train._prepare import PreparedOptimizer
 
-_WIDTH = 128
-_LAYERS = 2
-_WINDOWS_PER_RANK = 8
-_HELD_OUT_WINDOWS = 512
-_LEARNING_RATE = 2e-3
+# These may differ between nodes, or are compared by what they lead to.
+_LOCAL_ARGUMENTS = {"start", "run_rank", "text", "model", "output", "nodes", "ranks_per_node"}
 
 
 def start(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
     try:
         if under_torchrun():
             _job.join()
-        else:
+        elif arguments.model is None:
             read_text(arguments.text)
+        else:
+            read_documents(arguments.text)
+            download(arguments.model)  # once, and not by each rank
     except ValueError as error:
         raise UsageError(error) from None
     if under_torchrun():
         return run_rank(arguments)
     topology = Topology(arguments.nodes or 2, arguments.ranks_per_node or 2)
     environ = {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK}
+    environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # The download is done.
     if 0 < (gpus := torch.cuda.device_count()) < topology.world_size:
         print(f"This host has {gpus} GPU(s) for {topology.world_size} ranks, so they run on CPUs.")
         environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -48,53 +50,88 @@ def start(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
 
 
 def run_rank(arguments: argparse.Namespace) -> int:
-    device = _job.join()
     try:
-        topology, text = _agree_on_inputs(arguments)
-    except ValueError as error:
+        _run(arguments, _job.join())
+    except UsageError as error:
         if os.environ.get("LOCAL_RANK", "0") == "0":
             print(f"zpp train: error: {error}", file=sys.stderr, flush=True)
         dist.barrier()  # or the launcher might end that rank before it has spoken
         return 2
+    return 0
 
-    torch.manual_seed(arguments.seed)
-    model = GPT(_WIDTH, _LAYERS)
-    parameters = sum(parameter.numel() for parameter in model.parameters())
-    config = Config(
-        precision=arguments.precision,
+
+def _run(arguments: argparse.Namespace, device: torch.device) -> None:
+    try:
+        topology, task = _agree_on_inputs(arguments)
+        config = _config(arguments, topology, device)
+        everything = list(task.model.parameters())
+        trainable = [parameter for parameter in everything if parameter.requires_grad]
+        parameters, trained = (sum(p.numel() for p in some) for some in (everything, trainable))
+        adamw = torch.optim.AdamW(everything, arguments.lr, betas=(0.9, 0.95))
+        torch.manual_seed(arguments.seed)
+        _, optimizer = prepare(task.model, adamw, config, pretrained=task.pretrained)
+    except ValueError as error:
+        raise UsageError(error) from None
+
+    def show(text: str) -> None:
+        if topology.rank == 0:
+            print(text, flush=True)
+
+    def show_loss(label: str) -> None:
+        loss = _evaluate(task, optimizer, arguments.batch_size, topology, device)
+        show(f"{label}: {loss:.4f} nats per {task.token_name}")
+
+    share = "" if trained == parameters else f" ({trained:,} trained)"
+    show(
+        f"Training {task.name} of {parameters:,} parameters{share} on {len(task.corpus):,} "
+        f"{task.token_name}s of text: {topology.nodes} node(s) of {topology.ranks_per_node} "
+        f"rank(s), {device.type}, {config.precision}, {config.layout} layout"
+    )
+    if task.pretrained is not None:
+        frozen = [p for p in task.model.parameters() if not p.requires_grad]
+        if held := sum(getattr(p, "to_local", p.detach)().nbytes for p in frozen):
+            show(f"Frozen weights on rank 0: {held:,} bytes")
+        show_loss("Held-out loss before training")
+    torch.manual_seed(arguments.seed + topology.rank)  # for dropout
+    _train(task, optimizer, arguments, topology, device)
+    show_loss("Held-out loss")
+    gathered, reduced = (
+        predict_zero3_traffic(
+            count,
+            topology,
+            bits=8 * DTYPES[config.precision].itemsize,
+            micro_batches=arguments.micro_batches,
+        )
+        for count in (parameters, trained)
+    )
+    zero3 = Traffic(reduced.gradient_bytes, gathered.weight_bytes)
+    show("Cross-node bytes a step, leaving each node:")
+    show(_traffic_line("zpp (counted)", optimizer.traffic, trained))
+    show(_traffic_line("plain ZeRO-3 (predicted)", zero3, trained))
+    if arguments.output is not None and task.save is not None:
+        weights = full_state_dict(task.model, include_frozen=not arguments.lora)
+        if topology.rank == 0:
+            task.save(weights, arguments.output)
+        show(f"Saved the {'adapter' if arguments.lora else 'model'} in {arguments.output}")
+
+
+def _config(arguments: argparse.Namespace, topology: Topology, device: torch.device) -> Config:
+    # Many CPUs multiply bf16 matrices 5 to 50 times slower than fp32 ones. The demo avoids that.
+    default = "fp32" if arguments.model is not None and device.type == "cpu" else "bf16"
+    return Config(
+        layout=arguments.layout,
+        precision=arguments.precision or default,
         weights=arguments.weights,
         gradients=arguments.gradients,
+        frozen=arguments.frozen,
+        frozen_embeddings=arguments.frozen_embeddings,
         accumulation_steps=arguments.micro_batches,
         max_grad_norm=1.0,
         ranks_per_node=topology.ranks_per_node,
     )
-    adamw = torch.optim.AdamW(model.parameters(), _LEARNING_RATE, betas=(0.9, 0.95))
-    model, optimizer = prepare(model, adamw, config)
-    if topology.rank == 0:
-        print(
-            f"Training a GPT of {parameters:,} parameters on {len(text):,} bytes of text: "
-            f"{topology.nodes} node(s) of {topology.ranks_per_node} rank(s), {device.type}, "
-            f"{arguments.precision}",
-            flush=True,
-        )
-    corpus = Corpus(text, arguments.seed)
-    _train(model, optimizer, corpus, arguments, topology, device)
-    loss = _evaluate(model, corpus.held_out(_HELD_OUT_WINDOWS).to(device), topology)
-    if topology.rank == 0:
-        zero3 = predict_zero3_traffic(
-            parameters,
-            topology,
-            bits=8 * DTYPES[arguments.precision].itemsize,
-            micro_batches=arguments.micro_batches,
-        )
-        print(f"Held-out loss: {loss:.4f} nats per byte")
-        print("Cross-node bytes a step, leaving each node:")
-        print(_traffic_line("zpp (counted)", optimizer.traffic, parameters))
-        print(_traffic_line("plain ZeRO-3 (predicted)", zero3, parameters))
-    return 0
 
 
-def _agree_on_inputs(arguments: argparse.Namespace) -> tuple[Topology, bytes]:
+def _agree_on_inputs(arguments: argparse.Namespace) -> tuple[Topology, Task]:
     hosts = _job.host_names()
     with agreement() as facts:
         topology = _job.find_topology(arguments.ranks_per_node, hosts)
@@ -103,42 +140,58 @@ def _agree_on_inputs(arguments: argparse.Namespace) -> tuple[Topology, bytes]:
                 f"--nodes is {arguments.nodes}, but this job's {len(hosts)} rank(s) form "
                 f"{topology.nodes} node(s) of {topology.ranks_per_node}; set --ranks-per-node"
             )
-        text = read_text(arguments.text)
-        facts["the text's checksum"] = hashlib.sha256(text).hexdigest()[:12]
+        if arguments.output is not None and topology.rank == 0:
+            _check_output(arguments.output)
+        task = demo(arguments) if arguments.model is None else fine_tuning(arguments)
+        for name, value in vars(arguments).items():
+            if name not in _LOCAL_ARGUMENTS:
+                facts[f"--{name.replace('_', '-')}"] = value
+        facts["whether --output is given"] = arguments.output is not None
+        facts["the text's checksum"] = task.corpus.checksum()
         facts["the number of ranks in a node"] = topology.ranks_per_node
-        for name in ("steps", "micro_batches", "precision", "weights", "gradients", "seed"):
-            facts[f"--{name.replace('_', '-')}"] = getattr(arguments, name)
-    return topology, text
+    return topology, task
+
+
+def _check_output(folder: Path) -> None:
+    """Now, and not after the training."""
+    try:
+        if folder.exists() and any(folder.iterdir()):
+            raise ValueError(f"{folder} is not empty; give --output a new or empty folder")
+        existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise ValueError(f"cannot write to {folder}: {error.strerror}") from None
 
 
 def _train(
-    model: GPT,
+    task: Task,
     optimizer: PreparedOptimizer,
-    corpus: Corpus,
     arguments: argparse.Namespace,
     topology: Topology,
     device: torch.device,
 ) -> None:
     steps, micro_batches = arguments.steps, arguments.micro_batches
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: _rate(step, steps))
-    windows = _WINDOWS_PER_RANK * topology.world_size
+    windows = arguments.batch_size * topology.world_size
     progress = tqdm(
         range(steps),
         unit="step",
         disable=topology.rank != 0,
         mininterval=0.2 if sys.stderr.isatty() else 5,
     )
+    task.model.train()
     started = time.perf_counter()
     for step in progress:
         total = torch.zeros((), device=device)
         for _ in range(micro_batches):
-            batch = corpus.sample(windows)[topology.rank :: topology.world_size]
-            loss = model(batch.to(device)) / micro_batches
+            batch = task.corpus.sample(windows)[topology.rank :: topology.world_size]
+            loss = task.loss(batch.to(device)) / micro_batches
             optimizer.backward(loss)
             total += loss.detach()
         optimizer.step()
         scheduler.step()
-        speed = (step + 1) * micro_batches * windows * CONTEXT / (time.perf_counter() - started)
+        tokens = (step + 1) * micro_batches * windows * task.corpus.context
+        speed = tokens / (time.perf_counter() - started)
         progress.set_postfix_str(f"loss {total.item():.3f}, {speed:,.0f} tokens/s", refresh=False)
 
 
@@ -148,14 +201,24 @@ def _rate(step: int, steps: int) -> float:
 
 
 @torch.no_grad()
-def _evaluate(model: GPT, windows: Tensor, topology: Topology) -> float:
-    mine = windows[topology.rank :: topology.world_size]
-    # A rank with no window of its own still has shards that the others need.
-    total = model(mine if len(mine) else windows[:1]) * len(mine)
+def _evaluate(
+    task: Task,
+    optimizer: PreparedOptimizer,
+    batch_size: int,
+    topology: Topology,
+    device: torch.device,
+) -> float:
+    task.model.eval()
+    windows = task.corpus.held_out(task.held_out_windows)
+    mine, total = windows[topology.rank :: topology.world_size], torch.zeros((), device=device)
+    for first in range(0, len(mine), batch_size):
+        batch = mine[first : first + batch_size]
+        total += task.loss(batch.to(device)) * len(batch)
+    optimizer.zero_grad()  # This serves the ranks that have more batches.
     dist.all_reduce(total)
     return float(total) / len(windows)
 
 
-def _traffic_line(name: str, traffic: Traffic, parameters: int) -> str:
-    bits = 8 * traffic.total_bytes / parameters
-    return f"  {name:<25}{traffic.total_bytes:>12,} bytes {bits:6.2f} bits per parameter"
+def _traffic_line(name: str, traffic: Traffic, trained: int) -> str:
+    bits = 8 * traffic.total_bytes / trained
+    return f"  {name:<25}{traffic.total_bytes:>14,} bytes {bits:8.2f} bits per trained parameter"

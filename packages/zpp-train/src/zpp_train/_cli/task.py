@@ -1,0 +1,36 @@
+"""What `zpp train` trains, and on which tokens."""
+
+import argparse
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from zpp_train._cli.gpt import CONTEXT, GPT
+from zpp_train._cli.text import Corpus, read_text
+
+_WIDTH = 128
+_LAYERS = 2
+
+
+@dataclass(frozen=True)
+class Task:
+    """`loss` takes windows of tokens. `save` takes the full state dict and a folder."""
+
+    name: str
+    model: nn.Module
+    loss: Callable[[Tensor], Tensor]
+    corpus: Corpus
+    token_name: str
+    held_out_windows: int
+    pretrained: Path | None = None
+    save: Callable[[dict[str, Tensor], Path], None] | None = None
+
+
+def demo(arguments: argparse.Namespace) -> Task:
+    corpus = Corpus.of_bytes(read_text(arguments.text), CONTEXT, arguments.seed)
+    torch.manual_seed(arguments.seed)
+    model = GPT(_WIDTH, _LAYERS)
+    return Task("a GPT", model, model, corpus, "byte", held_out_windows=512)
