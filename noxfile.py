@@ -70,15 +70,25 @@ def types(session: nox.Session) -> None:
 @nox.session
 def demo(session: nox.Session) -> None:
     """Run `zpp train`. Arguments after -- go to it."""
-    _install_editable(session)
+    needs_models = any(argument.startswith("--model") for argument in session.posargs)
+    _install_editable(session, *(("transformers", "peft") if needs_models else ()))
     session.run("zpp", "train", *session.posargs)
 
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """Run `zpp bench`, which needs root. Arguments after -- go to it."""
-    _install_editable(session)
+    """Run `zpp bench` with DeepSpeed as a peer. Needs root. Arguments after -- go to it."""
+    _install_editable(session, "setuptools", "wheel", "ninja", "py-cpuinfo")
+    session.env.update(DS_ACCELERATOR="cpu", DS_BUILD_OPS="0")
+    session.install("--no-build-isolation", "deepspeed==0.20.3")
     session.run("zpp", "bench", *session.posargs)
+
+
+@nox.session
+def finetune(session: nox.Session) -> None:
+    """Measure loss, memory and bytes of LoRA on two real models. Needs root and the Hub."""
+    _install_editable(session, "transformers", "peft")
+    session.run("python", "tools/measure_fine_tuning.py", *session.posargs)
 
 
 @nox.session

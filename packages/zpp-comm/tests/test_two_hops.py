@@ -219,3 +219,17 @@ def test_the_hpz_copy_is_never_stale_and_saves_the_crossing(topology, hpz):
         assert with_copy[0][1] == [everything, 0, trained, 0]
     else:  # A rank sends half of the four messages to one node, and not its own to three.
         assert with_copy[0][1][1] == everything * 2 // 3
+
+
+def gather_on_a_gpu():
+    groups, x = Groups(Topology.from_env(), "cuda"), values(0, 2305).cuda()
+    gathered, reduced = torch.empty_like(x), torch.empty_like(x)
+    zpp_comm.all_gather(gathered, x, "int8", groups=groups)
+    zpp_comm.reduce_scatter(reduced, x, "int4", groups=groups)
+    assert torch.equal(gathered, quantize(x, "int8").dequantize())
+    assert torch.equal(reduced, x)
+
+
+@pytest.mark.cuda
+def test_one_nccl_rank_encodes_and_decodes():
+    ranks.run(1, 1, gather_on_a_gpu, backend="nccl")

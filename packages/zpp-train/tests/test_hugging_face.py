@@ -124,11 +124,27 @@ def test_fine_tuning_and_generating_match_one_process(kind, lora, reentrant, lay
     for rank, result in enumerate(results):
         assert_close(result["generated"], (first[rank], generated(plain.eval(), rank)))
     if lora is not None:
-        base = transformers.AutoConfig.from_pretrained(tmp_path)
-        base = type(plain.get_base_model()).from_pretrained(tmp_path, config=base)
-        reopened = rounded(peft.PeftModel.from_pretrained(base, tmp_path / "adapter"), "int8")
+        reopened = peft.PeftModel.from_pretrained(build(kind), tmp_path / "adapter")
         ours = {n: p for n, p in plain.named_parameters() if p.requires_grad}
-        assert_close({n: reopened.get_parameter(n) for n in ours}, ours, rtol=0.01, atol=0.01)
+        assert_close({n: reopened.get_parameter(n) for n in ours}, ours, rtol=1e-5, atol=1e-5)
+
+
+def continue_from(folder, lora):
+    with torch.device("meta"):
+        model = with_lora(build("gpt2"), **lora)
+    sources = [folder, folder / "adapter"]
+    return full_state_dict(prepare(model, sgd(model), Config(**EXACT), pretrained=sources)[0])
+
+
+def test_a_trained_adapter_loads_beside_its_base(tmp_path):
+    lora = {"target_modules": ["c_attn", "wpe"], "modules_to_save": ["lm_head"]}
+    plain = with_lora(saved("gpt2", tmp_path), **lora)
+    for parameter in plain.parameters():
+        if parameter.requires_grad:
+            torch.nn.init.normal_(parameter)
+    plain.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    state = ranks.run(1, 2, continue_from, tmp_path, lora)[0]
+    assert_close(state, plain.state_dict(), rtol=0, atol=0)
 
 
 def train_mixed_dtypes(layout):

@@ -33,6 +33,7 @@ class Initialization:
         self._modules = {unit: list(_children_first(unit, units, seen)) for unit in units}
         self._buffers = dict(_hugging_face_buffers(model, missing))
         self._adapters = list(_lora_adapters(model, missing))
+        self.has_adapters = bool(self._adapters)
         recipes = (*self._buffers.values(), *(recipe for _, recipe in self._adapters))
         self._known = {tensor for _, tensors in recipes for tensor in tensors}
         self.unfilled = [name for tensor, name in self._names.items() if tensor not in self._known]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-import os
+from collections.abc import Sequence
 from typing import TypeVar
 
 from torch import nn
@@ -18,6 +18,7 @@ from zpp_train._config import Config, hpz_size
 from zpp_train._initialization import Init
 from zpp_train._inspection import check_model, check_pairing, describe, optimized
 from zpp_train._placeholders import Retired
+from zpp_train._safetensors import Source
 from zpp_train._sharding import ShardedModel
 from zpp_train._sources import Sources
 from zpp_train._transport import ShardedTransport
@@ -45,7 +46,7 @@ def prepare(
     config: Config | None = None,
     *,
     units: UnitSpec | None = None,
-    pretrained: str | os.PathLike[str] | None = None,
+    pretrained: Source | Sequence[Source] | None = None,
     init: Init | None = None,
 ) -> tuple[Model, PreparedOptimizer]:
     """Shard `model` in place, from rank 0's weights, and return it with the optimizer to use.
@@ -58,8 +59,8 @@ def prepare(
     they are those in `_no_split_modules`, or else the repeated blocks.
 
     A model on the meta device is filled from `pretrained`, a Hugging Face name or a folder of
-    safetensors files, of which each rank reads only its shards. What no file has is filled by
-    `init`, which rank 0 calls on each module as `Module.apply` would, one unit at a time.
+    safetensors files, or a list of such. Each rank reads only its shards. What no file has is
+    filled by `init`, which rank 0 calls on each module, children first and one unit at a time.
     """
     config = Config() if config is None else config
     device = _job.join()

@@ -1,20 +1,21 @@
 """Which stored tensor fills which of the model's."""
 
 import logging
-import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from zpp_train._safetensors import Stored, read_headers
+from zpp_train._safetensors import Source, Stored, read_headers
 from zpp_train._torch_internals import own_tensors
 
 _logger = logging.getLogger("zpp")
 # What PEFT puts into the names of the base model's tensors.
 _WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
+_ADAPTER_NAME = re.compile(r"(?:(\.lora_\w+)|\.modules_to_save)\.default\b")
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _SAMPLED_VALUES = 8
 
@@ -26,9 +27,10 @@ class Pretrained:
         stored: where each of the model's tensors that the files have is.
     """
 
-    def __init__(self, model: nn.Module, source: str | os.PathLike[str]) -> None:
+    def __init__(self, model: nn.Module, source: Source | Sequence[Source]) -> None:
         self._source = source
-        self._headers = read_headers(source)
+        several: Any = source if isinstance(source, list | tuple) else [source]
+        self._headers = read_headers(several)
         self._model = model
         self.stored: dict[Tensor, Stored] = {}
         self._used: set[str] = set()
@@ -41,8 +43,8 @@ class Pretrained:
             name: self.stored[t] for t, names in spellings if t in self.stored for name in names
         }
         for tensor, names in spellings:
-            if tensor not in self.stored and names[1] in twins:
-                self._match(names[0], tensor, twins[names[1]])
+            if tensor not in self.stored and names[2] in twins:
+                self._match(names[0], tensor, twins[names[2]])
 
     def facts(self) -> Iterator[tuple[str, object]]:
         """Enough to notice nodes with different models, before any of them has read much."""
@@ -95,7 +97,7 @@ def _are_equal(first: Stored, second: Stored) -> bool:
 
 
 def _spellings(model: nn.Module) -> Iterator[tuple[Tensor, list[str]]]:
-    """For each name of each tensor: that name, the same without PEFT's parts, and other spellings.
+    """For each name of each tensor: that name, as in an adapter's file, as in a base's, and others.
 
     Hugging Face stores names without the wrappers around its model, with or without its
     `base_model_prefix`.
@@ -107,14 +109,13 @@ def _spellings(model: nn.Module) -> Iterator[tuple[Tensor, list[str]]]:
             for path, module in modules.items()
             if hasattr(type(module), "base_model_prefix")
         ),
-        ("", ""),
+        ("base_model.model.", ""),
     )
     for path, module in modules.items():
         for key, tensor in own_tensors(module).items():
             name = f"{path}.{key}".lstrip(".")
-            plain = _WRAPPERS.sub("", name)
-            inner = plain.removeprefix(outer)
+            inner = _WRAPPERS.sub("", name).removeprefix(outer)
             names = [inner, inner.removeprefix(prefix), prefix + inner]
             old = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
             names += [each.replace(*pair) for each in names for pair in old.items()]
-            yield tensor, [name, plain, *names]
+            yield tensor, [name, _ADAPTER_NAME.sub(r"\1", name), *names]

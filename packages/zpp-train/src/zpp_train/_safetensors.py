@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +12,10 @@ from torch import Tensor
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_WEIGHTS = ["model*.safetensors", _INDEX, "adapter_model.safetensors"]
 HF_EXTRA = "install zpp's hf extra, with `pip install '.[hf]'` in a clone"
+
+Source = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -33,22 +36,22 @@ class Stored:
         return values.clone() if values.data_ptr() % values.element_size() else values
 
 
-def read_headers(source: str | os.PathLike[str]) -> dict[str, Stored]:
+def read_headers(sources: Sequence[Source]) -> dict[str, Stored]:
     found: dict[str, Stored] = {}
-    for path in _files(locate(source, ["model*.safetensors", _INDEX])):
+    for path in (path for source in sources for path in _files(locate(source, _WEIGHTS))):
         with _opened(path) as file:
             for key in file.keys():  # noqa: SIM118 (it is no dict)
                 if key in found:
                     raise ValueError(
-                        f"{key} is in both {found[key].path} and {path.name}; keep only one "
-                        f"model's files in the folder"
+                        f"{key} is in both {found[key].path} and {path}; give only one "
+                        f"model's files"
                     )
                 part = file.get_slice(key)
                 found[key] = Stored(path, key, tuple(part.get_shape()), part.get_dtype())
     return found
 
 
-def locate(source: str | os.PathLike[str], patterns: list[str]) -> Path:
+def locate(source: Source, patterns: list[str]) -> Path:
     """A path as it is, or the folder into which the Hub's matching files have been downloaded."""
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"pretrained is a {type(source).__name__}; it must be a name or a path")

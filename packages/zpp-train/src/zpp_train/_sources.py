@@ -1,8 +1,8 @@
 """Where each tensor's values come from: files, an init function, or rank 0's model."""
 
-import os
+import logging
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Protocol
 
 import torch
@@ -12,8 +12,13 @@ from zpp_comm import Groups
 from zpp_train._agreement import agreement, from_all_ranks
 from zpp_train._initialization import Init, Initialization
 from zpp_train._pretrained import Pretrained
-from zpp_train._safetensors import Stored
+from zpp_train._safetensors import Source, Stored
 
+_logger = logging.getLogger("zpp")
+NEW_ADAPTERS = (
+    "LoRA adapters on the meta device have no values, so they start anew; to continue a trained "
+    "one, add its folder to pretrained="
+)
 # Values are read and sent in pieces, so that no rank needs room for a whole tensor.
 _PIECE_ELEMENTS = 1 << 20
 
@@ -40,7 +45,7 @@ class Sources:
         self,
         model: nn.Module,
         units: Collection[nn.Module],
-        pretrained: str | os.PathLike[str] | None,
+        pretrained: Source | Sequence[Source] | None,
         init: Init | None,
     ) -> None:
         self._units = units
@@ -79,6 +84,9 @@ class Sources:
         if self._files is not None:
             self._read_files(sink, groups, shards)
             self._files.warn_of_unused()
+        # PEFT drops an adapter that it loads onto the meta device, and may not say so.
+        if self._initialization.has_adapters and groups.topology.rank == 0:
+            _logger.warning(NEW_ADAPTERS)
         for unit in self._units if self._missing else ():
             values: dict[Tensor, Tensor] = {}
             with agreement():

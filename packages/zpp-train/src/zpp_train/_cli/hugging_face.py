@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import logging
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from torch.nn import functional
 from zpp_train._cli.task import Task
 from zpp_train._cli.text import Corpus, Document, read_documents
 from zpp_train._safetensors import HF_EXTRA, locate
+from zpp_train._sources import NEW_ADAPTERS
 
 _FILES = ["*.json", "*.txt", "*.model", "*.jinja", "model*.safetensors"]
 _DEFAULT_CONTEXT = 128
@@ -106,6 +108,7 @@ def _with_lora(model: Any, rank: int) -> Any:
     config = peft.LoraConfig(
         task_type="CAUSAL_LM", target_modules="all-linear", r=rank, lora_alpha=2 * rank
     )
+    logging.getLogger("zpp").addFilter(lambda record: record.msg != NEW_ADAPTERS)  # as intended
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT corrects it, and says so.
         return peft.get_peft_model(model, config)

@@ -78,7 +78,7 @@ def _run(arguments: argparse.Namespace, device: torch.device) -> None:
             print(text, flush=True)
 
     def show_loss(label: str) -> None:
-        loss = _evaluate(task, optimizer, arguments.batch_size, topology, device)
+        loss = evaluate(task, optimizer, arguments.batch_size, topology, device)
         show(f"{label}: {loss:.4f} nats per {task.token_name}")
 
     share = "" if trained == parameters else f" ({trained:,} trained)"
@@ -201,7 +201,7 @@ def _rate(step: int, steps: int) -> float:
 
 
 @torch.no_grad()
-def _evaluate(
+def evaluate(
     task: Task,
     optimizer: PreparedOptimizer,
     batch_size: int,
