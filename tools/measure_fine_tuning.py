@@ -4,6 +4,8 @@ It fails if a figure misses its limit. The training runs need root, to count byt
 """
 
 import argparse
+import ctypes
+import gc
 import re
 import subprocess
 import sys
@@ -47,6 +49,9 @@ def own_bytes() -> int:
 
 @contextmanager
 def memory_samples() -> Iterator[list[int]]:
+    # Otherwise what was freed earlier would be reused, and hide the growth.
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
     samples, done = [own_bytes()], threading.Event()
 
     def sample() -> None:
