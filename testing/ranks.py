@@ -16,6 +16,7 @@ TIMEOUT = timedelta(seconds=60)
 _context = multiprocessing.get_context("forkserver")
 # Importing these takes each rank longer than most tests do. Missing ones are passed over.
 _PRELOADED = ["torch._dynamo", "torch.distributed.fsdp", "pytest", "peft"]
+_PRELOADED += [f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama", "t5")]
 _context.set_forkserver_preload(_PRELOADED)
 
 

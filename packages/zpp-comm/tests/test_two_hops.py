@@ -73,6 +73,11 @@ def reduce_everything():
             zpp_comm.all_reduce(total, format, groups=groups)
             assert (total - x.sum(0)).norm() <= bound * x.abs().sum(0).norm()
             results.append(total)
+    for options in ({"seed": 0}, {"rounding": "stochastic"}, {"rotate": True, "seed": 2**64 - 1}):
+        x = everyones(world * 2305)
+        results.append(x[rank].clone())
+        zpp_comm.all_reduce(results[-1], "int8", groups=groups, **options)
+        assert (results[-1] - x.sum(0)).norm() <= 0.02 * x.sum(0).norm()
     large = torch.full((world * 64,), 60000, dtype=torch.float16)
     zpp_comm.all_reduce(large, "exact", groups=groups, op=dist.ReduceOp.AVG)
     assert_close(large, torch.full_like(large, 60000))

@@ -149,11 +149,11 @@ def test_a_bad_text_file_gives_one_line(content, message, tmp_path, monkeypatch,
         ('{"text": "\\ud800"}', "is not valid JSON"),
         ('["text"]', "must be an object"),
         ('{"content": "a"}', 'either "text" or "messages"'),
-        ('{"text": null}', "must be a string"),
+        ('{"text": 5, "messages": null}', "must be a string"),
         ('{"messages": [{"role": "user"}]}', '"role" and "content"'),
         ('{"messages": [{"role": "user", "content": "a"}]}', "need --model"),
     ],
-    ids=["cut", "deep", "surrogate", "list", "key", "null", "message", "chat"],
+    ids=["cut", "deep", "surrogate", "list", "key", "number", "message", "chat"],
 )
 def test_a_bad_json_line_is_named(line, message, tmp_path, monkeypatch, capsys):
     (tmp_path / "a.jsonl").write_text(f'{{"text": "a\u2028b"}}\n\n{line}\n', "utf-8")

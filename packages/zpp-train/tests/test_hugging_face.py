@@ -28,6 +28,11 @@ def build(kind):
         dropouts = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
         config = transformers.GPT2Config(**TOKENS, **dropouts, n_embd=32, n_layer=2, n_head=2)
         return transformers.GPT2LMHeadModel(config)
+    if kind in ("GPTNeoX", "Mixtral"):
+        sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}
+        heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+        config = getattr(transformers, f"{kind}Config")(**TOKENS, **sizes, **heads)
+        return transformers.AutoModelForCausalLM.from_config(config)
     config = transformers.LlamaConfig(
         **TOKENS,
         hidden_size=32,
@@ -145,6 +150,50 @@ def test_a_trained_adapter_loads_beside_its_base(tmp_path):
     plain.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
     state = ranks.run(1, 2, continue_from, tmp_path, lora)[0]
     assert_close(state, plain.state_dict(), rtol=0, atol=0)
+
+
+def load_unusual_models(folder):
+    def load(kind, lora=None, sources=(), **options):
+        with torch.device("meta"):
+            model = build(kind)
+        model = model if lora is None else with_lora(model, **lora)
+        sources = [folder / name for name in (kind, *sources)]
+        return prepare(model, sgd(model), Config(**EXACT), pretrained=sources, **options)[0]
+
+    for arguments, options, message in [
+        (("Mixtral",), {"init": print}, "transformers converts"),
+        (("llama", {"layer_replication": [(1, 2), (0, 1)]}), {}, "layer_replication"),
+        (("llama", {"lora_alpha": 3}, ["adapter"]), {}, "lora_alpha is 3 in the model but 8"),
+        (("llama", {"target_modules": ["q_proj"]}, ["adapter"]), {}, "no place for"),
+        (("llama", None, ["adapter"]), {}, "holds an adapter, but the model has 0"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            load(*arguments, **options)
+    return full_state_dict(load("GPTNeoX"))
+
+
+def test_renamed_tensors_load_and_what_would_load_wrongly_is_refused(tmp_path):
+    plain = {kind: saved(kind, tmp_path / kind) for kind in ("GPTNeoX", "Mixtral", "llama")}
+    with_lora(plain["llama"]).save_pretrained(tmp_path / "adapter")
+    state = ranks.run(1, 1, load_unusual_models, tmp_path)[0]
+    assert_close(state, plain["GPTNeoX"].state_dict(), rtol=0, atol=0)
+
+
+def merge_in_place():
+    torch.manual_seed(0)
+    model = with_lora(build("llama"), init_lora_weights=False)
+    model, _ = prepare(model, sgd(model), Config(layout="world", **EXACT))
+    with torch.no_grad():
+        before = loss_of(model, 0, 0), generated(model, 0)
+        model.merge_adapter()
+        assert torch.equal(generated(model, 0), before[1])
+        assert_close(loss_of(model, 0, 0), before[0], rtol=1e-5, atol=0)
+        model.unmerge_adapter()
+        assert_close(loss_of(model, 0, 0), before[0], rtol=1e-5, atol=0)
+
+
+def test_merging_into_dense_shards_reaches_the_hpz_copy():
+    ranks.run(2, 2, merge_in_place)
 
 
 def train_mixed_dtypes(layout):

@@ -26,6 +26,7 @@ class Model(models.Tied):
         self.blocks[1].up.weight = nn.Parameter(torch.randn(53, models.WIDTH))
         self.blocks[0].requires_grad_(False)
         self.statistics = nn.BatchNorm1d(3)
+        self.nothing = nn.Parameter(torch.zeros(0, 4))
         self.gain = nn.Parameter(torch.randn(()))
 
 

@@ -97,17 +97,22 @@ def test_the_counter_shows_what_zpp_core_predicts(nodes, hpz):
         assert traffic.control_bytes > 0
 
 
-def edit_a_frozen_weight():
-    model, optimizer = prepared(world(models.PartlyFrozen))
+def losses_around_edits(hpz):
+    model, optimizer = prepared(world(models.PartlyFrozen, hpz=hpz))
     take_step(model, optimizer, 0)
+    found = []
     with torch.no_grad():
-        model.blocks[0].up.weight.zero_()
-        with pytest.raises(RuntimeError, match=r"blocks\.0\.up\.weight was changed"):
-            loss_at(model, Place(1, 0, 0))
+        for weight in (None, model.blocks[0].up.weight, model.blocks[2].up.weight):
+            if weight is not None and dist.get_rank() == 3:
+                weight.to_local().data[0, 0] += 5  # as quietly as can be
+            found.append(loss_at(model, Place(1, 0, 0)).item())
+    return found
 
 
-def test_an_edit_that_the_hpz_copy_would_miss_raises():
-    ranks.run(2, 1, edit_a_frozen_weight)
+def test_the_hpz_copy_follows_an_edit_of_one_element_on_one_rank():
+    with_copy, without = (ranks.run(2, 2, losses_around_edits, hpz) for hpz in (True, False))
+    assert with_copy == without
+    assert len(set(with_copy[0])) == 3
 
 
 def ask_for_a_bad_group():

@@ -32,9 +32,15 @@ class Encoding:
     def is_exact(self) -> bool:
         return self.format == "exact"
 
+    @property
+    def rotates(self) -> bool:
+        return self.rotate or always_rotates("format", self.format)
+
     def options(self, stream: int = 0) -> dict[str, Any]:
         """Each `stream` of a seeded encoding has its own signs and noise."""
-        seed = None if self.seed is None else (self.seed + stream) % (1 << 64)
+        seed = self.seed
+        if seed is not None and (self.rotates or self.rounding != "nearest"):
+            seed = (seed + stream) % (1 << 64)
         return {**vars(self), "seed": seed}
 
 
@@ -84,7 +90,7 @@ class Chunk:
             return
         scale_bytes = 4 * -(-self.size // encoding.block_size)
         codes, scales = messages[:, :-scale_bytes], messages[:, -scale_bytes:]
-        rotate = encoding.rotate or always_rotates("format", encoding.format)
+        rotate = encoding.rotates
         rounded = QuantizedTensor(
             codes.contiguous(),
             scales.flatten().clone().view(torch.float32).view(len(messages), -1),

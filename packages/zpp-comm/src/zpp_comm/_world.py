@@ -10,6 +10,7 @@ Frozen weights have chunks of their own, whose copies stay.
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -18,6 +19,8 @@ from zpp_comm._chunks import Chunk, Encoding, always_rotates, cut
 from zpp_comm._groups import Groups
 from zpp_comm._route import pipeline
 from zpp_core import Traffic, travels_exact
+
+_Copies = WeakKeyDictionary[Chunk, Tensor]
 
 
 class WorldExchange:
@@ -48,7 +51,9 @@ class WorldExchange:
         self._rank = topology.rank
         self._gathers, self._reductions = groups._route(), groups._route()
         self._in_group = None if hpz in (None, topology.world_size) else groups._route(hpz)
-        self._copies: dict[Chunk, Tensor] = {}
+        # Weak, so that a unit's copies go with it.
+        self._copies: _Copies = WeakKeyDictionary()
+        self._frozen_copies: _Copies = WeakKeyDictionary()
         self._step = self._reduced_chunks = 0
 
     def unit(self, parameters: Sequence[Tensor]) -> "UnitExchange":
@@ -62,15 +67,18 @@ class WorldExchange:
             self._copies.clear()
             self._step += 1
 
+    def drop_copies(self) -> None:
+        """Call after any other change to the weights, frozen ones included."""
+        self._copies.clear()
+        self._frozen_copies.clear()
+
     def take_traffic(self) -> Traffic:
         """The bytes that have left this node since the last call."""
         in_group = 0 if self._in_group is None else self._in_group.take_count()
         return Traffic(self._reductions.take_count(), self._gathers.take_count() + in_group)
 
-    def _gather(
-        self, chunk: Chunk, rows: Tensor, row: Tensor, copies: dict[Chunk, Tensor]
-    ) -> Iterator[None]:
-        group = self._in_group
+    def _gather(self, chunk: Chunk, rows: Tensor, row: Tensor, frozen: bool) -> Iterator[None]:
+        group, copies = self._in_group, self._frozen_copies if frozen else self._copies
         if group is not None and chunk in copies:
             shares = yield from group.spread(copies[chunk].view(-1))
             messages = shares.view(group.size, len(copies[chunk]), -1).transpose(0, 1).flatten(0, 1)
@@ -97,15 +105,12 @@ class UnitExchange:
         trainable = [parameter for parameter in parameters if parameter.requires_grad]
         self._weights, self._weight_bytes = self._cut(parameters, exchange._weights, raw=True)
         self._gradients, self._gradient_bytes = self._cut(trainable, exchange._gradients, raw=False)
-        self._frozen_copies: dict[Chunk, Tensor] = {}
 
     def gather(self, whole: Tensor, shards: Tensor) -> None:
         """Fill `whole` with every rank's `shards`, which may be its own part of it."""
         rows, row = self._as_rows(whole, shards, self._weight_bytes)
-        exchange = self._exchange
         pipeline(
-            exchange._gather(chunk, rows, row, self._frozen_copies if frozen else exchange._copies)
-            for chunk, frozen in self._weights
+            self._exchange._gather(chunk, rows, row, frozen) for chunk, frozen in self._weights
         )
 
     def reduce(self, shards: Tensor, whole: Tensor, factor: float | None = None) -> None:

@@ -108,6 +108,10 @@ class Unit:
         """What FSDP2 does when backward reaches the unit's output. A second call does nothing."""
         self.module._get_fsdp_state()._pre_backward(None)
 
+    def shards(self, trainable: bool) -> list[Tensor]:
+        members = enumerate(self._members)
+        return [m._sharded_param_data for at, m in members if (at in self._trainable) == trainable]
+
     def gather_input(self) -> Tensor:
         """What this rank puts into the unit's all-gather, as bytes."""
         return torch.cat([m._sharded_param_data.view(torch.uint8) for m in self._members])

@@ -6,16 +6,16 @@ from collections.abc import Callable
 from typing import Any
 
 from zpp_train._fsdp_internals import gather_root
+from zpp_train._hpz_guard import HpzGuard
 from zpp_train._lockstep import Lockstep, Phase
 from zpp_train._sharding import ShardedModel
-from zpp_train._watch import Watch
 
 
 class Generation:
     """Wraps the `generate` method of every module that has one."""
 
-    def __init__(self, model: ShardedModel, lockstep: Lockstep, watch: Watch) -> None:
-        self._model, self._lockstep, self._watch = model, lockstep, watch
+    def __init__(self, model: ShardedModel, lockstep: Lockstep, guard: HpzGuard | None) -> None:
+        self._model, self._lockstep, self._guard = model, lockstep, guard
         self._is_running = False
         for module in model.root.modules():
             if callable(getattr(type(module), "generate", None)):
@@ -30,7 +30,8 @@ class Generation:
         def wrapped(*args: Any, **kwargs: Any) -> Any:
             if self._is_running:  # A wrapper's generate has called its model's.
                 return generate(*args, **defaults | kwargs)
-            self._watch.check_copies()
+            if self._guard is not None:
+                self._guard.check()
             gather_root(self._model.root)
             args, kwargs = self._model.cast((args, kwargs))
             self._is_running = True

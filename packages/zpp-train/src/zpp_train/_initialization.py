@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 import torch
 from torch import Tensor, nn
 
+from zpp_train._adapters import adapter_configs
 from zpp_train._slots import find_slots, substituted
 from zpp_train._torch_internals import edit_stamp, own_tensors, unsaved_buffers
 
@@ -129,12 +130,10 @@ def _lora_adapters(
     model: nn.Module, missing: Collection[Tensor]
 ) -> Iterator[tuple[nn.Module, _Recipe]]:
     """PEFT puts new adapters on the device of their layer, which discards their values."""
-    configs: object = next(
-        (m.peft_config for m in model.modules() if hasattr(m, "peft_config")), {}
-    )
+    configs = adapter_configs(model)
     for module in model.modules():
         reset = getattr(type(module), "reset_lora_parameters", None)
-        for adapter, config in configs.items() if reset and isinstance(configs, dict) else ():
+        for adapter, config in configs.items() if reset else ():
             # The other methods read the base weights.
             if (method := getattr(config, "init_lora_weights", None)) in (True, "gaussian"):
                 parts = ("lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B")

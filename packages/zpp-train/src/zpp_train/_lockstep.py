@@ -17,23 +17,27 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from zpp_comm import Groups
+from zpp_comm import Groups, WorldExchange
 from zpp_train._fsdp_internals import Unit
 
 
 class Phase(IntEnum):
-    """Where a rank waits for its node. Negative, to differ from a request for a collective."""
+    """Where a rank waits for its node. Lower than any request."""
 
-    FORWARD = -5
-    GENERATE = -4
-    BACKWARD = -3
-    ZERO_GRAD = -2
-    STEP = -1
+    FORWARD = -6
+    GENERATE = -5
+    BACKWARD = -4
+    ZERO_GRAD = -3
+    STEP = -2
+
+
+# The lowest request, so that it is served before any gather of the same round.
+_DROP_COPIES = -1
 
 
 class Lockstep:
-    def __init__(self, groups: Groups, units: Sequence[Unit]) -> None:
-        self._groups = groups
+    def __init__(self, groups: Groups, units: Sequence[Unit], world: WorldExchange | None) -> None:
+        self._groups, self._world = groups, world
         self._ranks = groups.topology.ranks_per_node
         self._units = units
         self._mine = torch.zeros(self._ranks, dtype=torch.int64, device="cpu")
@@ -54,9 +58,9 @@ class Lockstep:
                     "all ranks must call them in the same order"
                 )
             for request in requests:
-                if request >= 0:
+                if request >= _DROP_COPIES:
                     self._assist(request)
-            if phase <= requests[0] and requests[-1] < 0:
+            if phase <= requests[0] and requests[-1] < _DROP_COPIES:
                 break
         if phase > Phase.GENERATE and self._undelivered:
             self._synchronize()
@@ -64,6 +68,12 @@ class Lockstep:
                 unit.deliver(reduced)
             self._synchronize()
             self._undelivered.clear()
+
+    def drop_copies(self) -> None:
+        """Have all ranks drop their hpZ copies."""
+        for request in self._exchange(_DROP_COPIES):
+            if request >= _DROP_COPIES:
+                self._assist(request)
 
     def take_count(self) -> int:
         """The bytes that this rank has sent to each other one since the last call."""
@@ -73,7 +83,7 @@ class Lockstep:
     def _run(self, mine: int, output: Tensor, input: Tensor) -> None:
         for request in self._exchange(mine):
             if request != mine:
-                if request >= 0:
+                if request >= _DROP_COPIES:
                     self._assist(request)
             elif request % 2:
                 self._units[mine // 2].link.reduce(output, input)
@@ -90,6 +100,10 @@ class Lockstep:
         return sorted(set(self._theirs.tolist()))
 
     def _assist(self, request: int) -> None:
+        if request == _DROP_COPIES:
+            assert self._world is not None
+            self._world.drop_copies()
+            return
         unit = self._units[request // 2]
         with torch.inference_mode(False), torch.no_grad():
             if request % 2:

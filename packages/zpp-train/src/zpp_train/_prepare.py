@@ -73,7 +73,7 @@ def prepare(
         check_optimizer(optimizer)
         check_pairing(model, optimizer)
         found = find_units(model, units)
-        has_copies = hpz_size(config, topology) not in (None, topology.world_size)
+        hpz_size(config, topology)  # which checks it
         sources = Sources(model, found, pretrained, init)
         facts.update((f"Config.{k}", v) for k, v in dataclasses.asdict(config).items())
         facts["Config.max_grad_norm"] = config.max_grad_norm and float(config.max_grad_norm)
@@ -87,7 +87,7 @@ def prepare(
     trained = {name for name, parameter in model.named_parameters() if parameter in trainable}
     originals = set(model.parameters())
     sharded = ShardedModel(model, found, parameters, sources, config, Groups(topology, device))
-    transport = ShardedTransport(sharded, Watch(model, trained, has_copies))
+    transport = ShardedTransport(sharded, Watch(model, trained))
     prepared = PreparedOptimizer(optimizer, config, transport)
     for parameter in originals - set(model.parameters()):
         parameter.__class__ = Retired

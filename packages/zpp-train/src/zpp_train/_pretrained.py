@@ -2,20 +2,18 @@
 
 import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from zpp_train._adapters import ADAPTER_FILE, check_adapters
 from zpp_train._safetensors import Source, Stored, read_headers
-from zpp_train._torch_internals import own_tensors
+from zpp_train._stored_names import renamed_keys, spellings
 
 _logger = logging.getLogger("zpp")
-# What PEFT puts into the names of the base model's tensors.
-_WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
-_ADAPTER_NAME = re.compile(r"(?:(\.lora_\w+)|\.modules_to_save)\.default\b")
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _SAMPLED_VALUES = 8
 
@@ -34,17 +32,36 @@ class Pretrained:
         self._model = model
         self.stored: dict[Tensor, Stored] = {}
         self._used: set[str] = set()
-        spellings = list(_spellings(model))
-        for tensor, names in spellings:
-            if key := next((name for name in names if name in self._headers), None):
-                self._match(names[0], tensor, self._headers[key])
+        check_adapters(model, {stored.path for stored in self._headers.values()})
+        names = list(spellings(model))
+        by_name = self._by_name({name for _, each in names for name in each.all})
+        for tensor, each in names:
+            if found := [by_name[name] for name in each.all if name in by_name]:
+                self._match(each.name, tensor, found[0])
+                self._used.update(stored.key for stored in found)  # An adapter overrules its base.
         # PEFT's trainable copy of a tied output layer is stored only under the other name.
-        twins = {
-            name: self.stored[t] for t, names in spellings if t in self.stored for name in names
-        }
-        for tensor, names in spellings:
-            if tensor not in self.stored and names[2] in twins:
-                self._match(names[0], tensor, twins[names[2]])
+        twins = {each.in_base: self.stored[t] for t, each in names if t in self.stored}
+        for tensor, each in names:
+            if tensor not in self.stored and each.in_base in twins:
+                self._match(each.name, tensor, twins[each.in_base])
+        for key, stored in self._headers.items():
+            if stored.path.name == ADAPTER_FILE and key not in self._used:
+                raise ValueError(
+                    f"the model has no place for {key} of {stored.path}; build it from that "
+                    f"adapter's config"
+                )
+
+    def _by_name(self, wanted: set[str]) -> dict[str, Stored]:
+        by_name = dict(self._headers)
+        for key, name, is_converted in renamed_keys(self._model, self._headers):
+            if name in wanted and is_converted:
+                raise ValueError(
+                    f"transformers converts {key} as it loads it, which zpp cannot do in shards; "
+                    f"load this model with from_pretrained, and give prepare() no pretrained="
+                )
+            if name in wanted:
+                by_name[name] = self._headers[key]
+        return by_name
 
     def facts(self) -> Iterator[tuple[str, object]]:
         """Enough to notice nodes with different models, before any of them has read much."""
@@ -94,28 +111,3 @@ class Pretrained:
 
 def _are_equal(first: Stored, second: Stored) -> bool:
     return first.dtype == second.dtype and torch.equal(first.read(), second.read())
-
-
-def _spellings(model: nn.Module) -> Iterator[tuple[Tensor, list[str]]]:
-    """For each name of each tensor: that name, as in an adapter's file, as in a base's, and others.
-
-    Hugging Face stores names without the wrappers around its model, with or without its
-    `base_model_prefix`.
-    """
-    modules: Mapping[str, nn.Module] = dict(model.named_modules(remove_duplicate=False))
-    outer, prefix = next(
-        (
-            (f"{path}.".lstrip("."), f"{module.base_model_prefix}.")
-            for path, module in modules.items()
-            if hasattr(type(module), "base_model_prefix")
-        ),
-        ("base_model.model.", ""),
-    )
-    for path, module in modules.items():
-        for key, tensor in own_tensors(module).items():
-            name = f"{path}.{key}".lstrip(".")
-            inner = _WRAPPERS.sub("", name).removeprefix(outer)
-            names = [inner, inner.removeprefix(prefix), prefix + inner]
-            old = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
-            names += [each.replace(*pair) for each in names for pair in old.items()]
-            yield tensor, [name, _ADAPTER_NAME.sub(r"\1", name), *names]

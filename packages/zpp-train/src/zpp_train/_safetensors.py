@@ -10,9 +10,11 @@ from typing import Any
 
 from torch import Tensor
 
+from zpp_train._adapters import ADAPTER_CONFIG, ADAPTER_FILE
+
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-_WEIGHTS = ["model*.safetensors", _INDEX, "adapter_model.safetensors"]
+_WEIGHTS = ["model*.safetensors", _INDEX, ADAPTER_FILE, ADAPTER_CONFIG]
 HF_EXTRA = "install zpp's hf extra, with `pip install '.[hf]'` in a clone"
 
 Source = str | os.PathLike[str]
@@ -30,7 +32,7 @@ class Stored:
     def read(self, rows: slice | None = None) -> Tensor:
         """The file is mapped only while the result lives, so its pages do not pile up."""
         with _opened(self.path) as file:
-            whole = rows is None or not self.shape
+            whole = rows is None or not self.shape or 0 in self.shape
             values: Tensor = file.get_tensor(self.key) if whole else file.get_slice(self.key)[rows]
         # Older files do not align their data.
         return values.clone() if values.data_ptr() % values.element_size() else values

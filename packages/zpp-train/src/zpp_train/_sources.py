@@ -19,6 +19,7 @@ NEW_ADAPTERS = (
     "LoRA adapters on the meta device have no values, so they start anew; to continue a trained "
     "one, add its folder to pretrained="
 )
+_NAMES_SHOWN = 10
 # Values are read and sent in pieces, so that no rank needs room for a whole tensor.
 _PIECE_ELEMENTS = 1 << 20
 
@@ -67,7 +68,8 @@ class Sources:
                 )
             raise ValueError(
                 f"{pretrained} lacks {unfilled[0]} ({len(unfilled)} tensor(s) in all); give files "
-                f"that belong to this model, or init= for its new layers"
+                f"that belong to this model. New layers, and adapters other than plain LoRA, need "
+                f"init= or a model with its values"
             )
         if self._files is not None and not self._stored:
             raise ValueError(f"no tensor of {pretrained} has a name that the model has")
@@ -84,6 +86,11 @@ class Sources:
         if self._files is not None:
             self._read_files(sink, groups, shards)
             self._files.warn_of_unused()
+            if (new := self._initialization.unfilled) and groups.topology.rank == 0:
+                _logger.warning(
+                    "init fills %d tensor(s) that the files lack: %s",
+                    *(len(new), ", ".join(new[:_NAMES_SHOWN])),
+                )
         # PEFT drops an adapter that it loads onto the meta device, and may not say so.
         if self._initialization.has_adapters and groups.topology.rank == 0:
             _logger.warning(NEW_ADAPTERS)

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from zpp_core import Traffic
+from zpp_train._config import hpz_size
 from zpp_train._fsdp_internals import end_backward
 from zpp_train._generation import Generation
+from zpp_train._hpz_guard import HpzGuard
 from zpp_train._lockstep import Lockstep, Phase
 from zpp_train._sharding import ShardedModel
 from zpp_train._side_exits import SideExits
@@ -21,7 +23,7 @@ class ShardedTransport:
         self.model = model
         self._exchange = model.exchange
         self.watch = watch
-        self._lockstep = Lockstep(model.groups, model.units)
+        self._lockstep = Lockstep(model.groups, model.units, model.world)
         self._side_exits = SideExits(model.units)
         self._accumulation_steps = model.config.accumulation_steps
         self._backwards = 0
@@ -34,7 +36,11 @@ class ShardedTransport:
         ]
         self._world_traffic = Traffic()
         model.root.register_forward_hook(self._after_forward)
-        Generation(model, self._lockstep, watch)
+        self._guard = None
+        if hpz_size(model.config, model.topology) not in (None, model.topology.world_size):
+            self._guard = HpzGuard(model.units, self._lockstep.drop_copies)
+            model.root.register_forward_pre_hook(self._guard.check, prepend=True)
+        Generation(model, self._lockstep, self._guard)
 
     @property
     def traffic(self) -> Traffic:
@@ -81,6 +87,8 @@ class ShardedTransport:
         self.model.replicas.spread()
         if self.model.world is not None:
             self.model.world.end_step(applied=True)
+        if self._guard is not None:
+            self._guard.accept_update()
         self.watch.accept_weights()
 
     def clear(self) -> None:

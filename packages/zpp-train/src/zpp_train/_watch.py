@@ -1,6 +1,5 @@
 """Noticing changes to a prepared model that the masters would know nothing about."""
 
-from collections.abc import Mapping
 from typing import NoReturn
 
 import torch
@@ -11,16 +10,12 @@ from zpp_train._torch_internals import edit_stamp
 
 
 class Watch:
-    """Build it, and call its methods other than `check_copies`, while the model is sharded.
+    """Build it, and call its methods, while the model is sharded."""
 
-    With `has_copies`, gathers may come from hpZ copies, which an edit of any shard would miss.
-    """
-
-    def __init__(self, model: nn.Module, trained: set[str], has_copies: bool) -> None:
-        self._model, self._trained, self._has_copies = model, trained, has_copies
+    def __init__(self, model: nn.Module, trained: set[str]) -> None:
+        self._model, self._trained = model, trained
         self.accept_model()
         model.register_forward_pre_hook(self._check_flags, prepend=True)
-        model.register_forward_pre_hook(self.check_copies, prepend=True)
         for module in model.modules():
             module.register_load_state_dict_pre_hook(_refuse_load)
 
@@ -29,7 +24,7 @@ class Watch:
         self._watched: dict[str, Tensor] = {
             name: parameter
             for name, parameter, requires_grad in self._flags
-            if self._has_copies or (requires_grad and name in self._trained)
+            if requires_grad and name in self._trained
         }
         self.accept_weights()
 
@@ -37,11 +32,13 @@ class Watch:
         self._stamps = {name: edit_stamp(p) for name, p in self._watched.items()}
 
     def check_weights(self) -> None:
-        self._check_stamps(dict(self._model.named_parameters()))
-
-    def check_copies(self, *_: object) -> None:
-        if self._has_copies:
-            self._check_stamps(self._watched)
+        current = dict(self._model.named_parameters())
+        for name, stamp in self._stamps.items():
+            if name not in current or edit_stamp(current[name]) != stamp:
+                raise RuntimeError(
+                    f"{name} was changed after prepare(), and that change would be lost; "
+                    f"initialize, load, cast and move weights before prepare()"
+                )
 
     def check_freezing(self) -> None:
         """Nothing has changed, except that parameters may have been frozen."""
@@ -52,14 +49,6 @@ class Watch:
                     f"{name} was unfrozen after prepare(), so it has no master weights"
                 )
 
-    def _check_stamps(self, current: Mapping[str, Tensor]) -> None:
-        for name, stamp in self._stamps.items():
-            if name not in current or edit_stamp(current[name]) != stamp:
-                raise RuntimeError(
-                    f"{name} was changed after prepare(), and that change would be lost; "
-                    f"initialize, load, cast and move weights before prepare()"
-                )
-
     def _check_flags(self, *_: object) -> None:
         if not torch.is_grad_enabled():
             return
@@ -68,7 +57,8 @@ class Watch:
             if parameter.requires_grad != requires_grad:
                 raise RuntimeError(
                     f"requires_grad of {name} was changed after prepare(); "
-                    f"unfreeze before it, and after freezing call zpp_train.quantize_frozen"
+                    f"unfreeze and choose adapters before it, and after freezing call "
+                    f"zpp_train.quantize_frozen"
                 )
 
 

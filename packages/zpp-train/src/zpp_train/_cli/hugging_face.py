@@ -43,7 +43,8 @@ def fine_tuning(arguments: argparse.Namespace) -> Task:
         raise ValueError(
             f"{arguments.model} is no usable causal language model: {reason}"
         ) from None
-    if getattr(config, "is_encoder_decoder", False) or getattr(config, "is_decoder", None) is False:
+    is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    if config.is_encoder_decoder or (is_masked and not getattr(config, "is_decoder", False)):
         raise ValueError(f"{arguments.model} is a {config.model_type}, not a causal language model")
     model.name_or_path = model.config.name_or_path = arguments.model
     context = _context(arguments.context, getattr(config, "max_position_embeddings", None))

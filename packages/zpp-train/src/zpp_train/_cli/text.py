@@ -78,12 +78,17 @@ def _parse(line: str, number: int, path: Path) -> Document:
         record = json.loads(line)
         json.dumps(record, ensure_ascii=False).encode()  # An escape may be half a character.
     except json.JSONDecodeError as error:
-        raise ValueError(f"{place} is not valid JSON: {error.msg}, column {error.colno}") from None
+        raise ValueError(
+            f"{place} is not valid JSON ({error.msg}, column {error.colno}); JSON Lines has one "
+            f"whole object on each line"
+        ) from None
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{place} is not valid JSON: {error}") from None
-    if not isinstance(record, dict) or ("text" in record) == ("messages" in record):
+    if not isinstance(record, dict) or (record.get("text") is None) == (
+        record.get("messages") is None
+    ):
         raise ValueError(f'{place} must be an object with either "text" or "messages"')
-    if "text" in record:
+    if record.get("text") is not None:
         if not isinstance(record["text"], str):
             raise ValueError(f'"text" on {place} must be a string')
         return Document(number, record["text"])
