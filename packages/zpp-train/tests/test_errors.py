@@ -145,18 +145,18 @@ def after_backward(action):
     return misuse
 
 
-def after_evaluation(action):
-    @torch.no_grad()
+def after_forward(action):
     def misuse(model, optimizer):
         loss_at(model, models.Place(0, 0, 0))
-        action(model)
+        with torch.no_grad():
+            action(model)
 
     return misuse
 
 
 MISUSES = {
-    "head.bias was edited": after_evaluation(lambda model: model.head.bias.zero_()),
-    "head.weight was edited, frozen": after_evaluation(lambda m: m.head.requires_grad_(False)),
+    "head.bias was edited": after_forward(lambda model: model.head.bias.zero_()),
+    "head.weight was edited, frozen": after_forward(lambda m: m.head.requires_grad_(False)),
     "head.weight has a gradient hook": lambda model, _: model.head.weight.register_hook(torch.neg),
     "would not reach the master": lambda model, _: model.head.load_state_dict({}),
     "clip them with Config.max_grad_norm": after_backward(

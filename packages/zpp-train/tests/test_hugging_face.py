@@ -181,8 +181,11 @@ def test_renamed_tensors_load_and_what_would_load_wrongly_is_refused(tmp_path):
 
 def merge_in_place():
     torch.manual_seed(0)
-    model = with_lora(build("llama"), init_lora_weights=False)
+    model = with_lora(
+        build("GPTNeoX"), init_lora_weights=False, target_modules=["dense", "lm_head"]
+    )
     model, _ = prepare(model, sgd(model), Config(layout="world", **EXACT))
+    start = full_state_dict(model)
     with torch.no_grad():
         before = loss_of(model, 0, 0), generated(model, 0)
         model.merge_adapter()
@@ -190,6 +193,7 @@ def merge_in_place():
         assert_close(loss_of(model, 0, 0), before[0], rtol=1e-5, atol=0)
         model.unmerge_adapter()
         assert_close(loss_of(model, 0, 0), before[0], rtol=1e-5, atol=0)
+    assert_close(full_state_dict(model), start)
 
 
 def test_merging_into_dense_shards_reaches_the_hpz_copy():

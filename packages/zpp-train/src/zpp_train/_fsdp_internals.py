@@ -214,6 +214,11 @@ def _slot(member: Any) -> Slot:
     return member._module_info.module, member._module_info.param_name
 
 
+def is_gathered(module: Any) -> bool:
+    group = module._get_fsdp_state()._fsdp_param_group
+    return group is not None and bool(group.is_unsharded)
+
+
 def gather_root(root: Any) -> None:
     """What a call of the model itself would do first."""
     root._get_fsdp_state()._lazy_init()

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from zpp_train._fsdp_internals import gather_root
+from zpp_train._fsdp_internals import gather_root, is_gathered
 from zpp_train._hpz_guard import HpzGuard
 from zpp_train._lockstep import Lockstep, Phase
 from zpp_train._sharding import ShardedModel
@@ -32,13 +32,17 @@ class Generation:
                 return generate(*args, **defaults | kwargs)
             if self._guard is not None:
                 self._guard.check()
-            gather_root(self._model.root)
+            root: Any = self._model.root
+            was_gathered = is_gathered(root)
+            gather_root(root)
             args, kwargs = self._model.cast((args, kwargs))
             self._is_running = True
             try:
                 result = generate(*args, **defaults | kwargs)
             finally:
                 self._is_running = False
+                if not was_gathered:
+                    root.reshard()
             self._lockstep.wait_for(Phase.GENERATE)
             return result
 

@@ -1,13 +1,14 @@
 """A layout as the optimizer sees it: a gradient's way from backward to the new weight."""
 
 import dataclasses
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from zpp_core import Traffic
 from zpp_train._config import hpz_size
-from zpp_train._fsdp_internals import end_backward
+from zpp_train._fsdp_internals import end_backward, is_gathered
 from zpp_train._generation import Generation
 from zpp_train._hpz_guard import HpzGuard
 from zpp_train._lockstep import Lockstep, Phase
@@ -35,6 +36,8 @@ class ShardedTransport:
             for tensor in model.tensors
         ]
         self._world_traffic = Traffic()
+        self._was_gathered = False
+        model.root.register_forward_pre_hook(self._before_forward, prepend=True)
         model.root.register_forward_hook(self._after_forward)
         self._guard = None
         if hpz_size(model.config, model.topology) not in (None, model.topology.world_size):
@@ -114,7 +117,13 @@ class ShardedTransport:
         for unit in self.model.units:
             unit.placeholders.withdraw(check=check)
 
-    def _after_forward(self, *_: object) -> None:
+    def _before_forward(self, root: Any, *_: object) -> None:
+        self._was_gathered = is_gathered(root)
+
+    def _after_forward(self, root: Any, *_: object) -> None:
+        # Otherwise an edit after an evaluation would go to the gathered copy, and be lost with it.
+        if not (torch.is_grad_enabled() or self._was_gathered):
+            root.reshard()
         self._lockstep.wait_for(Phase.FORWARD)
 
     def _settle(self, phase: Phase) -> None:
