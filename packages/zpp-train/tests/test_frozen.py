@@ -6,7 +6,6 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
 
 import models
 import ranks
@@ -41,10 +40,7 @@ class AdaptedWithRandomRoutes(Adapted, models.RandomRoutes):
 
 
 class Checkpointed(Adapted):
-    reentrant = False
-
-    def call(self, block, x, place):
-        return checkpoint(block, x, use_reentrant=self.reentrant)
+    reentrant, call = False, models.Checkpointed.call
 
 
 class CheckpointedReentrant(Checkpointed):
