@@ -63,7 +63,7 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def types(session: nox.Session) -> None:
     """Check the source with strict mypy."""
-    session.install(TORCH, "numpy", "mypy==2.5.0", "types-tqdm")
+    session.install(TORCH, "numpy", "safetensors", "huggingface-hub", "mypy==2.5.0", "types-tqdm")
     session.run("mypy")
 
 

@@ -4,13 +4,11 @@ PEFT's `merge_adapter` writes through `.data`, which leaves no trace but the val
 sums its shards' bits before a forward, and one that finds a change has all ranks drop their copies.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
 from zpp_train._fsdp_internals import Unit
-
-_INTEGERS = {2: torch.int16, 4: torch.int32}
 
 
 class HpzGuard:
@@ -29,9 +27,20 @@ class HpzGuard:
     def _sum(self, trainable: bool) -> torch.Tensor:
         # Codes and scales refuse edits themselves.
         sums = [
-            shard.view(_INTEGERS[shard.element_size()]).sum(dtype=torch.int32)
+            words.sum()
             for unit in self._units
             for shard in unit.shards(trainable)
             if shard.is_floating_point()
+            for words in _words(shard)
         ]
         return torch.stack(sums) if sums else torch.zeros(0)
+
+
+def _words(shard: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Views in int64 and of the bytes left over. To sum narrower integers, torch copies them."""
+    data = shard.view(torch.uint8)
+    whole = len(data) - len(data) % 8
+    if whole:
+        yield data[:whole].view(torch.int64)
+    if whole < len(data):
+        yield data[whole:]
