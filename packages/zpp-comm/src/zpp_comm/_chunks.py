@@ -90,15 +90,14 @@ class Chunk:
             return
         scale_bytes = 4 * -(-self.size // encoding.block_size)
         codes, scales = messages[:, :-scale_bytes], messages[:, -scale_bytes:]
-        rotate = encoding.rotates
         rounded = QuantizedTensor(
             codes.contiguous(),
             scales.flatten().clone().view(torch.float32).view(len(messages), -1),
             format=encoding.format,
             shape=(len(messages), self.size),
             block_size=encoding.block_size,
-            rotate=rotate,
-            seed=(encoding.seed or 0) if rotate else 0,
+            rotate=encoding.rotate,
+            seed=encoding.seed if encoding.seed and encoding.rotates else 0,
         )
         self.put(rounded.dequantize(self.dtype), rows)
 

@@ -36,8 +36,8 @@ class Initialization:
         self._adapters = list(_lora_adapters(model, missing))
         self.has_adapters = bool(self._adapters)
         recipes = (*self._buffers.values(), *(recipe for _, recipe in self._adapters))
-        self._known = {tensor for _, tensors in recipes for tensor in tensors}
-        self.unfilled = [name for tensor, name in self._names.items() if tensor not in self._known]
+        known = {tensor for _, tensors in recipes for tensor in tensors}
+        self.unfilled = [name for tensor, name in self._names.items() if tensor not in known]
         self._tensors: dict[nn.Module, list[Tensor]] = {}
         taken: set[Tensor] = set()
         for unit, modules in self._modules.items():

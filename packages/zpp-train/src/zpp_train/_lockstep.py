@@ -58,8 +58,7 @@ class Lockstep:
                     "all ranks must call them in the same order"
                 )
             for request in requests:
-                if request >= _DROP_COPIES:
-                    self._assist(request)
+                self._serve(request)
             if phase <= requests[0] and requests[-1] < _DROP_COPIES:
                 break
         if phase > Phase.GENERATE and self._undelivered:
@@ -72,8 +71,7 @@ class Lockstep:
     def drop_copies(self) -> None:
         """Have all ranks drop their hpZ copies."""
         for request in self._exchange(_DROP_COPIES):
-            if request >= _DROP_COPIES:
-                self._assist(request)
+            self._serve(request)
 
     def take_count(self) -> int:
         """The bytes that this rank has sent to each other one since the last call."""
@@ -83,8 +81,7 @@ class Lockstep:
     def _run(self, mine: int, output: Tensor, input: Tensor) -> None:
         for request in self._exchange(mine):
             if request != mine:
-                if request >= _DROP_COPIES:
-                    self._assist(request)
+                self._serve(request)
             elif request % 2:
                 self._units[mine // 2].link.reduce(output, input)
             else:
@@ -99,11 +96,15 @@ class Lockstep:
         self._exchanges += 1
         return sorted(set(self._theirs.tolist()))
 
-    def _assist(self, request: int) -> None:
+    def _serve(self, request: int) -> None:
+        """Do this rank's part of a request. A phase asks for nothing."""
         if request == _DROP_COPIES:
             assert self._world is not None
             self._world.drop_copies()
-            return
+        elif request >= 0:
+            self._assist(request)
+
+    def _assist(self, request: int) -> None:
         unit = self._units[request // 2]
         with torch.inference_mode(False), torch.no_grad():
             if request % 2:
