@@ -4,14 +4,9 @@ It fails if a figure misses its limit. The training runs need root, to count byt
 """
 
 import argparse
-import ctypes
-import gc
-import re
 import subprocess
 import sys
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -27,6 +22,7 @@ from zpp_train._cli.train import evaluate
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "testing"))
 import ranks
+from memory import memory_samples
 
 MODELS = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 # `frozen`, `frozen_embeddings`, and the most that their bytes may be of bf16's.
@@ -39,29 +35,6 @@ FORMATS = [
     ("nf4", "int8", 0.53),
 ]
 MEGABYTE = 1e6
-
-
-def own_bytes() -> int:
-    """Without the pages of mapped files, which all ranks share and the kernel can drop."""
-    status = Path("/proc/self/status").read_text()
-    return 1024 * int(re.findall(r"RssAnon:\s*(\d+)", status)[0])
-
-
-@contextmanager
-def memory_samples() -> Iterator[list[int]]:
-    # Otherwise what was freed earlier would be reused, and hide the growth.
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
-    samples, done = [own_bytes()], threading.Event()
-
-    def sample() -> None:
-        while not done.wait(0.001):
-            samples.append(own_bytes())
-
-    threading.Thread(target=sample, daemon=True).start()
-    yield samples
-    done.set()
-    samples.append(own_bytes())
 
 
 def load(folder: Path, config: Config) -> dict[str, float]:

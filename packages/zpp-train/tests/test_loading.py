@@ -1,11 +1,7 @@
 """Filling a model that is on the meta device."""
 
-import ctypes
 import json
-import re
 import sys
-import threading
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +13,7 @@ import models
 import ranks
 import zpp_quant
 from loops import EXACT, both_layouts, sgd, take_step
+from memory import memory_samples
 from zpp_train import Config, _sources, full_state_dict, prepare
 
 
@@ -196,10 +193,6 @@ def large():
     return model.bfloat16()
 
 
-def own_bytes():
-    return 1024 * int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
-
 def fill_with_ones(module):
     for parameter in module.parameters(recurse=False):
         nn.init.ones_(parameter)
@@ -207,18 +200,10 @@ def fill_with_ones(module):
 
 def growth_while_loading(config, source):
     model = empty(large)
-    optimizer, done = sgd(model), threading.Event()
-    ctypes.CDLL(None).malloc_trim(0)
-    samples = [own_bytes()]
-
-    def sample():
-        while not done.wait(0.001):
-            samples.append(own_bytes())
-
-    threading.Thread(target=sample, daemon=True).start()
-    prepare(model, optimizer, Config(**config), **source)
-    done.set()
-    return max(*samples, own_bytes()) - samples[0]
+    optimizer = sgd(model)
+    with memory_samples() as samples:
+        prepare(model, optimizer, Config(**config), **source)
+    return max(samples) - samples[0]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -22,6 +22,7 @@ from zpp_train._cli.task import Task, demo
 from zpp_train._cli.text import read_documents, read_text
 from zpp_train._config import DTYPES
 from zpp_train._prepare import PreparedOptimizer
+from zpp_train._torch_internals import local
 
 # These may differ between nodes, or are compared by what they lead to.
 _LOCAL_ARGUMENTS = {"start", "run_rank", "text", "model", "output", "nodes", "ranks_per_node"}
@@ -89,7 +90,7 @@ def _run(arguments: argparse.Namespace, device: torch.device) -> None:
     )
     if task.pretrained is not None:
         frozen = [p for p in task.model.parameters() if not p.requires_grad]
-        if held := sum(getattr(p, "to_local", p.detach)().nbytes for p in frozen):
+        if held := sum(local(p).nbytes for p in frozen):
             show(f"Frozen weights on rank 0: {held:,} bytes")
         show_loss("Held-out loss before training")
     torch.manual_seed(arguments.seed + topology.rank)  # for dropout
