@@ -17,7 +17,7 @@ ROOT = Path(__file__).parent
 PACKAGES = {
     "zpp-core": [],
     "zpp-quant": [],
-    "zpp-optim": [],
+    "zpp-optim": ["zpp-core"],
     "zpp-comm": ["zpp-core", "zpp-quant"],
     "zpp-train": ["zpp-core", "zpp-quant", "zpp-optim", "zpp-comm"],
 }

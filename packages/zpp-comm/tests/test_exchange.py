@@ -41,7 +41,7 @@ class Job:
 
     def descend(self, rate):
         gradients = self.exchange.reduce()
-        self.exchange.sum(torch.zeros(()))
+        self.exchange.sum(torch.zeros(4))
         for master, gradient in zip(self.exchange.masters, gradients, strict=True):
             if gradient is not None:
                 master.sub_(gradient, alpha=rate)
@@ -119,7 +119,7 @@ def poison_one_element(value):
         gradient = torch.zeros_like(job.copies[0])
         gradient[0] = value  # owned by the other node
         job.exchange.add_gradient(0, gradient)
-    return job.exchange.sum(torch.cat(job.exchange.reduce()).square().sum())
+    return job.exchange.sum(torch.cat(job.exchange.reduce()).square().sum()).item()
 
 
 @pytest.mark.parametrize("value", [math.inf, math.nan])

@@ -23,6 +23,7 @@ class NodeExchange:
     ranks need the same settings, and call `reduce`, `sum`, `publish` and `untrack` together.
 
     `gradients` and `weights` are formats of zpp-quant, or "exact". `dtype` is that of the copy.
+    `offload` keeps the masters in host memory, and on a single node their gradients too.
     """
 
     def __init__(
@@ -33,21 +34,25 @@ class NodeExchange:
         gradients: str = "int4",
         weights: str = "int4",
         dtype: torch.dtype = torch.float32,
+        offload: bool = False,
     ) -> None:
         always_rotates("gradients", gradients, partition.block_size)
         if always_rotates("weights", weights, partition.block_size):
             raise ValueError(f"weights is {weights!r}; differences cannot be rotated, so try int4")
-        if dtype not in (torch.float32, torch.bfloat16):
-            raise ValueError(f"dtype is {dtype}; it must be torch.float32 or torch.bfloat16")
+        if dtype not in (torch.float32, torch.bfloat16, torch.float16):
+            raise ValueError(f"dtype is {dtype}; it must be torch.float32, bfloat16 or float16")
         if partition.topology != groups.topology:
             raise ValueError(f"the partition has {partition.topology}, not {groups.topology}")
         self._partition = partition
         self._groups = groups
         self._dtype = dtype
         self._link = Link(groups)
-        self._reduction = Reduction(partition, self._link, gradients, groups.device)
+        home = torch.device("cpu") if offload else groups.device
+        # Gradients that will be sent stay where they can be quantized and sent from.
+        gradient_home = home if groups.topology.nodes == 1 else groups.device
+        self._reduction = Reduction(partition, self._link, gradients, gradient_home)
         self._publication = Publication(partition, self._link, weights, dtype, groups.device)
-        self._row = torch.zeros(partition.row_size, dtype=torch.float32, device=groups.device)
+        self._row = torch.zeros(partition.row_size, dtype=torch.float32, device=home)
         self._owned: list[list[Piece]] = [[] for _ in partition.shapes]
         for bucket in partition.buckets:
             for piece in bucket.pieces:
@@ -60,6 +65,7 @@ class NodeExchange:
         self._untracked: set[int] = set()
         self._used = [False] * len(partition.shapes)
         self._sent: Counter[Kind] = Counter()
+        self._may_overlap = False
 
     @property
     def traffic(self) -> Traffic:
@@ -106,16 +112,17 @@ class NodeExchange:
         count = len(self._used)
         if len(self._copies) < count:
             raise RuntimeError(f"only {len(self._copies)} of {count} tensors are tracked")
-        flags = self._any([*self._used, *self._reduction.flush()])
+        stale = self._reduction.flush(may_be_stale=self._may_overlap)
+        *flags, self._may_overlap = self._any([*self._used, *stale, self._reduction.has_forecast])
         self._used = flags[:count]
         self._reduction.finish(stale=flags[count:])
         self._sent = self._link.take_count()
         return [g if used else None for g, used in zip(self._gradients, self._used, strict=True)]
 
-    def sum(self, value: Tensor) -> float:
-        """The sum of a scalar over all ranks, bit-identical on each."""
-        mine = value.to(self._groups.device, torch.float64, copy=True).view(1)
-        total = self._by_node(mine, dist.ReduceOp.SUM).sum().item()
+    def sum(self, values: Tensor) -> Tensor:
+        """The sum of a few values over all ranks, in float64 and bit-identical on each."""
+        mine = values.to(self._groups.device, torch.float64, copy=True).reshape(-1)
+        total = self._by_node(mine, dist.ReduceOp.SUM).sum(0).view(values.shape)
         self._sent += self._link.take_count()
         return total
 

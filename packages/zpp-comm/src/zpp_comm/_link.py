@@ -12,6 +12,8 @@ from zpp_quant import Handle, QuantizedTensor
 
 Kind = Literal["gradient_bytes", "weight_bytes", "control_bytes"]
 Pending = Handle | dist.Work | None
+# Enough to keep the link busy. The step's scratch memory is that of so many buckets.
+BUCKETS_IN_FLIGHT = 4
 
 
 class Link:
@@ -27,6 +29,8 @@ class Link:
 
     def reduce(self, kind: Kind, rows: Tensor, format: str, block_size: int, seed: int) -> Pending:
         """Add the other nodes' versions of this node's row to it. That happens only in `wait`."""
+        if self._topology.nodes == 1:
+            return None
         mine, group = rows[self._topology.node], self._group
         options: dict[str, Any] = {}
         if format != "exact":

@@ -9,7 +9,8 @@ Note [Late gradients]
 To overlap with the last backward, a bucket leaves once each of its tensors has had as many
 gradients as in any earlier step's last backward. That is a forecast. If another gradient comes, the
 bucket is *stale*: all nodes learn of it before anything is summed, and send it again. So overlap
-never changes a result.
+never changes a result. Its price is that all messages are held until the step. While no rank has a
+forecast, nothing can be stale, so a few buckets at a time are sent and summed.
 """
 
 from collections import Counter, defaultdict
@@ -18,7 +19,7 @@ from collections.abc import Sequence, Set
 import torch
 from torch import Tensor
 
-from zpp_comm._link import Link, Pending, wait
+from zpp_comm._link import BUCKETS_IN_FLIGHT, Link, Pending, wait
 from zpp_core import Partition, Piece
 from zpp_quant import quantize
 
@@ -52,6 +53,7 @@ class Reduction:
 
     def add(self, tensor: int, gradient: Tensor) -> None:
         self._is_zero = False
+        gradient = gradient.to(self._rows.device)
         for piece in self._pieces[tensor]:
             target = self._rows[piece.node, piece.in_row]
             target.add_(gradient[piece.in_shard], alpha=1 / self._nodes)
@@ -65,6 +67,10 @@ class Reduction:
     def has_begun(self) -> bool:
         return bool(self._in_flight)
 
+    @property
+    def has_forecast(self) -> bool:
+        return self._forecast is not None
+
     def leave_out(self, tensors: Set[int]) -> None:
         """These get no more gradients, so no bucket waits for them."""
         self._left_out = tensors
@@ -72,13 +78,17 @@ class Reduction:
     def begin_last_backward(self) -> None:
         self._arrivals = Counter()
 
-    def flush(self) -> list[bool]:
+    def flush(self, *, may_be_stale: bool = True) -> list[bool]:
         """Send every bucket that has not left, and say which are stale here."""
         if self._arrivals is not None:
             self._forecast = (self._forecast or Counter()) | self._arrivals
             self._arrivals = None
-        while len(self._in_flight) < len(self._formats):
-            self._in_flight.append(self._send(len(self._in_flight)))
+        for index in range(len(self._in_flight), len(self._formats)):
+            if not may_be_stale and (oldest := index - BUCKETS_IN_FLIGHT) >= 0:
+                self._is_zero = False
+                wait(self._in_flight[oldest])
+                self._in_flight[oldest] = None
+            self._in_flight.append(self._send(index))
         return [index in self._stale for index in range(len(self._formats))]
 
     def finish(self, stale: Sequence[bool]) -> None:

@@ -8,7 +8,8 @@ from zpp_core._partition import Partition, travels_exact
 from zpp_core._topology import Topology
 
 _SCALE_BYTES = 4
-_NORM_BYTES = 8
+# The squared norm and three counts, in float64.
+_MEASUREMENT_BYTES = 32
 _BLOCK_SIZE = 128
 
 
@@ -31,11 +32,11 @@ def predict_traffic(
     """An applied step of the `node` layout. Widths under 16 bits also carry a scale per block."""
     topology = partition.topology
     messages = topology.ranks_per_node * (topology.nodes - 1)
-    flags = len(partition.shapes) + len(partition.buckets)
+    flags = len(partition.shapes) + len(partition.buckets) + 1
     return Traffic(
         gradient_bytes=messages * _row_bytes(partition, gradient_bits),
         weight_bytes=messages * _row_bytes(partition, weight_bits),
-        control_bytes=messages * (flags + _NORM_BYTES),
+        control_bytes=messages * (flags + _MEASUREMENT_BYTES),
     )
 
 

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from zpp_optim._inner import is_wrapped
 from zpp_optim._torch_internals import holds_hooks
 
-_ELEMENTWISE = (
+ELEMENTWISE = (
     optim.Adadelta,
     optim.Adagrad,
     optim.Adam,
@@ -30,25 +29,12 @@ _TRIAL_RANGES = (1000, 5144)
 _TRIAL_STEPS = 3
 
 
-def check_optimizer(optimizer: optim.Optimizer) -> None:
-    """Raise, and change nothing, unless `optimizer` can be moved onto flat fp32 masters.
-
-    Classes from outside torch are tried: a copy takes a few steps on a small matrix, whole and cut
-    into ranges, and the results must agree.
+def check_elementwise(optimizer: optim.Optimizer) -> None:
+    """Classes from outside torch are tried: a copy takes a few steps on a small matrix, whole and
+    cut into ranges, and the results must agree.
     """
     name = type(optimizer).__name__
-    if not isinstance(optimizer, optim.Optimizer):
-        raise TypeError(f"optimizer is a {name}; it must be a torch.optim.Optimizer")
-    if is_wrapped(optimizer):
-        raise ValueError(f"this {name} already works on master weights; create a new optimizer")
-    if any(state and state.get("step", 1) != 0 for state in optimizer.state.values()):
-        raise ValueError(f"this {name} holds state from earlier steps; create a new optimizer")
-    parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    if len(set(parameters)) < len(parameters):
-        raise ValueError(f"this {name} lists a parameter twice; list tied weights once")
-    if any(parameter.is_complex() for parameter in parameters):
-        raise TypeError(f"this {name} holds a complex parameter; masters are real")
-    if type(optimizer) in _ELEMENTWISE:
+    if type(optimizer) in ELEMENTWISE:
         return
     refusal = (
         f"{name} is not an elementwise optimizer of dense tensors, so it cannot update flat ranges "

@@ -1,51 +1,141 @@
 """The user's optimizer, moved from the model's parameters onto their masters."""
 
-from collections.abc import Sequence
+import copy
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, optim
 
-from zpp_optim._torch_internals import step_pre_hooks
+from zpp_optim._elementwise import ELEMENTWISE
+from zpp_optim._fused import multiply, runs
+from zpp_optim._guards import absent_gradient
+from zpp_optim._torch_internals import foreach_copy, step_hooks
+
+# These update each parameter on its own, from one evaluation of the loss.
+_SEPARABLE = (*ELEMENTWISE, optim.Adafactor, optim.Muon, optim.SparseAdam)
+_FUSED_ON = {
+    optim.Adam: {"cpu", "cuda"},
+    optim.AdamW: {"cpu", "cuda"},
+    optim.SGD: {"cpu", "cuda"},
+    optim.Adagrad: {"cpu"},
+}
 
 
 class InnerOptimizer:
-    """Keeps the user's object and its groups, so that schedulers made earlier keep working."""
+    """Keeps the user's object and its groups, so that schedulers made earlier keep working.
 
-    def __init__(self, optimizer: optim.Optimizer, masters: Sequence[Tensor]) -> None:
-        self._optimizer = optimizer
-        self._stepping = False
-        remaining = iter(masters)
-        for group in optimizer.param_groups:
-            parameters, group["params"] = group["params"], []
-            for parameter in parameters:
-                master = next(remaining)
-                group["params"].append(master)
+    That object's `zero_grad` and `add_param_group` become those of `outer`.
+    """
+
+    def __init__(self, optimizer: optim.Optimizer, outer: optim.Optimizer) -> None:
+        self.optimizer, self._outer = optimizer, outer
+        self._masters: list[Tensor] = []
+        self._stand_ins: list[Tensor] = []
+        self._fused: list[int] = []
+        self._groups = 0
+        self._is_stepping = self._has_closure = False
+        optimizer.register_step_pre_hook(self._refuse_direct_step)
+        vars(optimizer).update(zero_grad=self._zero_grad, add_param_group=outer.add_param_group)
+
+    def move_onto(self, masters: Sequence[Tensor]) -> None:
+        """Move the groups that are new since the last call."""
+        optimizer, remaining = self.optimizer, iter(masters)
+        for number, group in enumerate(optimizer.param_groups[self._groups :], self._groups):
+            for at, parameter in enumerate(group["params"]):
+                group["params"][at] = master = next(remaining)  # LBFGS holds this very list.
                 if state := optimizer.state.pop(parameter, None):
                     optimizer.state[master] = {
                         key: _initial_state(key, value, master) for key, value in state.items()
                     }
-        self._fused = [group for group in optimizer.param_groups if _can_fuse(optimizer, group)]
-        optimizer.register_step_pre_hook(self._refuse_direct_step)
+            if _can_fuse(optimizer, group):
+                self._fused.append(number)
+        self._groups = len(optimizer.param_groups)
+        for master in masters:
+            self._masters.append(master)
+            self._stand_ins.append(absent_gradient(master))
+            master.grad = self._stand_ins[-1]
 
-    def step(self) -> None:
-        for group in self._fused:
-            group["fused"] = not self._has_late_momentum(group)
-        self._stepping = True
+    def takes_closure(self) -> bool:
+        """Whether it may want to evaluate the loss more than once, as LBFGS does."""
+        kind = type(self.optimizer)
+        return kind not in _SEPARABLE and len(inspect.signature(kind.step).parameters) > 1
+
+    def step(self, gradients: Sequence[Tensor | None], factor: float, limit: int) -> None:
+        """Apply `factor` times `gradients`, to about `limit` elements at a time where possible."""
+        pairs = self._pairs(gradients)
+        # Another class, or a hook, may count steps or look at all gradients together.
+        is_separable = type(self.optimizer) in _SEPARABLE and len(step_hooks(self.optimizer)) == 1
+        parts = list(runs([master.numel() for master, _ in pairs], limit)) if is_separable else []
+        with self._stepping():
+            for part in parts or [slice(None)]:
+                _attach(pairs[part], factor, in_place=True)
+                for number in self._fused:
+                    group = self.optimizer.param_groups[number]
+                    group["fused"] = self._can_fuse_now(group)
+                self.optimizer.step()
+                for master, _ in pairs[part]:
+                    master.grad = None
+
+    def step_with(self, prepare: Callable[[], object], closure: Callable[[], Any]) -> Any:
+        """Both functions call `set_gradients`. If anything raises, the step is undone."""
+        optimizer, own = self.optimizer, {id(master): master for master in self._masters}
+        state, groups = copy.deepcopy((optimizer.state, optimizer.param_groups), own)
+        values = [master.detach().clone() for master in self._masters]
         try:
-            self._optimizer.step()
-        finally:
-            self._stepping = False
+            with self._stepping(has_closure=True):
+                prepare()
+                return optimizer.step(closure)
+        except BaseException:
+            optimizer.state.clear()
+            optimizer.state.update(state)
+            for group, saved in zip(optimizer.param_groups, groups, strict=True):
+                group.update(saved, params=group["params"])
+            foreach_copy(self._masters, values)
+            raise
 
-    def _has_late_momentum(self, group: dict[str, Any]) -> bool:
-        """Fused SGD fails on a step in which only some parameters are new to it."""
-        if not group.get("momentum"):
+    def set_gradients(self, gradients: Sequence[Tensor | None], factor: float) -> None:
+        for master in self._masters:
+            master.grad = None
+        # The closure may add to the model's gradients, so they must stay scaled.
+        _attach(self._pairs(gradients), factor, in_place=False)
+
+    def _pairs(self, gradients: Sequence[Tensor | None]) -> list[tuple[Tensor, Tensor]]:
+        pairs = zip(self._masters, gradients, strict=True)
+        return [(master, g) for master, g in pairs if g is not None and master.numel()]
+
+    @contextmanager
+    def _stepping(self, *, has_closure: bool = False) -> Iterator[None]:
+        for master in self._masters:
+            master.grad = None
+        self._is_stepping, self._has_closure = True, has_closure
+        try:
+            yield
+        finally:
+            self._is_stepping = self._has_closure = False
+            for master, stand_in in zip(self._masters, self._stand_ins, strict=True):
+                master.grad = stand_in
+
+    def _can_fuse_now(self, group: dict[str, Any]) -> bool:
+        if isinstance(self.optimizer, optim.Adam):
+            return True
+        stepping = [master for master in group["params"] if master.grad is not None]
+        if any(master.grad.is_sparse for master in stepping):
             return False
-        state = self._optimizer.state
-        return len({bool(state.get(p)) for p in group["params"] if p.grad is not None}) > 1
+        # Fused SGD fails on a step in which only some parameters are new to it.
+        has_state = {bool(self.optimizer.state.get(master)) for master in stepping}
+        return not group.get("momentum") or len(has_state) < 2
+
+    def _zero_grad(self, set_to_none: bool = True) -> None:
+        if self._is_stepping:
+            type(self.optimizer).zero_grad(self.optimizer, set_to_none)
+        if self._has_closure or not self._is_stepping:
+            self._outer.zero_grad(set_to_none)
 
     def _refuse_direct_step(self, *_: object) -> None:
-        if not self._stepping:
+        if not self._is_stepping:
             raise RuntimeError(
                 "this optimizer was handed to zpp and would update nothing; "
                 "call step() on the optimizer that zpp returned"
@@ -54,24 +144,43 @@ class InnerOptimizer:
 
 def is_wrapped(optimizer: optim.Optimizer) -> bool:
     """Whether `optimizer` is either side of a wrapping."""
-    owners = [getattr(hook, "__self__", None) for hook in step_pre_hooks(optimizer)]
+    owners = [getattr(hook, "__self__", None) for hook in step_hooks(optimizer)]
     return any(isinstance(x, InnerOptimizer) for x in (*owners, *vars(optimizer).values()))
+
+
+def _attach(pairs: Sequence[tuple[Tensor, Tensor]], factor: float, *, in_place: bool) -> None:
+    """Give each master `factor` times its gradient, in its own dtype, device and layout."""
+    attached, targets, sources = [], [], []
+    for master, gradient in pairs:
+        if gradient.is_sparse:
+            gradient = gradient.clone()
+        elif not (
+            in_place
+            and gradient.dtype == master.dtype
+            and gradient.device == master.device
+            and gradient.stride() == master.stride()
+        ):
+            sources.append(gradient)
+            gradient = torch.empty_like(master)
+            targets.append(gradient)
+        master.grad = gradient
+        attached.append(gradient)
+    if targets:
+        foreach_copy(targets, sources)
+    multiply(attached, factor)
 
 
 def _initial_state(key: str, value: object, master: Tensor) -> object:
     """Adagrad fills its state when it is built, with one value for all elements."""
     if key == "step" or not isinstance(value, Tensor):
         return value
-    return value.reshape(-1)[: master.numel()].to(master.device, torch.float32, copy=True)
+    values = value.reshape(-1)[: master.numel()].view(master.shape)
+    return torch.empty_like(master).copy_(values)
 
 
 def _can_fuse(optimizer: optim.Optimizer, group: dict[str, Any]) -> bool:
-    devices = {
-        optim.Adam: {"cpu", "cuda"},
-        optim.AdamW: {"cpu", "cuda"},
-        optim.SGD: {"cpu", "cuda"},
-        optim.Adagrad: {"cpu"},
-    }.get(type(optimizer))
-    if devices is None or any(master.device.type not in devices for master in group["params"]):
+    devices = _FUSED_ON.get(type(optimizer), set())
+    suits = (m.device.type in devices and m.is_contiguous() for m in group["params"])
+    if not devices or not all(suits):
         return False
     return group["fused"] is None and group["foreach"] is None and not group["differentiable"]

@@ -2,125 +2,360 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.optim import Optimizer
 
-from zpp_optim._elementwise import check_optimizer
+from zpp_optim._agreement import agreement
+from zpp_optim._arguments import check_count, check_flag, check_positive
+from zpp_optim._checks import check_parameters, check_unused, describe, has_fp16, parameters_of
+from zpp_optim._elementwise import check_elementwise
 from zpp_optim._inner import InnerOptimizer
-from zpp_optim._torch_internals import multiply, norms_in_float64
-from zpp_optim._transport import LocalTransport, Transport
+from zpp_optim._local import LocalTransport
+from zpp_optim._measure import Measurement, measure
+from zpp_optim._parallel import ModelParallel, check_crossing, sharding_group
+from zpp_optim._saved import FORMAT, check_saved
+from zpp_optim._scalers import DynamicLossScaler, LossScaler, StaticLossScaler
+from zpp_optim._schedule import TiedScheduler
+from zpp_optim._sharded import ShardedTransport
+from zpp_optim._torch_internals import foreach_copy, holds_hooks
+from zpp_optim._transport import Transport
 
 _logger = logging.getLogger("zpp")
+_OwnTransport = LocalTransport | ShardedTransport
 
 
-class MixedPrecisionOptimizer(torch.optim.Optimizer):
-    """Runs an elementwise `optimizer` on fp32 masters, of which `transport` may shard the ranges.
+class MixedPrecisionOptimizer(Optimizer):
+    """Runs `optimizer` on fp32 masters. The two share their groups, whose "params" are the masters.
 
-    The two optimizers share their parameter groups, whose `"params"` become the masters.
+    Args:
+        max_grad_norm: the global norm to which gradients are clipped.
+        loss_scaler: by default `DynamicLossScaler()` if a trained parameter is fp16, or else 1.
+        stage: 0 keeps whole masters, alone or under DDP. 1 averages gradients over `group` and
+            shards the masters and the optimizer's state. 2 also shards gradients, during backward.
+        group: the data-parallel ranks of stages 1 and 2. By default `mpu`'s, or else all ranks.
+        tensor_group, pipeline_group: the ranks that hold other parts of the same model.
+        mpu: a Megatron-style object that knows these groups.
+        count_zero_gradients: whether each step finds `zero_gradient_count`, in one more pass.
+        bucket_elements: how much is sent, converted or updated at a time.
+        transport: moves gradients and weights, in the place of `stage` and the groups.
     """
 
     def __init__(
         self,
-        optimizer: torch.optim.Optimizer,
+        optimizer: Optimizer,
         *,
         max_grad_norm: float | None = None,
+        loss_scaler: LossScaler | None = None,
+        stage: int = 0,
+        group: dist.ProcessGroup | None = None,
+        tensor_group: dist.ProcessGroup | None = None,
+        pipeline_group: dist.ProcessGroup | None = None,
+        mpu: Any = None,
+        count_zero_gradients: bool = False,
+        bucket_elements: int = 1 << 23,
         transport: Transport | None = None,
     ) -> None:
-        if max_grad_norm is not None and not max_grad_norm > 0:
-            raise ValueError(f"max_grad_norm is {max_grad_norm!r}; it must be positive, or None")
-        check_optimizer(optimizer)
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        self._transport = LocalTransport(parameters) if transport is None else transport
-        self._masters = list(self._transport.masters)
-        if len(self._masters) != len(parameters):
-            raise ValueError(
-                f"the transport has {len(self._masters)} masters for {len(parameters)} parameters"
-            )
-        self._inner = InnerOptimizer(optimizer, self._masters)
-        self._max_grad_norm = max_grad_norm
-        self._grad_norm: float | None = None
+        self._group = sharding_group(stage, group, mpu)
+        with agreement(self._group) as facts:
+            check_unused(optimizer)
+            self._parameters = parameters_of(optimizer.param_groups)
+            if max_grad_norm is not None:
+                max_grad_norm = check_positive("max_grad_norm", max_grad_norm, finite=False)
+            self._max_grad_norm = max_grad_norm
+            self._counts_zeros = check_flag("count_zero_gradients", count_zero_gradients)
+            self._bucket_elements = check_count("bucket_elements", bucket_elements)
+            self._scaler = _choose_scaler(loss_scaler, self._parameters)
+            self._parallel = ModelParallel.of(mpu, tensor_group, pipeline_group)
+            self._transport = self._choose_transport(transport, stage)
+            if stage or transport is not None:
+                check_elementwise(optimizer)
+            facts.update(optimizer=type(optimizer).__name__, stage=stage, loss_scaler=self._scaler)
+            facts.update(max_grad_norm=max_grad_norm, bucket_elements=bucket_elements)
+            facts.update(describe(optimizer.param_groups), count_zero_gradients=self._counts_zeros)
+        if isinstance(self._transport, _OwnTransport):
+            self._transport.add(self._parameters)
+        self._inner = InnerOptimizer(optimizer, self)
+        self._inner.move_onto(self._transport.masters)
+        self._needs_scaler = loss_scaler is None and not has_fp16(self._parameters)
+        self._schedulers: list[TiedScheduler] = []
+        self._scale_in_use: float | None = None
+        self._last: Measurement | None = None
+        self._applied_steps = 0
         # Optimizer.__init__ would build groups of its own; this sets up the rest of the base class.
-        self.__setstate__(
-            {key: getattr(optimizer, key) for key in ("defaults", "state", "param_groups")}
-        )
+        self.__setstate__(self._shared_with_inner())
+
+    def _choose_transport(self, given: Transport | None, stage: int) -> Transport:
+        model_groups = self._parallel.groups
+        if given is not None:
+            if stage or model_groups:
+                raise ValueError("a transport does its own sharding, so give no stage and no group")
+            if (count := len(given.masters)) != len(self._parameters):
+                raise ValueError(
+                    f"the transport has {count} masters for {len(self._parameters)} parameters"
+                )
+            return given
+        check_parameters(self._parameters, sharded=stage > 0)
+        if self._group is None:
+            return LocalTransport(model_groups, scaled=self._is_scaled)
+        for model_group in model_groups:
+            check_crossing({"group": self._group, "a model-parallel group": model_group})
+        return ShardedTransport(self._group, model_groups, stage, self._bucket_elements)
 
     @property
     def grad_norm(self) -> float | None:
-        """The last step's global norm before clipping: None at first, inf after a skipped step."""
-        return self._grad_norm
+        """The last step's global norm, unscaled and before clipping; inf after an overflow."""
+        return None if self._last is None else self._last.norm
 
     @property
     def step_applied(self) -> bool:
-        return self._grad_norm is not None and math.isfinite(self._grad_norm)
+        return self._last is not None and self._last.is_usable
 
     @property
     def loss_scale(self) -> float:
-        """Always 1, because bf16 and fp32 need no scaling."""
-        return 1.0
+        """What `backward` multiplies the loss by. It stays the same until the step."""
+        return self._scale_in_use or self._scaler.scale
 
-    def backward(self, loss: Tensor) -> None:
-        """Add the gradients of `loss` to this step's."""
-        self._transport.backward(loss)
+    @property
+    def zero_gradient_count(self) -> int | None:
+        """How many elements of the last step's gradients were zero, over all ranks."""
+        if not self._counts_zeros:
+            raise RuntimeError("zeros are not counted; set count_zero_gradients=True")
+        return None if self._last is None else self._last.zeros
+
+    @torch.no_grad()
+    def weight_norm(self) -> float:
+        """The global norm of the masters. Every rank must call this."""
+        self._adopt_edits()
+        masters = self._transport.masters
+        squares = self._parallel.sum_of_squares(masters, self._parameters, masters[0].device)
+        return math.sqrt(self._transport.sum(squares.view(1)).item())
+
+    def tie_scheduler(self, scheduler: Any) -> None:
+        """Step `scheduler` after each applied step, and not after a skipped one."""
+        if all(tied.scheduler is not scheduler for tied in self._schedulers):
+            self._schedulers.append(TiedScheduler(scheduler, self))
+
+    def backward(
+        self, loss: Tensor, *, retain_graph: bool = False, scaled_gradient: Tensor | None = None
+    ) -> None:
+        """Add the gradients of `loss`, times the loss scale, to this step's.
+
+        A pipeline stage passes its output as `loss`, and what the next stage sent back for it as
+        `scaled_gradient`.
+        """
+        if not isinstance(loss, Tensor):
+            raise TypeError(f"loss is a {type(loss).__name__}; it must be a tensor")
+        self._scale_in_use = scale = self.loss_scale
+        if scaled_gradient is None and scale != 1:
+            loss = loss.to(torch.promote_types(loss.dtype, torch.float32)) * scale
+        self._transport.backward(loss, scaled_gradient, retain_graph)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the weights, unless a gradient is not finite. Either way, clear the gradients."""
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
-        with torch.no_grad():
-            pairs = [
-                (master, gradient)
-                for master, gradient in zip(self._masters, self._transport.reduce(), strict=True)
-                if gradient is not None and gradient.numel()
-            ]
-            gradients = [gradient for _, gradient in pairs]
-            norm = math.sqrt(self._transport.sum(_sum_of_squares(gradients)))
-            self._grad_norm = norm if math.isfinite(norm) else math.inf
-            if self.step_applied:
-                self._clip(gradients, norm)
-                self._update(pairs)
-            elif not (dist.is_available() and dist.is_initialized() and dist.get_rank()):
-                _logger.warning("zpp skipped a step because a gradient was not finite")
-            self._transport.clear()
+        for tied in self._schedulers:
+            tied.check()
+        is_local = isinstance(self._transport, LocalTransport)
+        if closure is not None and is_local and self._inner.takes_closure():
+            loss = self._step_with(closure)
+        else:
+            with torch.enable_grad():
+                loss = None if closure is None else closure()
+            self._step_once()
+        self._conclude()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if not set_to_none:
-            raise ValueError("set_to_none=False is not supported: zpp keeps no gradient in .grad")
+            raise ValueError("set_to_none=False is not supported; call zero_grad() without it")
         self._transport.clear()
+        self._scale_in_use = None
 
-    def _clip(self, gradients: list[Tensor], norm: float) -> None:
-        if self._max_grad_norm is not None and gradients:
-            # The same small constant as torch.nn.utils.clip_grad_norm_.
-            factor = self._max_grad_norm / (norm + 1e-6)
-            if factor < 1:
-                multiply(gradients, factor)
+    @torch.no_grad()
+    def _step_once(self) -> None:
+        self._adopt_edits()
+        gradients, factor = self._measure()
+        if self.step_applied:
+            self._inner.step(gradients, factor, self._bucket_elements)
+            self._transport.publish()
 
-    def _update(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
-        for master, gradient in pairs:
-            master.grad = gradient
-        self._inner.step()
-        for master, _ in pairs:
-            master.grad = None
+    @torch.no_grad()
+    def _step_with(self, closure: Callable[[], Any]) -> Any:
+        """The optimizer evaluates the closure itself, each time at the masters that it has then."""
+        losses = []
+
+        @torch.no_grad()
+        def hand_over() -> None:
+            gradients, factor = self._measure()
+            if self.grad_norm == math.inf:
+                raise _Overflow
+            self._inner.set_gradients(gradients, factor)
+
+        def evaluate() -> Any:
+            with torch.no_grad():
+                self._transport.publish()
+            with torch.enable_grad():
+                losses.append(closure())
+            hand_over()
+            return losses[-1]
+
+        self._adopt_edits()
+        try:
+            return self._inner.step_with(hand_over, evaluate)
+        except _Overflow:
+            return losses[0] if losses else None
+        finally:
+            self._transport.publish()
+
+    def _measure(self) -> tuple[Sequence[Tensor | None], float]:
+        """The gradients, and the one factor that both unscales and clips them."""
+        is_unscaled = self._is_scaled and self._transport.has_plain_gradients()
+        gradients, scale = self._transport.reduce(), self.loss_scale
+        found = measure(
+            gradients,
+            self._parameters,
+            self._transport,
+            self._parallel,
+            scale=scale,
+            is_unscaled=is_unscaled,
+            count_zeros=self._counts_zeros,
+        )
+        if found.is_unscaled:
+            self.zero_grad()
+            raise RuntimeError(
+                "gradients came from a plain loss.backward(), without the loss scale, and have "
+                "been discarded; call optimizer.backward(loss) instead"
+            )
+        self._last = found
+        # The same small constant as torch.nn.utils.clip_grad_norm_.
+        clip = min(1.0, (self._max_grad_norm or math.inf) / (found.norm + 1e-6))
+        return gradients, clip / scale
+
+    def _conclude(self) -> None:
+        assert self._last is not None
+        scale, overflow = self.loss_scale, self._last.norm == math.inf
+        self.zero_grad()
+        self._applied_steps += self.step_applied
+        for tied in self._schedulers:
+            tied.follow(applied=self.step_applied)
+        if not self._last.has_gradients:
+            _warn("zpp skipped a step that had no gradients; call backward before each step")
+            return
+        self._scaler.update(overflow)
+        if overflow and self._is_scaled:
+            _warn(
+                f"zpp skipped a step because a gradient was not finite at loss scale {scale:g}; "
+                f"the next one uses {self.loss_scale:g}"
+            )
+        elif overflow:
+            _warn("zpp skipped a step because a gradient was not finite")
+
+    @property
+    def _is_scaled(self) -> bool:
+        return self._scaler != StaticLossScaler(1)
+
+    def _adopt_edits(self) -> None:
+        if isinstance(self._transport, _OwnTransport):
+            self._transport.adopt_edits()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Every rank of a sharded optimizer must call this."""
+        if not isinstance(self._transport, _OwnTransport):
+            raise NotImplementedError("add all parameter groups before the model is sharded")
+        inner, count = self._inner.optimizer, len(self.param_groups)
+        try:
+            with agreement(self._group) as facts:
+                type(inner).add_param_group(inner, param_group)
+                new = parameters_of(self.param_groups[count:])
+                self._check_new(new)
+                facts.update(describe(self.param_groups[count:], first=count))
+        except Exception:
+            del self.param_groups[count:]
+            raise
+        self._transport.add(new)
+        self._inner.move_onto(self._transport.masters[len(self._parameters) :])
+        self._parameters = [*self._parameters, *new]
+
+    def _check_new(self, new: list[Tensor]) -> None:
+        everything = [*self._parameters, *new]
+        check_parameters(everything, sharded=self._group is not None)
+        if len(set(everything)) < len(everything):
+            raise ValueError("the new group has a parameter that the optimizer has already")
+        if self._needs_scaler and has_fp16(new):
+            raise ValueError("the new group has the first fp16 parameter; wrap with a loss_scaler")
+
+    @torch.no_grad()
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's masters, state and loss scale. As in torch, the tensors are not copies."""
+        self._adopt_edits()
+        return self._inner.optimizer.state_dict() | {
+            "zpp_format": FORMAT,
+            "layout": self._describe_layout(),
+            "masters": [master.detach() for master in self._transport.masters],
+            "loss_scaler": self._scaler.state_dict(),
+            "applied_steps": self._applied_steps,
+        }
+
+    @torch.no_grad()
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Also sets the trained weights, and clears the gradients. Every rank must call this."""
+        masters = list(self._transport.masters)
+        with agreement(self._group) as facts:
+            self._adopt_edits()
+            check_saved(state_dict, self._describe_layout(), masters, self._scaler)
+            facts["the saved count of applied steps"] = state_dict["applied_steps"]
+            facts["the saved loss scaler"] = state_dict["loss_scaler"]
+        self._inner.optimizer.load_state_dict(state_dict)
+        vars(self).update(self._shared_with_inner())
+        foreach_copy(masters, list(state_dict["masters"]))
+        self._scaler.load_state_dict(state_dict["loss_scaler"])
+        self._applied_steps, self._last = state_dict["applied_steps"], None
         self._transport.publish()
+        self.zero_grad()
 
-    def add_param_group(self, param_group: dict[str, Any]) -> NoReturn:
-        raise NotImplementedError("add all parameter groups before handing the optimizer to zpp")
+    def _describe_layout(self) -> dict[str, Any]:
+        return {
+            "optimizer": type(self._inner.optimizer).__name__,
+            "group_sizes": [len(group["params"]) for group in self.param_groups],
+            "shapes": [list(parameter.shape) for parameter in self._parameters],
+            "ranks": 1 if self._group is None else self._group.size(),
+            "rank": 0 if self._group is None else self._group.rank(),
+            "ranges": self._transport.ranges()
+            if isinstance(self._transport, _OwnTransport)
+            else None,
+        }
 
-    # The inherited pair would appear to work, but lose the masters and other ranks' state.
-    def state_dict(self) -> NoReturn:
-        raise NotImplementedError("zpp cannot save optimizer state yet")
+    def _shared_with_inner(self) -> dict[str, Any]:
+        return {
+            key: value
+            for key, value in vars(self._inner.optimizer).items()
+            if key in ("defaults", "state", "param_groups")
+            or (holds_hooks(key) and "state_dict" in key)
+        }
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> NoReturn:
-        raise NotImplementedError("zpp cannot load optimizer state yet")
+    def __getstate__(self) -> NoReturn:
+        raise TypeError("a copy would lose its link to the model; use state_dict()")
 
 
-def _sum_of_squares(gradients: list[Tensor]) -> Tensor:
-    """In float64, where no finite fp32 gradient overflows."""
-    if not gradients:
-        return torch.zeros((), dtype=torch.float64)
-    device = gradients[0].device
-    return torch.stack([norm.to(device) for norm in norms_in_float64(gradients)]).square().sum()
+class _Overflow(Exception):
+    """Ends the step of an optimizer that is evaluating its closure."""
+
+
+def _choose_scaler(given: LossScaler | None, parameters: Sequence[Tensor]) -> LossScaler:
+    if given is None:
+        return DynamicLossScaler() if has_fp16(parameters) else StaticLossScaler()
+    if not isinstance(given, LossScaler):
+        raise TypeError(
+            f"loss_scaler is {given!r}; it must be a DynamicLossScaler or a StaticLossScaler"
+        )
+    return given
+
+
+def _warn(message: str) -> None:
+    """Once for the job, and not once for each rank."""
+    if not (dist.is_available() and dist.is_initialized() and dist.get_rank()):
+        _logger.warning(message)

@@ -1,21 +1,26 @@
 """The private torch names that this package relies on."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
+
+foreach_copy = torch._foreach_copy_
+foreach_multiply = torch._foreach_mul_
+foreach_norm = torch._foreach_norm
+flatten: Callable[[list[Tensor]], Tensor] = torch._utils._flatten_dense_tensors
+without_subclasses = torch._C.DisableTorchFunctionSubclass
 
 
-def norms_in_float64(tensors: list[Tensor]) -> Iterable[Tensor]:
-    return torch._foreach_norm(tensors, 2, dtype=torch.float64)
+def edit_stamp(parameter: Tensor) -> tuple[int, int]:
+    """Changes when the parameter is written in place or its memory is replaced."""
+    return parameter._version, parameter.data_ptr()
 
 
-def multiply(tensors: list[Tensor], factor: float) -> None:
-    torch._foreach_mul_(tensors, factor)
-
-
-def step_pre_hooks(optimizer: torch.optim.Optimizer) -> Iterable[object]:
-    return optimizer._optimizer_step_pre_hooks.values()
+def step_hooks(optimizer: Optimizer) -> list[object]:
+    tables = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    return [hook for table in tables for hook in table.values()]
 
 
 def holds_hooks(attribute: str) -> bool:

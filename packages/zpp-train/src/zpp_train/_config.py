@@ -1,14 +1,21 @@
 """The settings of a job."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
 from zpp_core import Topology
+from zpp_optim import DynamicLossScaler, StaticLossScaler
 from zpp_quant import QuantizedTensor
 
-DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+DTYPES = {
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "fp32": torch.float32,
+    "tf32": torch.float32,
+}
 LAYOUTS = ("node", "world")
 WIRE_FORMATS = ("auto", "exact", "int8", "int4")
 
@@ -20,7 +27,12 @@ class Config:
     Attributes:
         layout: "node" shards the model inside each node, and the masters over all ranks.
             "world" shards both over all ranks.
-        precision: the dtype of the weights that the model computes with.
+        precision: the dtype of the weights that the model computes with. "tf32" is fp32, and lets
+            the whole process multiply matrices in TensorFloat-32.
+        loss_scaler: for fp16, by default `zpp_optim.DynamicLossScaler()`. `prepare` takes a copy.
+        stage: 3 frees each unit's gathered weights after use. 2 and 1 keep them until the step.
+        offload_optimizer: keep the masters and the optimizer's state in host memory.
+        offload_parameters: keep the shards of the weights there too.
         weights: the wire format of weight differences ("node") or of weights ("world"). "auto" is
             int4 or int8, or exact on one node.
         gradients: the wire format of rotated gradients. "auto" is int4, or exact on one node.
@@ -31,11 +43,16 @@ class Config:
         accumulation_steps: the number of `optimizer.backward` calls in a step. If given, the
             gradients of "node" leave the node during the last of them.
         max_grad_norm: the global norm to which gradients are clipped.
+        count_zero_gradients: whether each step finds `optimizer.zero_gradient_count`.
         ranks_per_node: overrides torchrun's LOCAL_WORLD_SIZE.
     """
 
     layout: str = "node"
     precision: str = "bf16"
+    loss_scaler: DynamicLossScaler | StaticLossScaler | None = None
+    stage: int = 3
+    offload_optimizer: bool = False
+    offload_parameters: bool = False
     weights: str = "auto"
     gradients: str = "auto"
     hpz: bool | int = True
@@ -43,6 +60,7 @@ class Config:
     frozen_embeddings: str | None = None
     accumulation_steps: int | None = None
     max_grad_norm: float | None = None
+    count_zero_gradients: bool = False
     ranks_per_node: int | None = None
 
     def __post_init__(self) -> None:
@@ -50,13 +68,21 @@ class Config:
         _check_choice("precision", self.precision, tuple(DTYPES))
         _check_choice("weights", self.weights, WIRE_FORMATS)
         _check_choice("gradients", self.gradients, WIRE_FORMATS)
+        _check_choice("stage", self.stage, (1, 2, 3))
+        for name in ("offload_optimizer", "offload_parameters", "count_zero_gradients"):
+            _check_choice(name, getattr(self, name), (False, True))
+        if self.offload_parameters and not self.offload_optimizer:
+            raise ValueError("offload_parameters is True; set offload_optimizer too")
+        if self.offload_parameters and self.stage != 3:
+            raise ValueError(f"stage is {self.stage}; offload_parameters needs stage 3")
+        self._check_loss_scaler()
         self._check_hpz()
         check_storage_format("frozen", self.frozen)
         check_storage_format("frozen_embeddings", self.frozen_embeddings)
         if self.frozen is None and self.frozen_embeddings is not None:
             raise ValueError(f"frozen_embeddings is {self.frozen_embeddings!r}; set frozen too")
-        _check_count("accumulation_steps", self.accumulation_steps)
-        _check_count("ranks_per_node", self.ranks_per_node)
+        check_count("accumulation_steps", self.accumulation_steps)
+        check_count("ranks_per_node", self.ranks_per_node)
         norm = self.max_grad_norm
         if norm is not None and (
             isinstance(norm, bool) or not isinstance(norm, int | float) or not norm > 0
@@ -65,6 +91,16 @@ class Config:
                 f"max_grad_norm is {norm!r}; it must be a positive number, or None for no clipping"
             )
 
+    def _check_loss_scaler(self) -> None:
+        scaler = self.loss_scaler
+        if not isinstance(scaler, DynamicLossScaler | StaticLossScaler | None):
+            raise ValueError(
+                f"loss_scaler is {scaler!r}; it must be a zpp_optim.DynamicLossScaler or "
+                f"StaticLossScaler"
+            )
+        if scaler is not None and self.precision != "fp16":
+            raise ValueError(f"loss_scaler is {scaler!r}; only precision='fp16' scales the loss")
+
     def _check_hpz(self) -> None:
         if not isinstance(self.hpz, bool) and (type(self.hpz) is not int or self.hpz < 2):
             raise ValueError(
@@ -72,6 +108,12 @@ class Config:
             )
         if self.hpz is not True and self.layout != "world":
             raise ValueError(f"hpz is {self.hpz!r}; only layout='world' has that setting")
+
+
+def new_loss_scaler(config: Config) -> DynamicLossScaler | StaticLossScaler:
+    if config.precision != "fp16":
+        return StaticLossScaler()
+    return copy.copy(config.loss_scaler or DynamicLossScaler())
 
 
 def weight_format(config: Config, topology: Topology) -> str:
@@ -105,12 +147,13 @@ def _wire_format(setting: str, default: str, topology: Topology) -> str:
 
 
 def _check_choice(name: str, value: object, allowed: Sequence[object]) -> None:
-    if value not in allowed:
+    is_like = isinstance(value, str) or type(value) is type(allowed[0])  # 1 is not True
+    if not is_like or value not in allowed:
         raise ValueError(
             f"{name} is {value!r}; this version supports {', '.join(map(repr, allowed))}"
         )
 
 
-def _check_count(name: str, value: object) -> None:
+def check_count(name: str, value: object) -> None:
     if value is not None and (type(value) is not int or value < 1):
         raise ValueError(f"{name} is {value!r}; it must be a whole number of at least 1, or None")

@@ -1,4 +1,10 @@
-"""The private names of FSDP2 that this package relies on. Tested on torch 2.11 and 2.13."""
+"""The private names of FSDP2 that this package relies on. Tested on torch 2.11 and 2.13.
+
+Note [Kept weights]
+In stages 1 and 2 a unit stays gathered until `release`. Wherever FSDP2 would free its weights, the
+unit only *hides* them, by putting the shards back in its modules. So outside forward and backward
+the model looks the same in every stage, and the same guards stand in each `.grad`.
+"""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,7 +27,9 @@ class Unit:
     """A module that `fully_shard` has given parameters. Their gradients go to `exchange`.
 
     `tensors` has the index in the exchange of each trained parameter. `connect` makes the unit's
-    collectives from its parameters.
+    collectives from its parameters. For `keeps_weights`, see Note [Kept weights].
+
+    `backwards` grows whenever this rank's own backward has brought the unit gradients.
 
     The unit always reduces all of its trainable parameters or none, with zeros for those that this
     rank did not use. So its messages have one layout, whatever each rank ran.
@@ -33,8 +41,11 @@ class Unit:
         tensors: Mapping[Slot, int],
         exchange: NodeExchange,
         connect: Callable[[Sequence[Tensor]], Link],
+        keeps_weights: bool,
     ) -> None:
         self.module = module
+        self.backwards = 0
+        self._keeps_weights = keeps_weights
         self._exchange = exchange
         self._connect = connect
         self._group = module._get_fsdp_state()._fsdp_param_group
@@ -48,6 +59,9 @@ class Unit:
         self._free = self._group._to_sharded
         self._group._to_sharded = self._to_sharded
         self._as_gathered: list[tuple[object, bool]] = []
+        if keeps_weights:
+            # FSDP2 does not ask for a gathered unit when a checkpoint recomputes it.
+            module.register_forward_pre_hook(lambda *_: self._show())
 
     def _index_members(self, tensors: Mapping[Slot, int]) -> None:
         self._trainable = {
@@ -70,7 +84,15 @@ class Unit:
             if (now := member._unsharded_param.requires_grad) != flag:
                 member.sharded_param.requires_grad_(now)
                 self._as_gathered[position] = stamp, now
+        self.release()
+
+    def release(self) -> None:
         self.module.reshard()
+        self.free_if_hidden()
+
+    def free_if_hidden(self) -> None:
+        if self._keeps_weights and not self._as_gathered:
+            self._free()
 
     def refresh(self, shards: Mapping[Slot, Tensor]) -> set[int]:
         """Follow the layers that have become `FrozenLayer`s, and whatever else has been frozen.
@@ -114,12 +136,14 @@ class Unit:
 
     def gather_input(self) -> Tensor:
         """What this rank puts into the unit's all-gather, as bytes."""
-        return torch.cat([m._sharded_param_data.view(torch.uint8) for m in self._members])
+        parts = [member._sharded_param_data.view(torch.uint8) for member in self._members]
+        return torch.cat(parts).to(self._group.device)
 
     def zero_gradients(self, ranks: int) -> Tensor:
         """What a rank that did not run the unit puts into its reduce-scatter."""
         shards: list[Tensor] = [m._sharded_param_data for m in self._trainable.values()]
-        return shards[0].new_zeros(ranks * sum(shard.numel() for shard in shards))
+        size = ranks * sum(shard.numel() for shard in shards)
+        return shards[0].new_zeros(size, device=self._group.device)
 
     def deliver(self, reduced: Tensor) -> None:
         """Hand on the result of a reduce-scatter that only other ranks asked for."""
@@ -131,13 +155,20 @@ class Unit:
     def has_unreduced_gradients(self) -> bool:
         return any(parameter.grad is not None for _, parameter in self._gathered())
 
+    def has_direct_gradients(self) -> bool:
+        return any(True for _ in self._with_direct_gradients())
+
     def deliver_direct_gradients(self) -> None:
         """Hand on gradients that autograd put on the sharded parameters themselves."""
+        for position, parameter in self._with_direct_gradients():
+            parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
+            self._take(position, True, parameter)
+
+    def _with_direct_gradients(self) -> Iterator[tuple[int, Any]]:
         for position, member in self._trainable.items():
             parameter = member.sharded_param
             if parameter.grad is not None and type(parameter.grad) is not Placeholder:
-                parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
-                self._take(position, True, parameter)
+                yield position, parameter
 
     def _gathered(self) -> Iterator[tuple[int, Tensor]]:
         for position, member in self._trainable.items():
@@ -146,7 +177,12 @@ class Unit:
 
     def _wait_for_unshard(self) -> None:
         self._finish_gather()
+        self._show()
+
+    def _show(self) -> None:
         if self._group.is_unsharded and not self._as_gathered:
+            for member in self._members if self._keeps_weights else ():
+                member._setattr_on_modules(member._unsharded_param)
             wholes = [member._unsharded_param for member in self._members]
             self._as_gathered = [(edit_stamp(whole), whole.requires_grad) for whole in wholes]
 
@@ -162,7 +198,11 @@ class Unit:
                     f"{member._param_fqn} was edited, frozen or unfrozen during or after a "
                     f"forward, and that would be lost; change parameters before prepare()"
                 )
-        self._free()
+        if not self._keeps_weights:
+            self._free()
+        elif as_gathered:
+            for member in self._members:
+                member._setattr_on_modules(member.sharded_param)
 
     def _post_backward(self, *_: object) -> None:
         if not self._group.reduce_grads:
@@ -172,6 +212,7 @@ class Unit:
             )
         with ExitStack() as hooks:
             if self.has_unreduced_gradients():
+                self.backwards += 1
                 self.placeholders.withdraw()
                 for position, whole in self._gathered():
                     sharded = self._members[position].sharded_param
@@ -201,12 +242,12 @@ def fill_shards(module: Any, shards: Mapping[Slot, Tensor]) -> None:
 
 def _fill(member: Any, padded: Tensor) -> None:
     old, shard = member.sharded_param, padded[: member.sharded_size[0]]
-    new = DTensor.from_local(
-        shard, old.device_mesh, old.placements, shape=old.shape, stride=old.stride()
-    )
-    member.sharded_param = nn.Parameter(new, old.requires_grad)
+    # Only described this way, because from_local would move an offloaded shard to the GPU.
+    member._sharding_spec = DTensor.from_local(
+        shard.to("meta"), old.device_mesh, old.placements, shape=old.shape, stride=old.stride()
+    )._spec
+    member.sharded_param = nn.Parameter(member.to_sharded_dtensor(shard), old.requires_grad)
     member._sharded_param_data = padded.view(-1)
-    member._sharding_spec = new._spec
     member._setattr_on_modules(member.sharded_param)
 
 
@@ -215,8 +256,12 @@ def _slot(member: Any) -> Slot:
 
 
 def is_gathered(module: Any) -> bool:
+    """Whether whole weights stand in the unit's modules."""
     group = module._get_fsdp_state()._fsdp_param_group
-    return group is not None and bool(group.is_unsharded)
+    if group is None or not group.is_unsharded:
+        return False
+    layer, name = _slot(first := group.fsdp_params[0])
+    return own_tensors(layer)[name] is not first.sharded_param
 
 
 def gather_root(root: Any) -> None:

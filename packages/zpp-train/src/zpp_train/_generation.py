@@ -16,7 +16,7 @@ class Generation:
 
     def __init__(self, model: ShardedModel, lockstep: Lockstep, guard: HpzGuard | None) -> None:
         self._model, self._lockstep, self._guard = model, lockstep, guard
-        self._is_running = False
+        self.is_running = False
         for module in model.root.modules():
             if callable(getattr(type(module), "generate", None)):
                 vars(module)["generate"] = self._wrap(module.generate)
@@ -28,7 +28,7 @@ class Generation:
 
         @functools.wraps(generate)
         def wrapped(*args: Any, **kwargs: Any) -> Any:
-            if self._is_running:  # A wrapper's generate has called its model's.
+            if self.is_running:  # A wrapper's generate has called its model's.
                 return generate(*args, **defaults | kwargs)
             if self._guard is not None:
                 self._guard.check()
@@ -36,13 +36,14 @@ class Generation:
             was_gathered = is_gathered(root)
             gather_root(root)
             args, kwargs = self._model.cast((args, kwargs))
-            self._is_running = True
+            self.is_running = True
             try:
                 result = generate(*args, **defaults | kwargs)
             finally:
-                self._is_running = False
+                self.is_running = False
                 if not was_gathered:
                     root.reshard()
+                    self._model.free_kept_weights()
             self._lockstep.wait_for(Phase.GENERATE)
             return result
 

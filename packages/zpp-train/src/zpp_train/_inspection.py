@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
 
+from zpp_train._config import DTYPES
 from zpp_train._torch_internals import has_gradient_hooks
 from zpp_train._units import can_be_unit
 
@@ -63,6 +64,17 @@ def check_pairing(model: nn.Module, optimizer: Optimizer) -> None:
         )
     if not any(parameter.requires_grad and parameter.numel() for parameter in parameters):
         raise ValueError("there is nothing to train: no parameter of the optimizer requires grad")
+
+
+def check_precision(model: nn.Module, precision: str) -> None:
+    """fp32 weights suit any precision, since the masters start from them."""
+    for name, parameter in model.named_parameters():
+        is_half = parameter.requires_grad and parameter.element_size() < 4
+        if is_half and parameter.dtype != DTYPES[precision]:
+            raise ValueError(
+                f"{name} is {parameter.dtype}, but Config.precision is {precision!r}; choose the "
+                f"model's precision, or cast it with model.float()"
+            )
 
 
 def optimized(optimizer: Optimizer) -> list[Tensor]:

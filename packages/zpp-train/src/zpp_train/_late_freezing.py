@@ -5,7 +5,7 @@ from torch.optim import Optimizer
 
 from zpp_quant import QuantizedTensor, quantize
 from zpp_train._agreement import agreement
-from zpp_train._prepare import PreparedOptimizer
+from zpp_train._optimizer import PreparedOptimizer
 from zpp_train._shards import zero_codes
 from zpp_train._stand_ins import frozen_formats, install_stand_ins
 from zpp_train._torch_internals import local

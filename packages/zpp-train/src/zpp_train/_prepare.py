@@ -1,22 +1,22 @@
 """The entry point: from a plain model and optimizer to distributed ones."""
 
-import dataclasses
 import logging
 from collections.abc import Sequence
 from typing import TypeVar
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from zpp_comm import Groups
-from zpp_core import Traffic
-from zpp_optim import MixedPrecisionOptimizer, check_optimizer
+from zpp_optim import check_optimizer
 from zpp_quant import FrozenLayer
 from zpp_train import _job
 from zpp_train._agreement import agreement
 from zpp_train._config import Config, hpz_size
 from zpp_train._initialization import Init
-from zpp_train._inspection import check_model, check_pairing, describe, optimized
+from zpp_train._inspection import check_model, check_pairing, check_precision, describe, optimized
+from zpp_train._optimizer import PreparedOptimizer
 from zpp_train._placeholders import Retired
 from zpp_train._safetensors import Source
 from zpp_train._sharding import ShardedModel
@@ -27,17 +27,6 @@ from zpp_train._watch import Watch
 
 _logger = logging.getLogger("zpp")
 Model = TypeVar("Model", bound=nn.Module)
-
-
-class PreparedOptimizer(MixedPrecisionOptimizer):
-    def __init__(self, optimizer: Optimizer, config: Config, transport: ShardedTransport) -> None:
-        super().__init__(optimizer, max_grad_norm=config.max_grad_norm, transport=transport)
-        self._layout = transport
-
-    @property
-    def traffic(self) -> Traffic:
-        """The bytes that left this node in the last step."""
-        return self._layout.traffic
 
 
 def prepare(
@@ -72,10 +61,11 @@ def prepare(
         check_model(model)
         check_optimizer(optimizer)
         check_pairing(model, optimizer)
+        check_precision(model, config.precision)
         found = find_units(model, units)
         hpz_size(config, topology)  # which checks it
         sources = Sources(model, found, pretrained, init)
-        facts.update((f"Config.{k}", v) for k, v in dataclasses.asdict(config).items())
+        facts.update((f"Config.{k}", v) for k, v in vars(config).items())
         facts["Config.max_grad_norm"] = config.max_grad_norm and float(config.max_grad_norm)
         facts["the number of ranks in a node"] = topology.ranks_per_node
         facts.update(describe(model, optimizer))
@@ -91,7 +81,17 @@ def prepare(
     prepared = PreparedOptimizer(optimizer, config, transport)
     for parameter in originals - set(model.parameters()):
         parameter.__class__ = Retired
-    has_codes = any(isinstance(module, FrozenLayer) for module in model.modules())
-    if config.frozen and not has_codes and topology.rank == 0:
-        _logger.warning("Config.frozen has no effect yet: no large linear or embedding is frozen")
+    if config.precision == "tf32":
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
+    if topology.rank == 0:
+        _warn_of_idle_settings(model, config, device)
     return model, prepared
+
+
+def _warn_of_idle_settings(model: nn.Module, config: Config, device: torch.device) -> None:
+    if config.frozen and not any(isinstance(module, FrozenLayer) for module in model.modules()):
+        _logger.warning("Config.frozen has no effect yet: no large linear or embedding is frozen")
+    if device.type == "cpu" and config.precision == "tf32":
+        _logger.warning("Config.precision is 'tf32', which is plain fp32 on CPUs")
+    if device.type == "cpu" and config.offload_optimizer:
+        _logger.warning("offload has no effect on CPUs, where all is in host memory")

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from zpp_comm import Groups, NodeExchange
 from zpp_quant import FrozenLayer
+from zpp_train._torch_internals import edit_stamp
 
 
 def find_replicated(model: nn.Module) -> set[Tensor]:
@@ -40,6 +41,9 @@ class Replicas:
         else:
             self._trained[tensor] = parameter
             self._exchange.track(tensor, self._shard(parameter.detach()))
+
+    def gradient_stamps(self) -> list[object]:
+        return [None if p.grad is None else edit_stamp(p.grad) for p in self._trained.values()]
 
     def deliver_gradients(self) -> None:
         """Hand the node's mean gradients to the exchange."""

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
 from zpp_comm import Groups, NodeExchange
 from zpp_core import Partition, Topology
@@ -64,7 +64,8 @@ class ShardedModel:
         self.replicas = Replicas(self.groups, self.exchange)
 
         sharded, formats = set(model.parameters()) - replicated, frozen_formats(model, config)
-        shards = Shards(sharded, formats, index, self.exchange, self.groups, self.dtype)
+        home = torch.device("cpu") if config.offload_parameters else groups.device
+        shards = Shards(sharded, formats, index, self.exchange, self.groups, self.dtype, home)
         sources.load(shards, groups, self.groups.topology.ranks_per_node)
         slots = find_slots(model.modules())
         index_by_slot = {slot: tensor for p, tensor in index.items() for slot in slots[p]}
@@ -79,12 +80,19 @@ class ShardedModel:
             self._shard(module, mesh, ignored)
             if not sharded.isdisjoint(own):
                 fill_shards(module, shards_by_slot)
-                self.units.append(Unit(module, index_by_slot, self.exchange, links.unit))
+                unit = Unit(module, index_by_slot, self.exchange, links.unit, config.stage < 3)
+                self.units.append(unit)
 
     def _shard(self, module: nn.Module, mesh: DeviceMesh, ignored: set[nn.Parameter]) -> None:
         if module is not self.root:
             module.register_forward_hook(protect_output, with_kwargs=True)
-        fully_shard(module, mesh=mesh, ignored_params=ignored)
+        # Not pinned: FSDP2 would then read a shard while the step may be writing it.
+        offloads = self.config.offload_parameters
+        policy = CPUOffloadPolicy(pin_memory=False) if offloads else OffloadPolicy()
+        unit: Any = fully_shard(module, mesh=mesh, ignored_params=ignored, offload_policy=policy)
+        if self.dtype == torch.float16:
+            # Our collectives take the mean. In fp16 alone, FSDP2 would divide around them too.
+            unit.set_gradient_divide_factor(1.0)
         if self.dtype != torch.float32:
             module.register_forward_pre_hook(self._cast_inputs, prepend=True, with_kwargs=True)
 
@@ -103,6 +111,7 @@ class ShardedModel:
             gradients="exact" if is_exact else gradient_format(self.config, self.topology),
             weights="exact" if is_exact else weight_format(self.config, self.topology),
             dtype=self.dtype,
+            offload=self.config.offload_optimizer,
         )
 
     def _install_wholes(
@@ -123,6 +132,11 @@ class ShardedModel:
                 parameters.add(tensor)
                 self.replicas.add(tensor, index.get(original))
         return parameters
+
+    def free_kept_weights(self) -> None:
+        """Those of stages 1 and 2, which an edit to a frozen shard would not reach."""
+        for unit in self.units:
+            unit.free_if_hidden()
 
     def settle_frozen_layers(self) -> None:
         """Their one empty buffer says to which dtype they decode."""

@@ -16,7 +16,8 @@ class Shards:
     """A `Sink`. Each shard has as many rows as rank 0's, filled up with zeros, as FSDP2 wants.
 
     `sharded` are the parameters to shard over `groups.node`. `formats` names those to keep as
-    codes, and `index` has the place in `exchange` of those that are trained.
+    codes, and `index` has the place in `exchange` of those that are trained. Shards are kept on
+    `home`.
     """
 
     def __init__(
@@ -27,7 +28,9 @@ class Shards:
         exchange: NodeExchange,
         groups: Groups,
         dtype: torch.dtype,
+        home: torch.device,
     ) -> None:
+        self._home = home
         self._sharded, self._formats, self._index = sharded, formats, index
         self._exchange, self._groups, self._dtype = exchange, groups, dtype
         self.padded: dict[Tensor, Tensor | QuantizedTensor] = {}
@@ -44,7 +47,7 @@ class Shards:
         _return_free_memory()
 
     def _fill(self, tensor: Tensor, pieces: Pieces) -> None:
-        rows, device = self._rows(tensor), self._groups.device
+        rows, device = self._rows(tensor), self._home
         shape = (self._room(tensor), *tensor.shape[1:])
         places = ((slice(at - rows.start, at - rows.start + len(p)), p) for at, p in pieces)
         if (format := self._formats.get(tensor)) is not None:

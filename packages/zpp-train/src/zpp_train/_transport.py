@@ -26,13 +26,13 @@ class ShardedTransport:
         self.watch = watch
         self._lockstep = Lockstep(model.groups, model.units, model.world)
         self._side_exits = SideExits(model.units)
-        self._accumulation_steps = model.config.accumulation_steps
+        self.accumulation_steps = model.config.accumulation_steps
         self._backwards = 0
-        self._is_in_step = False
+        self._is_in_step = self._had_plain = False
+        self._stamps = self._gradient_stamps()
+        masters = self._exchange.masters
         self.masters = [
-            torch.empty(0, dtype=torch.float32, device=model.groups.device)
-            if tensor is None
-            else self._exchange.masters[tensor]
+            masters[0].new_empty(0) if tensor is None else masters[tensor]
             for tensor in model.tensors
         ]
         self._world_traffic = Traffic()
@@ -43,25 +43,32 @@ class ShardedTransport:
         if hpz_size(model.config, model.topology) not in (None, model.topology.world_size):
             self._guard = HpzGuard(model.units, self._lockstep.drop_copies)
             model.root.register_forward_pre_hook(self._guard.check, prepend=True)
-        Generation(model, self._lockstep, self._guard)
+        self._generation = Generation(model, self._lockstep, self._guard)
 
     @property
     def traffic(self) -> Traffic:
         return self._exchange.traffic if self.model.world is None else self._world_traffic
 
-    def backward(self, loss: Tensor) -> None:
-        if self._backwards == self._accumulation_steps:
+    def backward(self, loss: Tensor, gradient: Tensor | None, retain_graph: bool) -> None:
+        if self._backwards == self.accumulation_steps:
             raise RuntimeError(
                 f"this step has had its {self._backwards} backward call(s); call step(), "
                 f"or correct Config.accumulation_steps"
             )
         self._withdraw_placeholders()
-        if self._backwards + 1 == self._accumulation_steps:
+        self._had_plain = self.has_plain_gradients()
+        if self._backwards + 1 == self.accumulation_steps:
             self._exchange.begin_last_backward()
         self._side_exits.guard(loss)
-        loss.backward()
+        loss.backward(gradient, retain_graph)
         self._backwards += 1
         self._settle(Phase.BACKWARD)
+        self._stamps = self._gradient_stamps()
+
+    def has_plain_gradients(self) -> bool:
+        units = self.model.units
+        is_waiting = any(u.has_unreduced_gradients() or u.has_direct_gradients() for u in units)
+        return self._had_plain or is_waiting or self._gradient_stamps() != self._stamps
 
     def reduce(self) -> list[Tensor | None]:
         self._settle(Phase.STEP)
@@ -69,7 +76,7 @@ class ShardedTransport:
         self._is_in_step = True
         # A unit that stayed gathered, as the root does after a forward, would keep its old weights.
         for unit in self.model.units:
-            unit.module.reshard()
+            unit.release()
         self.watch.check_weights()
         self._side_exits.forget()
         self.model.replicas.deliver_gradients()
@@ -82,8 +89,8 @@ class ShardedTransport:
             )
         return [None if tensor is None else gradients[tensor] for tensor in self.model.tensors]
 
-    def sum(self, value: Tensor) -> float:
-        return self._exchange.sum(value)
+    def sum(self, values: Tensor) -> Tensor:
+        return self._exchange.sum(values)
 
     def publish(self) -> None:
         self._exchange.publish()
@@ -98,13 +105,16 @@ class ShardedTransport:
         if not self._is_in_step:
             # Another rank's backward may still have gradients for our shards.
             self._settle(Phase.ZERO_GRAD)
+            if self.holds_gradients():
+                self.model.free_kept_weights()
             self._withdraw_placeholders(check=False)
-        self._is_in_step = False
+        self._is_in_step = self._had_plain = False
         self.model.replicas.clear()
         self._exchange.clear()
         if self.model.world is not None:
             self.model.world.end_step(applied=False)
         self._backwards = 0
+        self._stamps = self._gradient_stamps()
 
     def wait_for_forwards(self) -> None:
         self._lockstep.wait_for(Phase.ZERO_GRAD)
@@ -112,6 +122,10 @@ class ShardedTransport:
     def holds_gradients(self) -> bool:
         units = self.model.units
         return bool(self._backwards) or any(unit.placeholders for unit in units)
+
+    def _gradient_stamps(self) -> list[object]:
+        units, replicas = self.model.units, self.model.replicas
+        return [*(unit.backwards for unit in units), *replicas.gradient_stamps()]
 
     def _withdraw_placeholders(self, *, check: bool = True) -> None:
         for unit in self.model.units:
@@ -122,8 +136,9 @@ class ShardedTransport:
 
     def _after_forward(self, root: Any, *_: object) -> None:
         # Otherwise an edit after an evaluation would go to the gathered copy, and be lost with it.
-        if not (torch.is_grad_enabled() or self._was_gathered):
+        if not (torch.is_grad_enabled() or self._was_gathered or self._generation.is_running):
             root.reshard()
+            self.model.free_kept_weights()
         self._lockstep.wait_for(Phase.FORWARD)
 
     def _settle(self, phase: Phase) -> None:

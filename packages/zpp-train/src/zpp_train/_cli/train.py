@@ -21,7 +21,7 @@ from zpp_train._cli.launch import LOOPBACK, UsageError, launch, under_torchrun
 from zpp_train._cli.task import Task, demo
 from zpp_train._cli.text import read_documents, read_text
 from zpp_train._config import DTYPES
-from zpp_train._prepare import PreparedOptimizer
+from zpp_train._optimizer import PreparedOptimizer
 from zpp_train._torch_internals import local
 
 # These may differ between nodes, or are compared by what they lead to.
@@ -173,6 +173,7 @@ def _train(
 ) -> None:
     steps, micro_batches = arguments.steps, arguments.micro_batches
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: _rate(step, steps))
+    optimizer.tie_scheduler(scheduler)
     windows = arguments.batch_size * topology.world_size
     progress = tqdm(
         range(steps),
@@ -190,7 +191,6 @@ def _train(
             optimizer.backward(loss)
             total += loss.detach()
         optimizer.step()
-        scheduler.step()
         tokens = (step + 1) * micro_batches * windows * task.corpus.context
         speed = tokens / (time.perf_counter() - started)
         progress.set_postfix_str(f"loss {total.item():.3f}, {speed:,.0f} tokens/s", refresh=False)

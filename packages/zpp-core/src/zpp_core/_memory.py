@@ -1,0 +1,180 @@
+"""Bytes of tensors that one rank holds between the last backward and the step."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+from zpp_core._partition import travels_exact
+from zpp_core._topology import Topology
+
+_ELEMENT_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "tf32": 4}
+_FORMAT_BITS = {
+    **{"int8": 8, "int4": 4, "nf4": 4, "rot3": 3, "rot2": 2, "rot1": 1},
+    **{"fp8_e4m3": 8, "fp8_e5m2": 8, "fp6_e3m2": 6, "fp4_e2m1": 4, "fp12_e4m7": 12},
+}
+_STAGES = {"node": (1, 2, 3), "world": (1, 2, 3), "replicated": (0, 1, 2)}
+_BLOCK_SIZE = 128
+_FP32_BYTES = 4
+
+Shape = Sequence[int]
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Without activations, buffers, the unit that is running, and the allocator's overhead.
+
+    Attributes:
+        weight_bytes: this rank's shards of the trained weights.
+        frozen_bytes: the same of the frozen weights.
+        copy_bytes: hpZ's copy, and the gathered weights that stages 1 and 2 keep.
+        gradient_bytes: gradients, in their accumulators or in `.grad`.
+        optimizer_bytes: masters and moments.
+        message_bytes: gradients that have left during the last backward, and those that have come.
+        offloaded_bytes: how much of all these is in host memory.
+    """
+
+    weight_bytes: int = 0
+    frozen_bytes: int = 0
+    copy_bytes: int = 0
+    gradient_bytes: int = 0
+    optimizer_bytes: int = 0
+    message_bytes: int = 0
+    offloaded_bytes: int = 0
+
+    @property
+    def total_bytes(self) -> int:
+        weights = self.weight_bytes + self.frozen_bytes + self.copy_bytes
+        return weights + self.gradient_bytes + self.optimizer_bytes + self.message_bytes
+
+    @property
+    def device_bytes(self) -> int:
+        return self.total_bytes - self.offloaded_bytes
+
+
+def predict_memory(
+    shapes: Sequence[Shape],
+    topology: Topology,
+    *,
+    frozen_shapes: Sequence[Shape] = (),
+    layout: str = "node",
+    stage: int = 3,
+    precision: str = "bf16",
+    weights: str = "auto",
+    gradients: str = "auto",
+    hpz: bool | int = True,
+    frozen: str | None = None,
+    offload_optimizer: bool = False,
+    offload_parameters: bool = False,
+    accumulation_steps: int | None = None,
+    moments: int = 2,
+) -> Memory:
+    """For trained tensors of `shapes`, on the rank with the largest shards.
+
+    The settings are those of `zpp_train.Config`. The layout "replicated" is a plain model under
+    zpp-optim alone. `moments` is the optimizer's state for each element: 2 for Adam.
+    """
+    _check("layout", layout, _STAGES)
+    _check("stage", stage, _STAGES[layout])
+    _check("precision", precision, _ELEMENT_BYTES)
+    _check("frozen", frozen, (None, *_FORMAT_BITS))
+    for name, format in (("weights", weights), ("gradients", gradients)):
+        _check(name, format, ("auto", "exact", *_FORMAT_BITS))
+    if type(moments) is not int or moments < 0:
+        raise ValueError(f"moments is {moments!r}; it must be a whole number of at least 0")
+    if any(size < 0 for shape in (*shapes, *frozen_shapes) for size in shape):
+        raise ValueError("a shape has a negative size")
+    if hpz is not True and layout != "world":
+        raise ValueError(f"hpz is {hpz!r}; only layout='world' has that setting")
+    if offload_parameters and not (offload_optimizer and stage == 3):
+        raise ValueError("offload_parameters needs offload_optimizer and stage 3")
+    width, nodes = _ELEMENT_BYTES[precision], topology.nodes
+
+    def stored_frozen(shape: Shape, elements: int) -> int:
+        if frozen is None or not _can_be_codes(shape):
+            return elements * width
+        return elements // shape[1] * _row_bytes(shape[1], frozen)
+
+    if layout == "replicated":
+        if offload_optimizer or (weights, gradients) != ("auto", "auto"):
+            raise ValueError("layout is 'replicated', which has no offload and no wire formats")
+        frozen_bytes = _over_shards(frozen_shapes, 1, stored_frozen)
+        return _replicated(shapes, topology.world_size, stage, width, moments, frozen_bytes)
+
+    ranks = topology.world_size if layout == "world" else topology.ranks_per_node
+    elements = _over_shards(shapes, ranks, lambda _, count: count)
+    weight_bytes = elements * width
+    frozen_bytes = _over_shards(frozen_shapes, ranks, stored_frozen)
+    copy_bytes = ranks * (weight_bytes + frozen_bytes) if stage < 3 else 0
+    owned, message_bytes = elements, 0
+    if layout == "node":
+        owned = -(-elements // nodes)
+        if accumulation_steps is not None:
+            sent = _sent("int4" if gradients == "auto" else gradients, _FP32_BYTES)
+            message_bytes = 2 * _over_shards(shapes, ranks, sent) * (nodes - 1) // nodes
+    elif (sharers := _hpz_size(hpz, topology)) < ranks:
+        sent = _sent(("int8" if nodes > 1 else "exact") if weights == "auto" else weights, width)
+        codes = [shape for shape in frozen_shapes if frozen and _can_be_codes(shape)]
+        dense = [*shapes, *(s for s in frozen_shapes if not (frozen and _can_be_codes(s)))]
+        messages = _over_shards(dense, ranks, sent) + _over_shards(codes, ranks, stored_frozen)
+        copy_bytes += messages * ranks // sharers
+
+    gradient_bytes, optimizer_bytes = elements * _FP32_BYTES, owned * _FP32_BYTES * (1 + moments)
+    offloaded = 0
+    if offload_optimizer:
+        offloaded += optimizer_bytes + (gradient_bytes if layout == "world" or nodes == 1 else 0)
+    if offload_parameters:
+        offloaded += weight_bytes + frozen_bytes
+    held = weight_bytes, frozen_bytes, copy_bytes, gradient_bytes, optimizer_bytes, message_bytes
+    return Memory(*held, offloaded)
+
+
+def _replicated(
+    shapes: Sequence[Shape], ranks: int, stage: int, width: int, moments: int, frozen_bytes: int
+) -> Memory:
+    elements = sum(map(math.prod, shapes))
+    owned_bytes = _FP32_BYTES * (-(-elements // ranks) if stage else elements)
+    has_masters = stage > 0 or width < _FP32_BYTES  # Otherwise they are the weights themselves.
+    return Memory(
+        weight_bytes=elements * width,
+        frozen_bytes=frozen_bytes,
+        gradient_bytes=(elements * width if stage < 2 else 0) + (owned_bytes if stage else 0),
+        optimizer_bytes=owned_bytes * (has_masters + moments),
+    )
+
+
+def _over_shards(shapes: Sequence[Shape], ranks: int, size: Callable[[Shape, int], int]) -> int:
+    """The sum of `size(shape, elements)` over the largest shard of each tensor."""
+    return sum(
+        size(shape, -(-shape[0] // ranks) * math.prod(shape[1:]) if shape else 1)
+        for shape in shapes
+    )
+
+
+def _sent(format: str, exact_bytes: int) -> Callable[[Shape, int], int]:
+    def size(shape: Shape, elements: int) -> int:
+        if format == "exact" or travels_exact(shape):
+            return elements * exact_bytes
+        return _row_bytes(elements + -elements % _BLOCK_SIZE, format)
+
+    return size
+
+
+def _row_bytes(elements: int, format: str) -> int:
+    return -(-elements * _FORMAT_BITS[format] // 8) + _FP32_BYTES * -(-elements // _BLOCK_SIZE)
+
+
+def _can_be_codes(shape: Shape) -> bool:
+    return len(shape) == 2 and not travels_exact(shape)
+
+
+def _hpz_size(hpz: bool | int, topology: Topology) -> int:
+    """Without hpZ, all ranks share the one copy that the shards are."""
+    if isinstance(hpz, bool):
+        return topology.ranks_per_node if hpz else topology.world_size
+    topology.check_group_size("hpz", hpz)
+    return hpz
+
+
+def _check(name: str, value: object, allowed: Collection[object]) -> None:
+    if value not in list(allowed):
+        raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, allowed))}")

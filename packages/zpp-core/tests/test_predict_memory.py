@@ -1,0 +1,41 @@
+import pytest
+
+from zpp_core import Topology, predict_memory
+
+SHAPES, TOPOLOGY = [(4096, 4096)] * 8, Topology(nodes=4, ranks_per_node=8)
+PARAMETERS = 8 * 4096 * 4096
+OPTIMIZER = {"offload_optimizer": True}
+EVERYTHING = OPTIMIZER | {"offload_parameters": True}
+
+
+@pytest.mark.parametrize(
+    ("settings", "on_device", "offloaded"),
+    [
+        ({}, 6 / 8 + 12 / 32, 0),
+        (OPTIMIZER, 6 / 8, 12 / 32),
+        (EVERYTHING, 4 / 8, 2 / 8 + 12 / 32),
+        ({"stage": 2, "moments": 0}, 2 + 6 / 8 + 4 / 32, 0),
+        ({"layout": "world", "hpz": False}, 18 / 32, 0),
+        ({"layout": "world", "hpz": 16, **EVERYTHING}, (1 + 4 / 128) / 16, 18 / 32),
+        ({"layout": "replicated", "stage": 0}, 16, 0),
+        ({"layout": "replicated", "stage": 2}, 2 + 16 / 32, 0),
+    ],
+    ids=str,
+)
+def test_bytes_for_each_parameter(settings, on_device, offloaded):
+    memory = predict_memory(SHAPES, TOPOLOGY, **settings)
+    assert memory.device_bytes == on_device * PARAMETERS
+    assert memory.offloaded_bytes == offloaded * PARAMETERS
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        *({"layout": "ring"}, {"stage": 0}, {"precision": "fp8"}, {"frozen": "int3"}),
+        *({"weights": None}, {"moments": -1}, {"hpz": 2}, {"offload_parameters": True}),
+    ],
+    ids=str,
+)
+def test_a_bad_setting_is_named(setting):
+    with pytest.raises(ValueError, match=f"^{next(iter(setting))} "):
+        predict_memory(SHAPES, TOPOLOGY, **setting)

@@ -1,0 +1,74 @@
+"""Passes over many tensors in few kernels. None of them makes the host wait for a GPU."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from zpp_optim._torch_internals import flatten, foreach_multiply, foreach_norm
+
+# Large enough to repay a call, and small enough that its copy in float64 stays in the cache.
+_CPU_CHUNK_ELEMENTS = 1 << 17
+_GPU_CHUNK_ELEMENTS = 1 << 22
+
+
+def sum_of_squares(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
+    """In float64, where no finite fp32 value overflows. So it is finite only if all values are."""
+    total = torch.zeros((), dtype=torch.float64, device=device)
+    for alike in _by_kind(map(_values, tensors)):
+        if alike[0].is_cuda:
+            parts = torch.stack(foreach_norm(alike, 2, dtype=torch.float64)).square()
+        else:
+            # There, foreach_norm is a loop that first copies each whole tensor to float64.
+            wide = (chunk.double() for chunk in _chunks(alike))
+            parts = torch.stack([chunk.dot(chunk) for chunk in wide])
+        total += parts.sum().to(device)
+    return total
+
+
+def count_zeros(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    total = torch.full((), sum(t.numel() for t in tensors), dtype=torch.float64, device=device)
+    for alike in _by_kind(map(_values, tensors)):
+        total -= torch.stack([chunk.count_nonzero() for chunk in _chunks(alike)]).sum().to(device)
+    return total
+
+
+def multiply(tensors: Iterable[Tensor], factor: float) -> None:
+    for alike in _by_kind(map(_values, tensors)) if factor != 1 else ():
+        if alike[0].is_cpu and alike[0].element_size() >= 4:
+            # A number would be made into such a tensor once for each of them.
+            foreach_multiply(alike, alike[0].new_tensor(factor))
+        else:
+            foreach_multiply(alike, factor)
+
+
+def runs(sizes: Sequence[int], limit: int) -> Iterator[slice]:
+    """Consecutive items that together stay within `limit`, or one item that is larger."""
+    start = total = 0
+    for at, size in enumerate(sizes):
+        if total and total + size > limit:
+            yield slice(start, at)
+            start, total = at, 0
+        total += size
+    if start < len(sizes):
+        yield slice(start, len(sizes))
+
+
+def _values(tensor: Tensor) -> Tensor:
+    return tensor.coalesce().values() if tensor.is_sparse else tensor
+
+
+def _by_kind(tensors: Iterable[Tensor]) -> Iterable[list[Tensor]]:
+    """A foreach kernel takes tensors of one device and dtype, and no empty one."""
+    kinds: dict[object, list[Tensor]] = {}
+    for tensor in tensors:
+        if tensor.numel():
+            kinds.setdefault((tensor.device, tensor.dtype), []).append(tensor)
+    return kinds.values()
+
+
+def _chunks(tensors: list[Tensor]) -> Iterator[Tensor]:
+    """All values in flat runs of bounded size: small tensors joined, and large ones cut."""
+    limit = _CPU_CHUNK_ELEMENTS if tensors[0].is_cpu else _GPU_CHUNK_ELEMENTS
+    for run in runs([tensor.numel() for tensor in tensors], limit):
+        yield from flatten(tensors[run]).split(limit)

@@ -1,0 +1,75 @@
+"""What stands in `.grad` where clipping it would silently do the wrong thing."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zpp_optim._torch_internals import without_subclasses
+
+_FIX = (
+    "clip with max_grad_norm, which Config and MixedPrecisionOptimizer both take, and read the "
+    "norm in optimizer.grad_norm after step()"
+)
+_CLIPPING = {
+    *("norm", "linalg_norm", "linalg_vector_norm", "_foreach_norm"),
+    *("clamp_", "clip_", "_foreach_clamp_min_"),
+}
+_DESCRIBING = {"__get__", "data_ptr", "dim", "element_size", "numel", "size", "untyped_storage"}
+
+
+class Unfinished(Tensor):
+    """A real gradient that is scaled, or is one rank's. All works on it but norms and clamping."""
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        cls.check(func.__name__)
+        with without_subclasses():
+            return func(*args, **kwargs or {})
+
+    @staticmethod
+    def check(name: str) -> None:
+        if name in _CLIPPING:
+            raise RuntimeError(
+                f"until step(), .grad is multiplied by the loss scale or not yet averaged over the "
+                f"ranks; {_FIX}"
+            )
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return self.detach().clone()
+
+
+class Absent(Unfinished):
+    """Has a gradient's shape, but not its values. With None there, clipping would do nothing."""
+
+    @staticmethod
+    def check(name: str) -> None:
+        if name not in _DESCRIBING:
+            raise RuntimeError(f"zpp keeps this gradient outside .grad; {_FIX}")
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return None
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return "<a gradient that zpp holds>"
+
+
+def absent_gradient(tensor: Tensor) -> Tensor:
+    nan = torch.full((), torch.nan, dtype=tensor.dtype, device=tensor.device)
+    return nan.expand(tensor.shape).as_subclass(Absent)
+
+
+def mark(gradient: Tensor | None) -> None:
+    if type(gradient) is Tensor:
+        gradient.__class__ = Unfinished
+
+
+def take(parameter: Tensor) -> Tensor | None:
+    """The real gradient in `.grad`, if there is one, as a plain tensor."""
+    gradient = parameter.grad
+    if type(gradient) is Unfinished:
+        gradient.__class__ = Tensor  # type: ignore[assignment]
+    return None if type(gradient) is Absent else gradient

@@ -1,0 +1,34 @@
+"""A scheduler that advances only when the weights do."""
+
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+
+class TiedScheduler:
+    def __init__(self, scheduler: Any, optimizer: Optimizer) -> None:
+        name = type(scheduler).__name__
+        if isinstance(scheduler, ReduceLROnPlateau):
+            raise TypeError(f"{name} needs a metric, so call its step() yourself")
+        groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", None)
+        if groups is not optimizer.param_groups:
+            raise ValueError(f"scheduler is a {name}; it must be a scheduler of this optimizer")
+        self.scheduler = scheduler
+        self._left_at: int | None = None
+
+    def check(self) -> None:
+        """A loaded state may move it anywhere, but one step on is a call by the user."""
+        left_at, self._left_at = self._left_at, None
+        if left_at is not None and self._position() == left_at + 1:
+            raise RuntimeError(
+                "the scheduler is tied to the optimizer, which steps it; remove scheduler.step()"
+            )
+
+    def follow(self, *, applied: bool) -> None:
+        if applied:
+            self.scheduler.step()
+        self._left_at = self._position()
+
+    def _position(self) -> int | None:
+        return getattr(self.scheduler, "last_epoch", None)

@@ -1,0 +1,122 @@
+"""Noticing what happens to the model's parameters between the optimizer's own calls."""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zpp_optim._guards import Absent, mark
+from zpp_optim._torch_internals import edit_stamp
+
+UNFROZEN = (
+    "a parameter that was frozen when the optimizer was wrapped has a gradient; set requires_grad "
+    "before wrapping, or leave that parameter out until you call add_param_group"
+)
+
+
+class Watch:
+    """With `guarded`, `.grad` is not yet the gradient of the step, so it must not be clipped."""
+
+    def __init__(self, *, guarded: bool) -> None:
+        self.parameters: list[Tensor] = []
+        self.trained: list[int] = []
+        self._frozen: list[Tensor] = []
+        self._guarded = guarded
+        self._kinds: list[object] = []
+        self._stamps: list[object] = []
+        self._on_gradient: Callable[[int], None] | None = None
+        self._plain: set[int] = set()
+        self._had_plain = False
+
+    def add(self, parameters: Sequence[Tensor]) -> None:
+        for index, parameter in enumerate(parameters, len(self.parameters)):
+            self.parameters.append(parameter)
+            self._kinds.append(_kind(parameter))
+            self._stamps.append(edit_stamp(parameter))
+            if not parameter.requires_grad:
+                self._frozen.append(parameter)
+                continue
+            self.trained.append(index)
+            if self._guarded:
+                self._plain.add(index)  # It may have a gradient already.
+                hook_weakly(parameter.register_post_accumulate_grad_hook, self._notice, index)
+
+    @contextmanager
+    def backward(self, on_gradient: Callable[[int], None] = lambda _: None) -> Iterator[None]:
+        """Gradients that arrive meanwhile come from `optimizer.backward`."""
+        self._had_plain = self.has_plain_gradients()
+        self._plain.clear()
+        self._on_gradient = on_gradient
+        try:
+            yield
+        finally:
+            self._on_gradient = None
+            for parameter in self.parameters if self._guarded else ():
+                mark(parameter.grad)
+
+    def has_plain_gradients(self) -> bool:
+        """Those that `model.zero_grad()` has discarded since do not count."""
+        gradients = (self.parameters[index].grad for index in self._plain)
+        return self._had_plain or any(_has_values(g) for g in gradients)
+
+    def has_unfrozen(self) -> bool:
+        return any(p.grad is not None and p.requires_grad for p in self._frozen)
+
+    def clear(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+        self._plain.clear()
+        self._had_plain = False
+
+    def edited(self) -> list[int]:
+        """The trained parameters that have been written to since the last call or `accept`."""
+        found = [i for i in self.trained if edit_stamp(self.parameters[i]) != self._stamps[i]]
+        for index in found:
+            if (now := _kind(self.parameters[index])) != self._kinds[index]:
+                raise RuntimeError(
+                    f"a parameter was {self._kinds[index]} when the optimizer was wrapped, and is "
+                    f"now {now}; cast and move the model before wrapping"
+                )
+            self._stamps[index] = edit_stamp(self.parameters[index])
+        return found
+
+    def accept(self) -> None:
+        self._stamps = list(map(edit_stamp, self.parameters))
+
+    def _notice(self, index: int) -> None:
+        if self._on_gradient is not None:
+            self._on_gradient(index)
+        else:
+            self._plain.add(index)
+            mark(self.parameters[index].grad)
+
+
+def adopt(master: Tensor, weights: Tensor) -> None:
+    """Take over edited weights. Those that are still their master's rounding keep its precision."""
+    master.copy_(torch.where(master.to(weights.dtype) == weights, master, weights))
+
+
+def hook_weakly(register: Callable[[Any], Any], method: Callable[[int], None], index: int) -> None:
+    """The hook goes when the object of `method` does, and does not keep it alive."""
+    reference = weakref.WeakMethod(method)
+    handle = register(functools.partial(_call, reference, index))
+    weakref.finalize(method.__self__, handle.remove)  # type: ignore[attr-defined]
+
+
+def _call(reference: Callable[[], Any], index: int, _: Tensor) -> None:
+    if (method := reference()) is not None:
+        method(index)
+
+
+def _has_values(gradient: Tensor | None) -> bool:
+    if gradient is None or type(gradient) is Absent:
+        return False
+    return gradient.is_sparse or bool(gradient.any())
+
+
+def _kind(parameter: Tensor) -> str:
+    return f"{parameter.dtype} {tuple(parameter.shape)} on {parameter.device}"

@@ -1,0 +1,52 @@
+"""The optimizer that `prepare` returns."""
+
+from typing import Any, NoReturn
+
+from torch.optim import Optimizer
+
+from zpp_core import Traffic
+from zpp_optim import MixedPrecisionOptimizer
+from zpp_train._config import Config, check_count, new_loss_scaler
+from zpp_train._transport import ShardedTransport
+
+
+class PreparedOptimizer(MixedPrecisionOptimizer):
+    def __init__(self, optimizer: Optimizer, config: Config, transport: ShardedTransport) -> None:
+        super().__init__(
+            optimizer,
+            max_grad_norm=config.max_grad_norm,
+            loss_scaler=new_loss_scaler(config),
+            count_zero_gradients=config.count_zero_gradients,
+            transport=transport,
+        )
+        self._layout = transport
+
+    @property
+    def traffic(self) -> Traffic:
+        """The bytes that left this node in the last step."""
+        return self._layout.traffic
+
+    @property
+    def accumulation_steps(self) -> int | None:
+        """As in `Config`. It can be set between steps."""
+        return self._layout.accumulation_steps
+
+    @accumulation_steps.setter
+    def accumulation_steps(self, count: int | None) -> None:
+        check_count("accumulation_steps", count)
+        if count != self.accumulation_steps and self._layout.holds_gradients():
+            raise RuntimeError(
+                "this step has gradients already; change accumulation_steps after step()"
+            )
+        self._layout.accumulation_steps = count
+
+    def weight_norm(self) -> float:
+        self._layout.wait_for_forwards()
+        return super().weight_norm()
+
+    # The inherited pair would appear to work, but lose the nodes' copy of the weights.
+    def state_dict(self) -> NoReturn:
+        raise NotImplementedError("zpp cannot save a prepared optimizer's state yet")
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> NoReturn:
+        raise NotImplementedError("zpp cannot load a prepared optimizer's state yet")
