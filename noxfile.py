@@ -30,6 +30,12 @@ def _install_editable(session: nox.Session, *tools: str) -> None:
     session.install(TORCH, *tools, *(f"--editable=packages/{name}" for name in PACKAGES))
 
 
+def _install_with_deepspeed(session: nox.Session) -> None:
+    _install_editable(session, "setuptools", "wheel", "ninja", "py-cpuinfo")
+    session.env.update(DS_ACCELERATOR="cpu", DS_BUILD_OPS="0")
+    session.install("--no-build-isolation", "deepspeed==0.20.3")
+
+
 def _build_wheels(session: nox.Session, folder: Path) -> dict[str, str]:
     sources = [f"packages/{name}" for name in PACKAGES]
     session.run("pip", "wheel", "--no-deps", "--wheel-dir", str(folder), *sources, silent=True)
@@ -78,10 +84,22 @@ def demo(session: nox.Session) -> None:
 @nox.session
 def bench(session: nox.Session) -> None:
     """Run `zpp bench` with DeepSpeed as a peer. Needs root. Arguments after -- go to it."""
-    _install_editable(session, "setuptools", "wheel", "ninja", "py-cpuinfo")
-    session.env.update(DS_ACCELERATOR="cpu", DS_BUILD_OPS="0")
-    session.install("--no-build-isolation", "deepspeed==0.20.3")
+    _install_with_deepspeed(session)
     session.run("zpp", "bench", *session.posargs)
+
+
+@nox.session
+def deepspeed(session: nox.Session) -> None:
+    """Compare losses and norms with the real DeepSpeed's, and that with its patched self."""
+    _install_with_deepspeed(session)
+    session.run("python", "tools/against_deepspeed.py")
+
+
+@nox.session
+def optimizer(session: nox.Session) -> None:
+    """Time the overflow check and clipping against a loop and GradScaler."""
+    _install_editable(session)
+    session.run("python", "tools/bench_optimizer.py", *session.posargs)
 
 
 @nox.session

@@ -29,6 +29,7 @@ for tool in memcheck racecheck; do
     python -m pytest -q packages/zpp-quant/tests/test_quantize_cuda.py -k run_cuda
 done
 check "kernel benchmark" python tools/bench_kernels.py --device cuda --only copy
+check "optimizer benchmark" python tools/bench_optimizer.py --device cuda
 check "one-rank NCCL training" python -c \
   'import sys; from zpp_train._cli.main import main; sys.exit(main())' \
   train --nodes 1 --ranks-per-node 1 --weights int4 --gradients int4

@@ -5,22 +5,23 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from zpp_optim._torch_internals import flatten, foreach_multiply, foreach_norm
+from zpp_optim._torch_internals import by_device_and_dtype, flatten, foreach_multiply, foreach_norm
 
 # Large enough to repay a call, and small enough that its copy in float64 stays in the cache.
-_CPU_CHUNK_ELEMENTS = 1 << 17
+_CPU_CHUNK_ELEMENTS = 1 << 16
 _GPU_CHUNK_ELEMENTS = 1 << 22
 
 
 def sum_of_squares(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
     """In float64, where no finite fp32 value overflows. So it is finite only if all values are."""
     total = torch.zeros((), dtype=torch.float64, device=device)
-    for alike in _by_kind(map(_values, tensors)):
+    for alike in _by_kind(tensors):
         if alike[0].is_cuda:
             parts = torch.stack(foreach_norm(alike, 2, dtype=torch.float64)).square()
         else:
             # There, foreach_norm is a loop that first copies each whole tensor to float64.
-            wide = (chunk.double() for chunk in _chunks(alike))
+            room = torch.empty(_CPU_CHUNK_ELEMENTS, dtype=torch.float64, device=alike[0].device)
+            wide = (room[: len(chunk)].copy_(chunk) for chunk in _chunks(alike))
             parts = torch.stack([chunk.dot(chunk) for chunk in wide])
         total += parts.sum().to(device)
     return total
@@ -28,13 +29,13 @@ def sum_of_squares(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
 
 def count_zeros(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     total = torch.full((), sum(t.numel() for t in tensors), dtype=torch.float64, device=device)
-    for alike in _by_kind(map(_values, tensors)):
+    for alike in _by_kind(tensors):
         total -= torch.stack([chunk.count_nonzero() for chunk in _chunks(alike)]).sum().to(device)
     return total
 
 
 def multiply(tensors: Iterable[Tensor], factor: float) -> None:
-    for alike in _by_kind(map(_values, tensors)) if factor != 1 else ():
+    for alike in _by_kind(tensors) if factor != 1 else ():
         if alike[0].is_cpu and alike[0].element_size() >= 4:
             # A number would be made into such a tensor once for each of them.
             foreach_multiply(alike, alike[0].new_tensor(factor))
@@ -54,21 +55,18 @@ def runs(sizes: Sequence[int], limit: int) -> Iterator[slice]:
         yield slice(start, len(sizes))
 
 
-def _values(tensor: Tensor) -> Tensor:
-    return tensor.coalesce().values() if tensor.is_sparse else tensor
-
-
-def _by_kind(tensors: Iterable[Tensor]) -> Iterable[list[Tensor]]:
-    """A foreach kernel takes tensors of one device and dtype, and no empty one."""
-    kinds: dict[object, list[Tensor]] = {}
-    for tensor in tensors:
-        if tensor.numel():
-            kinds.setdefault((tensor.device, tensor.dtype), []).append(tensor)
-    return kinds.values()
+def _by_kind(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    """A foreach kernel takes dense tensors of one device and dtype, and on a GPU no empty one."""
+    for alike in by_device_and_dtype(
+        [t.coalesce().values() if t.is_sparse else t for t in tensors]
+    ):
+        if kept := alike if alike[0].is_cpu else [tensor for tensor in alike if tensor.numel()]:
+            yield kept
 
 
 def _chunks(tensors: list[Tensor]) -> Iterator[Tensor]:
     """All values in flat runs of bounded size: small tensors joined, and large ones cut."""
-    limit = _CPU_CHUNK_ELEMENTS if tensors[0].is_cpu else _GPU_CHUNK_ELEMENTS
-    for run in runs([tensor.numel() for tensor in tensors], limit):
-        yield from flatten(tensors[run]).split(limit)
+    limit = _GPU_CHUNK_ELEMENTS if tensors[0].is_cuda else _CPU_CHUNK_ELEMENTS
+    for run in runs(list(map(Tensor.numel, tensors)), limit):
+        flat = flatten(tensors[run])
+        yield from flat.split(limit) if len(flat) > limit else (flat,)

@@ -33,6 +33,8 @@ class InnerOptimizer:
     def __init__(self, optimizer: optim.Optimizer, outer: optim.Optimizer) -> None:
         self.optimizer, self._outer = optimizer, outer
         self._masters: list[Tensor] = []
+        self._sizes: list[int] = []
+        self._kinds: list[object] = []
         self._stand_ins: list[Tensor] = []
         self._fused: list[int] = []
         self._groups = 0
@@ -55,6 +57,8 @@ class InnerOptimizer:
         self._groups = len(optimizer.param_groups)
         for master in masters:
             self._masters.append(master)
+            self._sizes.append(master.numel())
+            self._kinds.append(_kind(master) if master.numel() else None)
             self._stand_ins.append(absent_gradient(master))
             master.grad = self._stand_ins[-1]
 
@@ -65,19 +69,19 @@ class InnerOptimizer:
 
     def step(self, gradients: Sequence[Tensor | None], factor: float, limit: int) -> None:
         """Apply `factor` times `gradients`, to about `limit` elements at a time where possible."""
-        pairs = self._pairs(gradients)
         # Another class, or a hook, may count steps or look at all gradients together.
         is_separable = type(self.optimizer) in _SEPARABLE and len(step_hooks(self.optimizer)) == 1
-        parts = list(runs([master.numel() for master, _ in pairs], limit)) if is_separable else []
+        parts = list(runs(self._sizes, limit)) if is_separable else [slice(0, len(self._masters))]
         with self._stepping():
-            for part in parts or [slice(None)]:
-                _attach(pairs[part], factor, in_place=True)
+            _detach(self._masters[parts[0].stop :])
+            for part in parts:
+                self._attach(part, gradients, factor, in_place=True)
                 for number in self._fused:
                     group = self.optimizer.param_groups[number]
                     group["fused"] = self._can_fuse_now(group)
                 self.optimizer.step()
-                for master, _ in pairs[part]:
-                    master.grad = None
+                if part is not parts[-1]:
+                    _detach(self._masters[part])
 
     def step_with(self, prepare: Callable[[], object], closure: Callable[[], Any]) -> Any:
         """Both functions call `set_gradients`. If anything raises, the step is undone."""
@@ -97,19 +101,33 @@ class InnerOptimizer:
             raise
 
     def set_gradients(self, gradients: Sequence[Tensor | None], factor: float) -> None:
-        for master in self._masters:
-            master.grad = None
         # The closure may add to the model's gradients, so they must stay scaled.
-        _attach(self._pairs(gradients), factor, in_place=False)
+        self._attach(slice(None), gradients, factor, in_place=False)
 
-    def _pairs(self, gradients: Sequence[Tensor | None]) -> list[tuple[Tensor, Tensor]]:
-        pairs = zip(self._masters, gradients, strict=True)
-        return [(master, g) for master, g in pairs if g is not None and master.numel()]
+    def _attach(
+        self, part: slice, gradients: Sequence[Tensor | None], factor: float, *, in_place: bool
+    ) -> None:
+        """Each master gets `factor` times its gradient, in its own dtype, device and layout."""
+        attached, targets, sources = [], [], []
+        places = zip(self._masters[part], self._kinds[part], gradients[part], strict=True)
+        for master, kind, gradient in places:
+            if gradient is None or kind is None:
+                master.grad = None
+                continue
+            if gradient.is_sparse:
+                gradient = gradient.clone()
+            elif not in_place or _kind(gradient) != kind:
+                sources.append(gradient)
+                gradient = torch.empty_like(master)
+                targets.append(gradient)
+            master.grad = gradient
+            attached.append(gradient)
+        if targets:
+            foreach_copy(targets, sources)
+        multiply(attached, factor)
 
     @contextmanager
     def _stepping(self, *, has_closure: bool = False) -> Iterator[None]:
-        for master in self._masters:
-            master.grad = None
         self._is_stepping, self._has_closure = True, has_closure
         try:
             yield
@@ -148,26 +166,13 @@ def is_wrapped(optimizer: optim.Optimizer) -> bool:
     return any(isinstance(x, InnerOptimizer) for x in (*owners, *vars(optimizer).values()))
 
 
-def _attach(pairs: Sequence[tuple[Tensor, Tensor]], factor: float, *, in_place: bool) -> None:
-    """Give each master `factor` times its gradient, in its own dtype, device and layout."""
-    attached, targets, sources = [], [], []
-    for master, gradient in pairs:
-        if gradient.is_sparse:
-            gradient = gradient.clone()
-        elif not (
-            in_place
-            and gradient.dtype == master.dtype
-            and gradient.device == master.device
-            and gradient.stride() == master.stride()
-        ):
-            sources.append(gradient)
-            gradient = torch.empty_like(master)
-            targets.append(gradient)
-        master.grad = gradient
-        attached.append(gradient)
-    if targets:
-        foreach_copy(targets, sources)
-    multiply(attached, factor)
+def _detach(masters: Sequence[Tensor]) -> None:
+    for master in masters:
+        master.grad = None
+
+
+def _kind(tensor: Tensor) -> object:
+    return tensor.dtype, tensor.get_device(), tensor.stride()
 
 
 def _initial_state(key: str, value: object, master: Tensor) -> object:

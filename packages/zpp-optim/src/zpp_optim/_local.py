@@ -57,13 +57,14 @@ class LocalTransport:
     def reduce(self) -> list[Tensor | None]:
         if self._watch.has_unfrozen():
             raise RuntimeError(UNFROZEN)
-        gradients: list[Tensor | None] = [None] * len(self.masters)
-        for index in self._watch.trained:
-            gradient = take(self._watch.parameters[index])
-            if gradient is not None and gradient.is_sparse:
-                gradient = gradient.to(self.masters[index].dtype).coalesce()
-            gradients[index] = gradient
-        return gradients
+        return [
+            gradient.to(master.dtype).coalesce()
+            if gradient is not None and gradient.is_sparse
+            else gradient
+            for master, gradient in zip(
+                self.masters, map(take, self._watch.parameters), strict=True
+            )
+        ]
 
     def sum(self, values: Tensor) -> Tensor:
         return sum_over(self._model_groups, values)

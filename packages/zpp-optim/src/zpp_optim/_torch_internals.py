@@ -1,10 +1,13 @@
 """The private torch names that this package relies on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 foreach_copy = torch._foreach_copy_
 foreach_multiply = torch._foreach_mul_
@@ -13,9 +16,26 @@ flatten: Callable[[list[Tensor]], Tensor] = torch._utils._flatten_dense_tensors
 without_subclasses = torch._C.DisableTorchFunctionSubclass
 
 
-def edit_stamp(parameter: Tensor) -> tuple[int, int]:
-    """Changes when the parameter is written in place or its memory is replaced."""
-    return parameter._version, parameter.data_ptr()
+def by_device_and_dtype(tensors: list[Tensor]) -> list[list[Tensor]]:
+    groups: Any = torch._C._group_tensors_by_device_and_dtype([tensors], False) if tensors else {}  # type: ignore[list-item]
+    return [alike for (alike,), _ in groups.values()]
+
+
+def versions(tensors: list[Tensor]) -> list[int]:
+    """Each grows when its tensor is written in place."""
+    return [tensor._version for tensor in tensors]
+
+
+@contextmanager
+def suspended(handles: list[RemovableHandle]) -> Iterator[None]:
+    """Much cheaper than calling hooks that have nothing to do, or than registering them again."""
+    tables: list[Any] = [handle.hooks_dict_ref() for handle in handles]
+    hooks = [table.pop(handle.id) for table, handle in zip(tables, handles, strict=True)]
+    try:
+        yield
+    finally:
+        for table, handle, hook in zip(tables, handles, hooks, strict=True):
+            table[handle.id] = hook
 
 
 def step_hooks(optimizer: Optimizer) -> list[object]:

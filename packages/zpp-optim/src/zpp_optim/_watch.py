@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from zpp_optim._guards import Absent, mark
-from zpp_optim._torch_internals import edit_stamp
+from zpp_optim._torch_internals import suspended, versions
 
 UNFROZEN = (
     "a parameter that was frozen when the optimizer was wrapped has a gradient; set requires_grad "
@@ -26,8 +27,10 @@ class Watch:
         self.trained: list[int] = []
         self._frozen: list[Tensor] = []
         self._guarded = guarded
+        self._hooks: list[RemovableHandle] = []
         self._kinds: list[object] = []
-        self._stamps: list[object] = []
+        self._versions: list[int] = []
+        self._addresses: list[int] = []
         self._on_gradient: Callable[[int], None] | None = None
         self._plain: set[int] = set()
         self._had_plain = False
@@ -36,23 +39,26 @@ class Watch:
         for index, parameter in enumerate(parameters, len(self.parameters)):
             self.parameters.append(parameter)
             self._kinds.append(_kind(parameter))
-            self._stamps.append(edit_stamp(parameter))
             if not parameter.requires_grad:
                 self._frozen.append(parameter)
                 continue
             self.trained.append(index)
             if self._guarded:
                 self._plain.add(index)  # It may have a gradient already.
-                hook_weakly(parameter.register_post_accumulate_grad_hook, self._notice, index)
+                register = parameter.register_post_accumulate_grad_hook
+                self._hooks.append(hook_weakly(register, self._notice, index))
+        self._versions += versions(list(parameters))
+        self._addresses += map(Tensor.data_ptr, parameters)
 
     @contextmanager
-    def backward(self, on_gradient: Callable[[int], None] = lambda _: None) -> Iterator[None]:
+    def backward(self, on_gradient: Callable[[int], None] | None = None) -> Iterator[None]:
         """Gradients that arrive meanwhile come from `optimizer.backward`."""
         self._had_plain = self.has_plain_gradients()
         self._plain.clear()
         self._on_gradient = on_gradient
         try:
-            yield
+            with suspended([] if on_gradient else self._hooks):
+                yield
         finally:
             self._on_gradient = None
             for parameter in self.parameters if self._guarded else ():
@@ -74,18 +80,21 @@ class Watch:
 
     def edited(self) -> list[int]:
         """The trained parameters that have been written to since the last call or `accept`."""
-        found = [i for i in self.trained if edit_stamp(self.parameters[i]) != self._stamps[i]]
+        now = versions(self.parameters), list(map(Tensor.data_ptr, self.parameters))
+        if now == (before := (self._versions, self._addresses)):
+            return []
+        found = [i for i in self.trained if (now[0][i], now[1][i]) != (before[0][i], before[1][i])]
         for index in found:
-            if (now := _kind(self.parameters[index])) != self._kinds[index]:
+            if (kind := _kind(self.parameters[index])) != self._kinds[index]:
                 raise RuntimeError(
                     f"a parameter was {self._kinds[index]} when the optimizer was wrapped, and is "
-                    f"now {now}; cast and move the model before wrapping"
+                    f"now {kind}; cast and move the model before wrapping"
                 )
-            self._stamps[index] = edit_stamp(self.parameters[index])
+        self._versions, self._addresses = now
         return found
 
     def accept(self) -> None:
-        self._stamps = list(map(edit_stamp, self.parameters))
+        self._versions = versions(self.parameters)
 
     def _notice(self, index: int) -> None:
         if self._on_gradient is not None:
@@ -100,11 +109,14 @@ def adopt(master: Tensor, weights: Tensor) -> None:
     master.copy_(torch.where(master.to(weights.dtype) == weights, master, weights))
 
 
-def hook_weakly(register: Callable[[Any], Any], method: Callable[[int], None], index: int) -> None:
+def hook_weakly(
+    register: Callable[[Any], Any], method: Callable[[int], None], index: int
+) -> RemovableHandle:
     """The hook goes when the object of `method` does, and does not keep it alive."""
     reference = weakref.WeakMethod(method)
-    handle = register(functools.partial(_call, reference, index))
+    handle: RemovableHandle = register(functools.partial(_call, reference, index))
     weakref.finalize(method.__self__, handle.remove)  # type: ignore[attr-defined]
+    return handle
 
 
 def _call(reference: Callable[[], Any], index: int, _: Tensor) -> None:
@@ -119,4 +131,5 @@ def _has_values(gradient: Tensor | None) -> bool:
 
 
 def _kind(parameter: Tensor) -> str:
-    return f"{parameter.dtype} {tuple(parameter.shape)} on {parameter.device}"
+    shape, strides = tuple(parameter.shape), parameter.stride()
+    return f"{parameter.dtype} {shape} with strides {strides} on {parameter.device}"
