@@ -95,7 +95,11 @@ def test_megatrons_norm_and_overflow_span_the_model_parallel_group(source):
     ranks.run(1, 2, megatron_in_parallel, source)
 
 
-def deepspeed_in_parallel():
+def deepspeed_in_parallel(is_older):
+    if is_older:
+        DeepSpeedZeroOptimizer.get_grad_norm_direct = lambda self, gradients, params, norm_type=2: (
+            "unpatched"
+        )
     parameters = split_and_whole()
     optimizer = patch_fp16_optimizer(DeepSpeedZeroOptimizer(parameters, dist.group.WORLD))
     gradients = optimizer.averaged_gradients[0]
@@ -109,8 +113,9 @@ def deepspeed_in_parallel():
         patch_fp16_optimizer(optimizer, tensor_group=dist.group.WORLD)
 
 
-def test_deepspeeds_norm_counts_each_parameter_once():
-    ranks.run(1, 2, deepspeed_in_parallel)
+@pytest.mark.parametrize("is_older", [False, True])
+def test_deepspeeds_norm_counts_each_parameter_once(is_older):
+    ranks.run(1, 2, deepspeed_in_parallel, is_older)
 
 
 class OtherSignature(FP16_Optimizer):

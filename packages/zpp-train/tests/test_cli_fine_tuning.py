@@ -41,7 +41,8 @@ def folder(tmp_path_factory):
         tie_word_embeddings=True,
     )
     torch.manual_seed(0)
-    transformers.LlamaForCausalLM(config).save_pretrained(folder / "model", max_shard_size="1MB")
+    model = transformers.LlamaForCausalLM(config).bfloat16()
+    model.save_pretrained(folder / "model", max_shard_size="500kB")
     lines = [{"text": SENTENCE}, {"messages": CHAT}] * 8
     (folder / "data.jsonl").write_text("\n".join(map(json.dumps, lines)), "utf-8-sig")
     return folder

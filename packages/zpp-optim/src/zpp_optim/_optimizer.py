@@ -18,7 +18,7 @@ from zpp_optim._inner import InnerOptimizer
 from zpp_optim._local import LocalTransport
 from zpp_optim._measure import Measurement, measure
 from zpp_optim._parallel import ModelParallel, check_crossing, sharding_group
-from zpp_optim._saved import FORMAT, check_saved
+from zpp_optim._saved import FORMAT, check_saved, describe_layout
 from zpp_optim._scalers import DynamicLossScaler, LossScaler, StaticLossScaler
 from zpp_optim._schedule import TiedScheduler
 from zpp_optim._sharded import ShardedTransport
@@ -318,16 +318,8 @@ class MixedPrecisionOptimizer(Optimizer):
         self.zero_grad()
 
     def _describe_layout(self) -> dict[str, Any]:
-        return {
-            "optimizer": type(self._inner.optimizer).__name__,
-            "group_sizes": [len(group["params"]) for group in self.param_groups],
-            "shapes": [list(parameter.shape) for parameter in self._parameters],
-            "ranks": 1 if self._group is None else self._group.size(),
-            "rank": 0 if self._group is None else self._group.rank(),
-            "ranges": self._transport.ranges()
-            if isinstance(self._transport, _OwnTransport)
-            else None,
-        }
+        ranges = self._transport.ranges() if isinstance(self._transport, _OwnTransport) else None
+        return describe_layout(self._inner.optimizer, self._parameters, self._group, ranges)
 
     def _shared_with_inner(self) -> dict[str, Any]:
         return {

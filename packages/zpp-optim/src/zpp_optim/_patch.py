@@ -15,6 +15,8 @@ from zpp_optim._fused import multiply, sum_of_squares
 from zpp_optim._parallel import ModelParallel, is_split, sum_over
 
 T = TypeVar("T")
+# DeepSpeed 0.18 and earlier lack these, and are otherwise the same.
+_NEWER_PARAMETERS = ", process_group=None, expert_parallel_group=None"
 
 
 def patch_fp16_optimizer(
@@ -92,7 +94,8 @@ class _DeepSpeed:
     ) -> Any:
         optimizer = self._optimizer
         if float(norm_type) != 2 or expert_parallel_group is not None:
-            arguments = gradients, params, norm_type, process_group, expert_parallel_group
+            groups = process_group, expert_parallel_group
+            arguments = gradients, params, norm_type, *(groups if groups != (None, None) else ())
             return type(optimizer).get_grad_norm_direct(optimizer, *arguments)
         unpadded = (g for g in gradients if not getattr(g, "_zero_padding", False))
         counted = [
@@ -162,7 +165,7 @@ def _mismatch(optimizer: object, patch: _DeepSpeed | _Megatron) -> str | None:
             return f"has no {name}"
     for method in patch.METHODS:
         found, expected = (_signature(getattr(owner, method)) for owner in (optimizer, patch))
-        if found != expected:
+        if found not in (expected, expected.removesuffix(_NEWER_PARAMETERS)):
             return f"has {method}({found}), where zpp knows {method}({expected})"
     return None
 

@@ -1,10 +1,12 @@
-"""Checking a saved state against the optimizer that is to load it."""
+"""What a saved state says about its optimizer, and whether another one can load it."""
 
 import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
+from torch.optim import Optimizer
 
 from zpp_optim._scalers import LossScaler
 
@@ -19,6 +21,22 @@ _LAYOUT = {
     "ranges": "train the same parameters, with the same stage, dtypes and bucket_elements",
 }
 _KEYS = ("state", "param_groups", "masters", "loss_scaler", "applied_steps", "layout")
+
+
+def describe_layout(
+    optimizer: Optimizer,
+    parameters: Sequence[Tensor],
+    group: dist.ProcessGroup | None,
+    ranges: list[list[list[int]]] | None,
+) -> dict[str, Any]:
+    return {
+        "optimizer": type(optimizer).__name__,
+        "group_sizes": [len(each["params"]) for each in optimizer.param_groups],
+        "shapes": [list(parameter.shape) for parameter in parameters],
+        "ranks": 1 if group is None else group.size(),
+        "rank": 0 if group is None else group.rank(),
+        "ranges": ranges,
+    }
 
 
 def check_saved(

@@ -52,8 +52,8 @@ def fine_tuning(arguments: argparse.Namespace) -> Task:
     if len(tokens) and tokens.max() >= model.get_input_embeddings().num_embeddings:
         raise ValueError(f"the tokenizer of {arguments.model} gives tokens that its model lacks")
     corpus = Corpus(tokens, context, arguments.seed)
-    if arguments.lora:
-        model = _with_lora(model, arguments.lora_rank)
+    # What is trained is fp32, which suits any --precision, whatever the files hold.
+    model = _with_lora(model, arguments.lora_rank) if arguments.lora else model.float()
 
     def loss(windows: Tensor) -> Tensor:
         logits = model(input_ids=windows[:, :-1], use_cache=False).logits
