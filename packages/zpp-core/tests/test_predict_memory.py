@@ -17,13 +17,13 @@ EVERYTHING = OPTIMIZER | {"offload_parameters": True}
         ({"stage": 2, "moments": 0}, 2 + 6 / 8 + 4 / 32, 0),
         ({"layout": "world", "hpz": False}, 18 / 32, 0),
         ({"layout": "world", "hpz": 16, **EVERYTHING}, (1 + 4 / 128) / 16, 18 / 32),
-        ({"layout": "replicated", "stage": 0}, 16, 0),
+        ({"layout": "replicated"}, 16, 0),
         ({"layout": "replicated", "stage": 2}, 2 + 16 / 32, 0),
     ],
     ids=str,
 )
 def test_bytes_for_each_parameter(settings, on_device, offloaded):
-    memory = predict_memory(SHAPES, TOPOLOGY, **settings)
+    memory = predict_memory(iter(SHAPES), TOPOLOGY, **settings)
     assert memory.device_bytes == on_device * PARAMETERS
     assert memory.offloaded_bytes == offloaded * PARAMETERS
 
@@ -33,6 +33,7 @@ def test_bytes_for_each_parameter(settings, on_device, offloaded):
     [
         *({"layout": "ring"}, {"stage": 0}, {"precision": "fp8"}, {"frozen": "int3"}),
         *({"weights": None}, {"moments": -1}, {"hpz": 2}, {"offload_parameters": True}),
+        *({"accumulation_steps": 0}, {"frozen_shapes": [100]}, {"frozen_shapes": [(-1, 2)]}),
     ],
     ids=str,
 )

@@ -97,6 +97,9 @@ def two_stages():
     optimizer.step()
     with pytest.raises(ValueError, match="both have ranks"):
         MixedPrecisionOptimizer(optim.SGD([weight]), stage=1, tensor_group=dist.group.WORLD)
+    mixed = nn.Parameter(weight.float() if dist.get_rank() else weight)
+    with pytest.raises(ValueError, match=r"loss_scaler is Dynamic.* on rank 0 but Static"):
+        MixedPrecisionOptimizer(optim.SGD([mixed]), pipeline_group=dist.group.WORLD)
     return optimizer.grad_norm
 
 

@@ -200,9 +200,11 @@ def test_a_loss_that_is_always_nan_leaves_the_weights_and_then_raises():
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_tied_scheduler_keeps_the_first_rate_through_an_overflow():
+@pytest.mark.parametrize("chained", [False, True])
+def test_a_tied_scheduler_keeps_the_first_rate_through_an_overflow(chained):
     model, optimizer = half_job()
     scheduler = optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    scheduler = optim.lr_scheduler.ChainedScheduler([scheduler]) if chained else scheduler
     optimizer.tie_scheduler(scheduler)
     optimizer.step(lambda: optimizer.backward(loss_of(model) * math.inf))
     assert scheduler.get_last_lr() == [0.01]
@@ -261,6 +263,59 @@ def test_clipping_scaled_gradients_or_masters_names_the_fix(clip):
             clip(parameters, 1)
 
 
+@pytest.mark.parametrize(
+    "clip",
+    [
+        lambda gradient: gradient.data.clamp_(-1, 1),
+        lambda gradient: gradient.clamp(-1, 1),
+        lambda gradient: torch.cat([gradient.detach().float().flatten()]).norm(),
+    ],
+)
+def test_clipping_by_hand_names_the_fix_too(clip):
+    model, optimizer = half_job()
+    optimizer.backward(loss_of(model))
+    with pytest.raises(RuntimeError, match="clip with max_grad_norm"):
+        clip(model[0].weight.grad)
+    assert (model[0].weight.grad.float() / optimizer.loss_scale).norm() < 10
+
+
+def two_optimizers(*scalers):
+    model = small_model()
+    pairs = zip(model, scalers, strict=True)
+    optimizers = [
+        MixedPrecisionOptimizer(optim.SGD(m.parameters()), loss_scaler=s) for m, s in pairs
+    ]
+    optimizers[0].backward(loss_of(model))
+    for optimizer in optimizers:
+        optimizer.step()
+    return [optimizer.grad_norm for optimizer in optimizers]
+
+
+def test_optimizers_share_a_loss_only_with_equal_static_scales():
+    static, dynamic = StaticLossScaler(64), DynamicLossScaler(64)
+    assert two_optimizers(static, static) == two_optimizers(None, None)
+    for scalers in ((dynamic, None), (static, None), (None, static), (dynamic, dynamic)):
+        with pytest.raises(RuntimeError, match="equal StaticLossScalers"):
+            two_optimizers(*scalers)
+
+
+def test_fp16_outside_the_trained_parameters_is_scaled_or_warned_of(caplog):
+    base, adapter = nn.Linear(2, 2).half().requires_grad_(False), nn.Parameter(torch.ones(2))
+    assert MixedPrecisionOptimizer(optim.SGD([base.weight, adapter])).loss_scale == 2**16
+    optimizer = MixedPrecisionOptimizer(optim.SGD([adapter]))
+    for _ in range(2):
+        optimizer.backward(base(adapter.half()).float().sum())
+    assert caplog.text.count("partly in fp16 with no loss scale") == 1
+
+
+def test_the_wrapped_optimizer_saves_and_loads_for_its_wrapper():
+    model = small_model()
+    optimizer = MixedPrecisionOptimizer(inner := optim.SGD(model.parameters()))
+    inner.load_state_dict(saved := inner.state_dict())
+    assert "masters" in saved
+    assert inner.param_groups is optimizer.param_groups
+
+
 def test_without_a_scale_plain_backward_and_clipping_work():
     model = small_model(torch.bfloat16)
     optimizer = MixedPrecisionOptimizer(optim.SGD(model.parameters()))
@@ -282,6 +337,16 @@ def test_several_losses_add_up_and_the_queries_describe_the_step():
     optimizer.step()
     assert (optimizer.grad_norm, optimizer.zero_gradient_count) == (10, 1)
     assert weight.tolist() == [-3, -4, 0]
+
+
+def test_gradients_that_share_memory_are_unscaled_once():
+    a, b, both = (nn.Parameter(torch.zeros(size, 1)) for size in (2, 2, 4))
+    scaler = StaticLossScaler(1024)
+    optimizer = MixedPrecisionOptimizer(optim.SGD([a, b, both], lr=1), loss_scaler=scaler)
+    optimizer.backward((torch.cat([a, b]).view(-1) + both.view(-1)).dot(torch.ones(4)))
+    assert b.grad.untyped_storage().data_ptr() == both.grad.untyped_storage().data_ptr()
+    optimizer.step()
+    assert torch.cat([a, b, both]).flatten().tolist() == [-1] * 8
 
 
 def test_the_norm_of_a_long_tensor_is_accurate():

@@ -228,6 +228,19 @@ def test_plain_backward_clipping_and_a_second_step_under_fp16(layout, stage):
     ranks.run(2, 2, mistakes, layout, stage)
 
 
+def two_precisions():
+    (half, scaled), (full, plain) = (
+        prepared(recipe_for("node", precision=p)) for p in ("fp16", "fp32")
+    )
+    scaled.backward(loss_at(half, Place(0, 0, 0)) + loss_at(full, Place(0, 0, 0)))
+    with pytest.raises(RuntimeError, match="without this optimizer's loss scale"):
+        plain.step()
+
+
+def test_another_optimizers_scaled_loss_is_refused():
+    ranks.run(1, 2, two_precisions)
+
+
 def changing_counts(counts, announce):
     model, optimizer = prepared(Recipe(models.Plain, overlap=False, config={"precision": "fp32"}))
     for step, count in enumerate(counts):

@@ -1,7 +1,7 @@
 """Bytes of tensors that one rank holds between the last backward and the step."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from zpp_core._partition import travels_exact
@@ -52,12 +52,12 @@ class Memory:
 
 
 def predict_memory(
-    shapes: Sequence[Shape],
+    shapes: Iterable[Shape],
     topology: Topology,
     *,
-    frozen_shapes: Sequence[Shape] = (),
+    frozen_shapes: Iterable[Shape] = (),
     layout: str = "node",
-    stage: int = 3,
+    stage: int | None = None,
     precision: str = "bf16",
     weights: str = "auto",
     gradients: str = "auto",
@@ -71,18 +71,20 @@ def predict_memory(
     """For trained tensors of `shapes`, on the rank with the largest shards.
 
     The settings are those of `zpp_train.Config`. The layout "replicated" is a plain model under
-    zpp-optim alone. `moments` is the optimizer's state for each element: 2 for Adam.
+    zpp-optim alone, by default in stage 0. `moments` is the optimizer's state for each element:
+    2 for Adam.
     """
     _check("layout", layout, _STAGES)
+    stage = (0 if layout == "replicated" else 3) if stage is None else stage
     _check("stage", stage, _STAGES[layout])
     _check("precision", precision, _ELEMENT_BYTES)
     _check("frozen", frozen, (None, *_FORMAT_BITS))
     for name, format in (("weights", weights), ("gradients", gradients)):
         _check(name, format, ("auto", "exact", *_FORMAT_BITS))
-    if type(moments) is not int or moments < 0:
-        raise ValueError(f"moments is {moments!r}; it must be a whole number of at least 0")
-    if any(size < 0 for shape in (*shapes, *frozen_shapes) for size in shape):
-        raise ValueError("a shape has a negative size")
+    _check_count("moments", moments, least=0)
+    if accumulation_steps is not None:
+        _check_count("accumulation_steps", accumulation_steps, least=1)
+    shapes, frozen_shapes = _listed("shapes", shapes), _listed("frozen_shapes", frozen_shapes)
     if hpz is not True and layout != "world":
         raise ValueError(f"hpz is {hpz!r}; only layout='world' has that setting")
     if offload_parameters and not (offload_optimizer and stage == 3):
@@ -173,6 +175,22 @@ def _hpz_size(hpz: bool | int, topology: Topology) -> int:
         return topology.ranks_per_node if hpz else topology.world_size
     topology.check_group_size("hpz", hpz)
     return hpz
+
+
+def _listed(name: str, shapes: Iterable[Shape]) -> list[Shape]:
+    listed = list(shapes)
+    for shape in listed:
+        if not isinstance(shape, Sequence) or any(type(n) is not int or n < 0 for n in shape):
+            raise ValueError(
+                f"{name} holds a {type(shape).__name__} that is no shape; give tuples of sizes, "
+                f"such as each parameter's .shape"
+            )
+    return listed
+
+
+def _check_count(name: str, value: object, *, least: int) -> None:
+    if type(value) is not int or value < least:
+        raise ValueError(f"{name} is {value!r}; it must be a whole number of at least {least}")
 
 
 def _check(name: str, value: object, allowed: Collection[object]) -> None:

@@ -1,27 +1,45 @@
 """Raising on every rank of a group when one has bad input, or when their settings differ."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+Facts = dict[str, object]
+
 
 @contextmanager
-def agreement(group: dist.ProcessGroup | None) -> Iterator[dict[str, object]]:
-    """The body checks, without communicating, and notes what must be equal in the yielded dict."""
-    facts: dict[str, object] = {}
-    try:
-        yield facts
-    except Exception as error:
+def agreement(
+    optimizer: object,
+    group: dist.ProcessGroup | None,
+    model_groups: Sequence[dist.ProcessGroup] = (),
+) -> Iterator[tuple[Facts, Facts]]:
+    """The body checks without communicating, and notes what must be equal over `group`, and what
+    must be equal over all groups. An error passes through each in turn, and so reaches every rank.
+    """
+    in_group: Facts = {}
+    everywhere: Facts = {}
+    gpu = _gpu_of(optimizer)
+    with ExitStack() as stack:
+        for each in model_groups:
+            stack.enter_context(_compared(each, gpu, everywhere))
         if group is not None:
-            _from_all(group, f"{type(error).__name__}: {error}")
+            stack.enter_context(_compared(group, gpu, ChainMap(in_group, everywhere)))
+        yield in_group, everywhere
+
+
+@contextmanager
+def _compared(group: dist.ProcessGroup, gpu: str, facts: Mapping[str, object]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        _from_all(group, gpu, f"{type(error).__name__}: {error}")
         raise
-    if group is None:
-        return
-    reports = _from_all(group, {name: repr(value) for name, value in facts.items()})
+    reports = _from_all(group, gpu, {name: repr(value) for name, value in facts.items()})
     by_rank = dict(zip(dist.get_process_group_ranks(group), reports, strict=True))
     for rank, report in by_rank.items():
         if isinstance(report, str):
@@ -36,9 +54,15 @@ def agreement(group: dist.ProcessGroup | None) -> Iterator[dict[str, object]]:
                 )
 
 
-def _from_all(group: dist.ProcessGroup, value: object) -> list[Any]:
+def _gpu_of(optimizer: object) -> str:
+    """A script need not have made its GPU the current one. `optimizer` is not checked yet."""
+    tensors = (p for group in getattr(optimizer, "param_groups", ()) for p in group["params"])
+    return next((str(tensor.device) for tensor in tensors if tensor.is_cuda), "cuda")
+
+
+def _from_all(group: dist.ProcessGroup, gpu: str, value: object) -> list[Any]:
     """As JSON, because torch's exchange of objects needs numpy."""
-    device = "cpu" if "gloo" in dist.get_backend_config(group) else "cuda"
+    device = "cpu" if "gloo" in dist.get_backend_config(group) else gpu
     text = json.dumps(value).encode()
     longest = torch.tensor(len(text), device=device)
     dist.all_reduce(longest, dist.ReduceOp.MAX, group)

@@ -66,7 +66,8 @@ def parameters_of(groups: Groups) -> list[Tensor]:
 
 
 def has_fp16(parameters: Iterable[Tensor]) -> bool:
-    return any(p.dtype == torch.float16 and p.requires_grad for p in parameters)
+    """Frozen ones too: backward passes through them in fp16."""
+    return any(parameter.dtype == torch.float16 for parameter in parameters)
 
 
 def describe(groups: Groups, first: int = 0) -> Iterator[tuple[str, object]]:

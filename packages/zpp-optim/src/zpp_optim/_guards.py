@@ -14,9 +14,11 @@ _FIX = (
 )
 _CLIPPING = {
     *("norm", "linalg_norm", "linalg_vector_norm", "_foreach_norm"),
-    *("clamp_", "clip_", "_foreach_clamp_min_"),
+    *("clamp", "clamp_", "clip", "clip_", "_foreach_clamp_min_"),
 }
 _DESCRIBING = {"__get__", "data_ptr", "dim", "element_size", "numel", "size", "untyped_storage"}
+# Their results are the same gradient. The first is that of `.data`.
+_CONVERTING = {"__get__", "detach", "float", "double", "to", "view", "reshape", "flatten", "cat"}
 
 
 class Unfinished(Tensor):
@@ -28,7 +30,10 @@ class Unfinished(Tensor):
     ) -> Any:
         cls.check(func.__name__)
         with without_subclasses():
-            return func(*args, **kwargs or {})
+            result = func(*args, **kwargs or {})
+        if func.__name__ in _CONVERTING and type(result) is Tensor:
+            result.__class__ = cls
+        return result
 
     @staticmethod
     def check(name: str) -> None:
@@ -39,7 +44,7 @@ class Unfinished(Tensor):
             )
 
     def __deepcopy__(self, memo: object) -> Tensor:
-        return self.detach().clone()
+        return self.clone().detach()
 
 
 class Absent(Unfinished):
@@ -48,7 +53,10 @@ class Absent(Unfinished):
     @staticmethod
     def check(name: str) -> None:
         if name not in _DESCRIBING:
-            raise RuntimeError(f"zpp keeps this gradient outside .grad; {_FIX}")
+            raise RuntimeError(
+                f"zpp keeps this gradient outside .grad; {_FIX}. Discard gradients with "
+                f"optimizer.zero_grad(). Remove any GradScaler: optimizer.backward scales the loss"
+            )
 
     def __deepcopy__(self, memo: object) -> Any:
         return None

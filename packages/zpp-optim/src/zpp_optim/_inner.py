@@ -27,7 +27,7 @@ _FUSED_ON = {
 class InnerOptimizer:
     """Keeps the user's object and its groups, so that schedulers made earlier keep working.
 
-    That object's `zero_grad` and `add_param_group` become those of `outer`.
+    That object's methods, other than `step`, become those of `outer`.
     """
 
     def __init__(self, optimizer: optim.Optimizer, outer: optim.Optimizer) -> None:
@@ -40,7 +40,12 @@ class InnerOptimizer:
         self._groups = 0
         self._is_stepping = self._has_closure = False
         optimizer.register_step_pre_hook(self._refuse_direct_step)
-        vars(optimizer).update(zero_grad=self._zero_grad, add_param_group=outer.add_param_group)
+        vars(optimizer)["zero_grad"] = self._zero_grad
+        for name in ("add_param_group", "state_dict", "load_state_dict"):
+            vars(optimizer)[name] = getattr(outer, name)
+
+    def original(self, method: str, *args: object) -> Any:
+        return getattr(type(self.optimizer), method)(self.optimizer, *args)
 
     def move_onto(self, masters: Sequence[Tensor]) -> None:
         """Move the groups that are new since the last call."""
@@ -148,7 +153,7 @@ class InnerOptimizer:
 
     def _zero_grad(self, set_to_none: bool = True) -> None:
         if self._is_stepping:
-            type(self.optimizer).zero_grad(self.optimizer, set_to_none)
+            self.original("zero_grad", set_to_none)
         if self._has_closure or not self._is_stepping:
             self._outer.zero_grad(set_to_none)
 

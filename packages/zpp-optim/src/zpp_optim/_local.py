@@ -15,10 +15,12 @@ from zpp_optim._watch import UNFROZEN, Watch, adopt
 class LocalTransport:
     """A master has its parameter's shape. That of an fp32 parameter is the parameter's memory."""
 
-    def __init__(self, model_groups: Sequence[dist.ProcessGroup], *, scaled: bool) -> None:
+    def __init__(
+        self, model_groups: Sequence[dist.ProcessGroup], static_scale: float | None
+    ) -> None:
         self.masters: list[Tensor] = []
         self._model_groups = model_groups
-        self._watch = Watch(guarded=scaled)
+        self._watch = Watch(static_scale, guarded=static_scale != 1)
         self._halves: dict[object, tuple[list[Tensor], list[Tensor]]] = {}
 
     def add(self, parameters: Sequence[Tensor]) -> None:
@@ -44,7 +46,7 @@ class LocalTransport:
             loss.backward(gradient, retain_graph)
 
     def has_plain_gradients(self) -> bool:
-        return self._watch.has_plain_gradients()
+        return self._watch.has_misscaled()
 
     def adopt_edits(self) -> None:
         for index in self._watch.edited():
@@ -57,14 +59,24 @@ class LocalTransport:
     def reduce(self) -> list[Tensor | None]:
         if self._watch.has_unfrozen():
             raise RuntimeError(UNFROZEN)
-        return [
-            gradient.to(master.dtype).coalesce()
-            if gradient is not None and gradient.is_sparse
-            else gradient
-            for master, gradient in zip(
-                self.masters, map(take, self._watch.parameters), strict=True
-            )
-        ]
+        gradients = list(map(take, self._watch.parameters))
+        spans = []
+        for index, gradient in enumerate(gradients):
+            if gradient is None:
+                continue
+            if gradient.is_sparse:
+                gradients[index] = gradient.to(self.masters[index].dtype).coalesce()
+            else:
+                spans.append((gradient.data_ptr(), index, gradient))
+        # Autograd gives both terms of `a.view(-1) + b.view(-1)` one piece of memory as their
+        # gradient, which would be unscaled twice.
+        end = 0
+        for start, index, gradient in sorted(spans):
+            if start < end:
+                gradients[index] = gradient.clone()
+            else:
+                end = start + gradient.nbytes
+        return gradients
 
     def sum(self, values: Tensor) -> Tensor:
         return sum_over(self._model_groups, values)

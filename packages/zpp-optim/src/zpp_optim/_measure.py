@@ -19,7 +19,7 @@ class Measurement:
     norm: float
     zeros: int
     has_gradients: bool
-    is_unscaled: bool
+    is_misscaled: bool
 
     @property
     def is_usable(self) -> bool:
@@ -33,7 +33,7 @@ def measure(
     parallel: ModelParallel,
     *,
     scale: float,
-    is_unscaled: bool,
+    is_misscaled: bool,
     count_zeros: bool,
 ) -> Measurement:
     present = [gradient for gradient in gradients if gradient is not None]
@@ -44,7 +44,7 @@ def measure(
     if count_zeros:
         mine[1] = _fused.count_zeros(parallel.separate(present, owners)[0], device)
     mine[2].fill_(len(present))
-    mine[3].fill_(is_unscaled)
-    squares, zeros, tensors, unscaled_ranks = transport.sum(mine).tolist()
+    mine[3].fill_(is_misscaled)
+    squares, zeros, tensors, misscaled_ranks = transport.sum(mine).tolist()
     norm = math.sqrt(squares) / scale if math.isfinite(squares) else math.inf
-    return Measurement(norm, int(zeros), tensors > 0, unscaled_ranks > 0)
+    return Measurement(norm, int(zeros), tensors > 0, misscaled_ranks > 0)

@@ -17,12 +17,13 @@ from zpp_optim._elementwise import check_elementwise
 from zpp_optim._inner import InnerOptimizer
 from zpp_optim._local import LocalTransport
 from zpp_optim._measure import Measurement, measure
-from zpp_optim._parallel import ModelParallel, check_crossing, sharding_group
+from zpp_optim._parallel import ModelParallel, sharding_group
+from zpp_optim._running import running
 from zpp_optim._saved import FORMAT, check_saved, describe_layout
 from zpp_optim._scalers import DynamicLossScaler, LossScaler, StaticLossScaler
 from zpp_optim._schedule import TiedScheduler
 from zpp_optim._sharded import ShardedTransport
-from zpp_optim._torch_internals import foreach_copy, holds_hooks
+from zpp_optim._torch_internals import foreach_copy, holds_hooks, passes_through_fp16
 from zpp_optim._transport import Transport
 
 _logger = logging.getLogger("zpp")
@@ -34,7 +35,7 @@ class MixedPrecisionOptimizer(Optimizer):
 
     Args:
         max_grad_norm: the global norm to which gradients are clipped.
-        loss_scaler: by default `DynamicLossScaler()` if a trained parameter is fp16, or else 1.
+        loss_scaler: by default `DynamicLossScaler()` if a parameter is fp16, or else 1.
         stage: 0 keeps whole masters, alone or under DDP. 1 averages gradients over `group` and
             shards the masters and the optimizer's state. 2 also shards gradients, during backward.
         group: the data-parallel ranks of stages 1 and 2. By default `mpu`'s, or else all ranks.
@@ -61,7 +62,9 @@ class MixedPrecisionOptimizer(Optimizer):
         transport: Transport | None = None,
     ) -> None:
         self._group = sharding_group(stage, group, mpu)
-        with agreement(self._group) as facts:
+        self._parallel = ModelParallel.of(mpu, tensor_group, pipeline_group)
+        self._parallel.check_sharding(self._group)
+        with agreement(optimizer, self._group, self._parallel.groups) as (facts, everywhere):
             check_unused(optimizer)
             self._parameters = parameters_of(optimizer.param_groups)
             if max_grad_norm is not None:
@@ -70,18 +73,20 @@ class MixedPrecisionOptimizer(Optimizer):
             self._counts_zeros = check_flag("count_zero_gradients", count_zero_gradients)
             self._bucket_elements = check_count("bucket_elements", bucket_elements)
             self._scaler = _choose_scaler(loss_scaler, self._parameters)
-            self._parallel = ModelParallel.of(mpu, tensor_group, pipeline_group)
             self._transport = self._choose_transport(transport, stage)
             if stage or transport is not None:
                 check_elementwise(optimizer)
-            facts.update(optimizer=type(optimizer).__name__, stage=stage, loss_scaler=self._scaler)
-            facts.update(max_grad_norm=max_grad_norm, bucket_elements=bucket_elements)
-            facts.update(describe(optimizer.param_groups), count_zero_gradients=self._counts_zeros)
+            facts.update(describe(optimizer.param_groups), optimizer=type(optimizer).__name__)
+            facts.update(stage=stage, bucket_elements=bucket_elements)
+            everywhere.update(loss_scaler=self._scaler, max_grad_norm=max_grad_norm)
+            everywhere.update(count_zero_gradients=self._counts_zeros)
         if isinstance(self._transport, _OwnTransport):
             self._transport.add(self._parameters)
         self._inner = InnerOptimizer(optimizer, self)
         self._inner.move_onto(self._transport.masters)
         self._needs_scaler = loss_scaler is None and not has_fp16(self._parameters)
+        self._looks_for_fp16 = self._needs_scaler
+        self._cleared_at = running.scaled_backwards
         self._schedulers: list[TiedScheduler] = []
         self._scale_in_use: float | None = None
         self._last: Measurement | None = None
@@ -100,11 +105,14 @@ class MixedPrecisionOptimizer(Optimizer):
                 )
             return given
         check_parameters(self._parameters, sharded=stage > 0)
+        scale = self._scaler.scale if isinstance(self._scaler, StaticLossScaler) else None
         if self._group is None:
-            return LocalTransport(model_groups, scaled=self._is_scaled)
-        for model_group in model_groups:
-            check_crossing({"group": self._group, "a model-parallel group": model_group})
-        return ShardedTransport(self._group, model_groups, stage, self._bucket_elements)
+            return LocalTransport(model_groups, scale)
+        return ShardedTransport(self._group, model_groups, stage, self._bucket_elements, scale)
+
+    @property
+    def max_grad_norm(self) -> float | None:
+        return self._max_grad_norm
 
     @property
     def grad_norm(self) -> float | None:
@@ -153,7 +161,14 @@ class MixedPrecisionOptimizer(Optimizer):
         self._scale_in_use = scale = self.loss_scale
         if scaled_gradient is None and scale != 1:
             loss = loss.to(torch.promote_types(loss.dtype, torch.float32)) * scale
-        self._transport.backward(loss, scaled_gradient, retain_graph)
+        if self._looks_for_fp16 and passes_through_fp16(loss):
+            _warn(
+                "backward runs partly in fp16 with no loss scale, so small gradients vanish; "
+                "give loss_scaler=DynamicLossScaler(), or StaticLossScaler(1) if that is intended"
+            )
+        self._looks_for_fp16 = False
+        with running.backward(scale):
+            self._transport.backward(loss, scaled_gradient, retain_graph)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the weights, unless a gradient is not finite. Either way, clear the gradients."""
@@ -173,7 +188,7 @@ class MixedPrecisionOptimizer(Optimizer):
         if not set_to_none:
             raise ValueError("set_to_none=False is not supported; call zero_grad() without it")
         self._transport.clear()
-        self._scale_in_use = None
+        self._scale_in_use, self._cleared_at = None, running.scaled_backwards
 
     @torch.no_grad()
     def _step_once(self) -> None:
@@ -213,7 +228,7 @@ class MixedPrecisionOptimizer(Optimizer):
 
     def _measure(self) -> tuple[Sequence[Tensor | None], float]:
         """The gradients, and the one factor that both unscales and clips them."""
-        is_unscaled = self._is_scaled and self._transport.has_plain_gradients()
+        is_misscaled = self._may_be_misscaled() and self._transport.has_plain_gradients()
         gradients, scale = self._transport.reduce(), self.loss_scale
         found = measure(
             gradients,
@@ -221,14 +236,15 @@ class MixedPrecisionOptimizer(Optimizer):
             self._transport,
             self._parallel,
             scale=scale,
-            is_unscaled=is_unscaled,
+            is_misscaled=is_misscaled,
             count_zeros=self._counts_zeros,
         )
-        if found.is_unscaled:
+        if found.is_misscaled:
             self.zero_grad()
             raise RuntimeError(
-                "gradients came from a plain loss.backward(), without the loss scale, and have "
-                "been discarded; call optimizer.backward(loss) instead"
+                "gradients came without this optimizer's loss scale, and have been discarded. "
+                "In the place of a plain loss.backward(), call optimizer.backward(loss). "
+                "Optimizers that share a loss need equal StaticLossScalers"
             )
         self._last = found
         # The same small constant as torch.nn.utils.clip_grad_norm_.
@@ -258,6 +274,10 @@ class MixedPrecisionOptimizer(Optimizer):
     def _is_scaled(self) -> bool:
         return self._scaler != StaticLossScaler(1)
 
+    def _may_be_misscaled(self) -> bool:
+        """With no scale here, plain gradients are right unless another optimizer made them."""
+        return self._is_scaled or running.scaled_backwards != self._cleared_at
+
     def _adopt_edits(self) -> None:
         if isinstance(self._transport, _OwnTransport):
             self._transport.adopt_edits()
@@ -266,10 +286,10 @@ class MixedPrecisionOptimizer(Optimizer):
         """Every rank of a sharded optimizer must call this."""
         if not isinstance(self._transport, _OwnTransport):
             raise NotImplementedError("add all parameter groups before the model is sharded")
-        inner, count = self._inner.optimizer, len(self.param_groups)
+        count = len(self.param_groups)
         try:
-            with agreement(self._group) as facts:
-                type(inner).add_param_group(inner, param_group)
+            with agreement(self, self._group) as (facts, _):
+                self._inner.original("add_param_group", param_group)
                 new = parameters_of(self.param_groups[count:])
                 self._check_new(new)
                 facts.update(describe(self.param_groups[count:], first=count))
@@ -292,7 +312,8 @@ class MixedPrecisionOptimizer(Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """This rank's masters, state and loss scale. As in torch, the tensors are not copies."""
         self._adopt_edits()
-        return self._inner.optimizer.state_dict() | {
+        state: dict[str, Any] = self._inner.original("state_dict")
+        return state | {
             "zpp_format": FORMAT,
             "layout": self._describe_layout(),
             "masters": [master.detach() for master in self._transport.masters],
@@ -304,12 +325,12 @@ class MixedPrecisionOptimizer(Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also sets the trained weights, and clears the gradients. Every rank must call this."""
         masters = list(self._transport.masters)
-        with agreement(self._group) as facts:
+        with agreement(self, self._group, self._parallel.groups) as (_, facts):
             self._adopt_edits()
             check_saved(state_dict, self._describe_layout(), masters, self._scaler)
             facts["the saved count of applied steps"] = state_dict["applied_steps"]
             facts["the saved loss scaler"] = state_dict["loss_scaler"]
-        self._inner.optimizer.load_state_dict(state_dict)
+        self._inner.original("load_state_dict", state_dict)
         vars(self).update(self._shared_with_inner())
         foreach_copy(masters, list(state_dict["masters"]))
         self._scaler.load_state_dict(state_dict["loss_scaler"])

@@ -40,6 +40,12 @@ class ModelParallel:
         rank = groups["tensor_group"].rank() if "tensor_group" in groups else 0
         return ModelParallel(_with_others(groups.values()), rank)
 
+    def check_sharding(self, group: dist.ProcessGroup | None) -> None:
+        name = "the data-parallel group (all ranks, unless you give group=)"
+        if group is not None:
+            for each in self.groups:
+                check_crossing({name: group, "a model-parallel group": each})
+
     def counts(self, parameter: Tensor) -> bool:
         """Whether this rank's part of `parameter` is the one that a norm includes."""
         if any(getattr(parameter, mark, False) for mark in _COPY_MARKS):

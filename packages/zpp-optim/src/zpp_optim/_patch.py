@@ -37,7 +37,8 @@ def patch_fp16_optimizer(
     elif base := _base(optimizer, "FP16_Optimizer"):
         patch = _Megatron(optimizer, tensor_group, mpu)
     else:
-        _warn(f"{name} is neither DeepSpeed's ZeRO 1 and 2 optimizer nor Megatron-LM's", "it")
+        known = "the engine.optimizer of DeepSpeed's ZeRO 1 or 2 nor Megatron-LM's FP16_Optimizer"
+        _warn(f"{name} is neither {known}", "it")
         return optimizer
     if problem := _mismatch(optimizer, patch) or patch.connect():
         _warn(f"{name} {problem}", "it")

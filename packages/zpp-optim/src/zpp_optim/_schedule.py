@@ -5,6 +5,8 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from zpp_optim._torch_internals import epoch_of
+
 
 class TiedScheduler:
     def __init__(self, scheduler: Any, optimizer: Optimizer) -> None:
@@ -20,7 +22,7 @@ class TiedScheduler:
     def check(self) -> None:
         """A loaded state may move it anywhere, but one step on is a call by the user."""
         left_at, self._left_at = self._left_at, None
-        if left_at is not None and self._position() == left_at + 1:
+        if left_at is not None and epoch_of(self.scheduler) == left_at + 1:
             raise RuntimeError(
                 "the scheduler is tied to the optimizer, which steps it; remove scheduler.step()"
             )
@@ -28,7 +30,4 @@ class TiedScheduler:
     def follow(self, *, applied: bool) -> None:
         if applied:
             self.scheduler.step()
-        self._left_at = self._position()
-
-    def _position(self) -> int | None:
-        return getattr(self.scheduler, "last_epoch", None)
+        self._left_at = epoch_of(self.scheduler)

@@ -44,11 +44,12 @@ class ShardedTransport:
         model_groups: Sequence[dist.ProcessGroup],
         stage: int,
         bucket_elements: int,
+        static_scale: float | None,
     ) -> None:
         self.masters: list[Tensor] = []
         self._group, self._model_groups = group, model_groups
         self._stage, self._bucket_elements = stage, bucket_elements
-        self._watch = Watch(guarded=True)
+        self._watch = Watch(static_scale, guarded=True)
         self._parameters = self._watch.parameters
         self._segment_of: dict[int, Segment] = {}
         self._segments: list[Segment] = []
@@ -108,7 +109,7 @@ class ShardedTransport:
                 parameter.grad = self._standing[index] = absent_gradient(parameter)
 
     def has_plain_gradients(self) -> bool:
-        return self._watch.has_plain_gradients()
+        return self._watch.has_misscaled()
 
     def adopt_edits(self) -> None:
         for index in self._watch.edited():
@@ -165,8 +166,8 @@ class ShardedTransport:
             raise RuntimeError(UNFROZEN)
         if flags[_Flag.GRAD_WAS_RESET]:
             raise RuntimeError(
-                "a .grad was reset between backward and step, as by model.zero_grad(), but stage 2 "
-                "had sent that gradient already; discard gradients with optimizer.zero_grad()"
+                "a .grad was reset between backward and step, as by model.zero_grad() or DDP, but "
+                "stage 2 had sent that gradient already; use optimizer.zero_grad(), and no DDP"
             )
         if flags[_Flag.DISCARDS] != -flags[_Flag.MINUS_DISCARDS]:
             self.clear()

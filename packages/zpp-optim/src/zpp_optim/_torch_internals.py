@@ -38,6 +38,27 @@ def suspended(handles: list[RemovableHandle]) -> Iterator[None]:
             table[handle.id] = hook
 
 
+def passes_through_fp16(loss: Tensor) -> bool:
+    """Whether the backward of `loss` has an fp16 gradient anywhere."""
+    pending: list[Any] = [loss.grad_fn]
+    seen = {None}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            if any(each.dtype == torch.float16 for each in node._input_metadata):
+                return True
+            pending.extend(child for child, _ in node.next_functions)
+    return False
+
+
+def epoch_of(scheduler: object) -> int | None:
+    """A `ChainedScheduler` has none of its own."""
+    for each in (scheduler, *getattr(scheduler, "_schedulers", ())):
+        if (epoch := getattr(each, "last_epoch", None)) is not None:
+            return int(epoch)
+    return None
+
+
 def step_hooks(optimizer: Optimizer) -> list[object]:
     tables = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
     return [hook for table in tables for hook in table.values()]

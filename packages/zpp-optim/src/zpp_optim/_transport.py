@@ -17,7 +17,7 @@ class Transport(Protocol):
         """Call `loss.backward` with these, and add its gradients to those gathered so far."""
 
     def has_plain_gradients(self) -> bool:
-        """Whether this rank has gathered gradients outside `backward`, which nothing scaled."""
+        """Whether this rank has gathered gradients outside `backward`, without its scale."""
 
     def reduce(self) -> Sequence[Tensor | None]:
         """Each master's gradient, which the caller may change; None where no rank has one."""

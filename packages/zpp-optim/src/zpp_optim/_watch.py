@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from zpp_optim._guards import Absent, mark
+from zpp_optim._running import running
 from zpp_optim._torch_internals import suspended, versions
 
 UNFROZEN = (
@@ -20,9 +21,13 @@ UNFROZEN = (
 
 
 class Watch:
-    """With `guarded`, `.grad` is not yet the gradient of the step, so it must not be clipped."""
+    """With `guarded`, `.grad` is not yet the gradient of the step, so it must not be clipped.
 
-    def __init__(self, *, guarded: bool) -> None:
+    A gradient from outside `backward` is *misscaled*, unless it has `static_scale`.
+    """
+
+    def __init__(self, static_scale: float | None, *, guarded: bool) -> None:
+        self._static_scale = static_scale
         self.parameters: list[Tensor] = []
         self.trained: list[int] = []
         self._frozen: list[Tensor] = []
@@ -32,8 +37,8 @@ class Watch:
         self._versions: list[int] = []
         self._addresses: list[int] = []
         self._on_gradient: Callable[[int], None] | None = None
-        self._plain: set[int] = set()
-        self._had_plain = False
+        self._misscaled: set[int] = set()
+        self._had_misscaled = False
 
     def add(self, parameters: Sequence[Tensor]) -> None:
         for index, parameter in enumerate(parameters, len(self.parameters)):
@@ -43,18 +48,18 @@ class Watch:
                 self._frozen.append(parameter)
                 continue
             self.trained.append(index)
-            if self._guarded:
-                self._plain.add(index)  # It may have a gradient already.
-                register = parameter.register_post_accumulate_grad_hook
-                self._hooks.append(hook_weakly(register, self._notice, index))
+            if parameter.grad is not None and self._static_scale != 1:
+                self._misscaled.add(index)
+            register = parameter.register_post_accumulate_grad_hook
+            self._hooks.append(hook_weakly(register, self._notice, index))
         self._versions += versions(list(parameters))
         self._addresses += map(Tensor.data_ptr, parameters)
 
     @contextmanager
     def backward(self, on_gradient: Callable[[int], None] | None = None) -> Iterator[None]:
         """Gradients that arrive meanwhile come from `optimizer.backward`."""
-        self._had_plain = self.has_plain_gradients()
-        self._plain.clear()
+        self._had_misscaled = self.has_misscaled()
+        self._misscaled.clear()
         self._on_gradient = on_gradient
         try:
             with suspended([] if on_gradient else self._hooks):
@@ -64,10 +69,10 @@ class Watch:
             for parameter in self.parameters if self._guarded else ():
                 mark(parameter.grad)
 
-    def has_plain_gradients(self) -> bool:
+    def has_misscaled(self) -> bool:
         """Those that `model.zero_grad()` has discarded since do not count."""
-        gradients = (self.parameters[index].grad for index in self._plain)
-        return self._had_plain or any(_has_values(g) for g in gradients)
+        gradients = (self.parameters[index].grad for index in self._misscaled)
+        return self._had_misscaled or any(_has_values(g) for g in gradients)
 
     def has_unfrozen(self) -> bool:
         return any(p.grad is not None and p.requires_grad for p in self._frozen)
@@ -75,8 +80,8 @@ class Watch:
     def clear(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None
-        self._plain.clear()
-        self._had_plain = False
+        self._misscaled.clear()
+        self._had_misscaled = False
 
     def edited(self) -> list[int]:
         """The trained parameters that have been written to since the last call or `accept`."""
@@ -99,8 +104,10 @@ class Watch:
     def _notice(self, index: int) -> None:
         if self._on_gradient is not None:
             self._on_gradient(index)
-        else:
-            self._plain.add(index)
+            return
+        if running.scale != self._static_scale:
+            self._misscaled.add(index)
+        if self._guarded:
             mark(self.parameters[index].grad)
 
 

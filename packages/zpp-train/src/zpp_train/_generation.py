@@ -9,6 +9,7 @@ from zpp_train._fsdp_internals import gather_root, is_gathered
 from zpp_train._hpz_guard import HpzGuard
 from zpp_train._lockstep import Lockstep, Phase
 from zpp_train._sharding import ShardedModel
+from zpp_train._torch_internals import map_tensors
 
 
 class Generation:
@@ -35,7 +36,9 @@ class Generation:
             root: Any = self._model.root
             was_gathered = is_gathered(root)
             gather_root(root)
-            args, kwargs = self._model.cast((args, kwargs))
+            # A forward would move them. Under offload, `model.device` is not where it computes.
+            device = self._model.groups.device
+            args, kwargs = map_tensors(lambda x: x.to(device), self._model.cast((args, kwargs)))
             self.is_running = True
             try:
                 result = generate(*args, **defaults | kwargs)

@@ -21,10 +21,10 @@ class HpzGuard:
 
     def check(self, *_: object) -> None:
         before, self._sums = self._sums, {kind: self._sum(kind) for kind in self._sums}
-        if not all(torch.equal(before[kind], now) for kind, now in self._sums.items()):
+        if before != self._sums:
             self._drop_copies()
 
-    def _sum(self, trainable: bool) -> torch.Tensor:
+    def _sum(self, trainable: bool) -> list[int]:
         # Codes and scales refuse edits themselves.
         sums = [
             words.sum()
@@ -33,7 +33,7 @@ class HpzGuard:
             if shard.is_floating_point()
             for words in _words(shard)
         ]
-        return torch.stack(sums) if sums else torch.zeros(0)
+        return torch.stack(sums).tolist() if sums else []
 
 
 def _words(shard: torch.Tensor) -> Iterator[torch.Tensor]:

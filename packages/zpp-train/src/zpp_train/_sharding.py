@@ -73,7 +73,9 @@ class ShardedModel:
         shards_by_slot = install_stand_ins(model, shards.padded, self.dtype)
         self.settle_frozen_layers()
 
-        mesh = DeviceMesh.from_group(self.groups.node, groups.device.type)
+        # Only operations on the shards themselves, such as full_tensor(), use the mesh's group.
+        sharers = self.groups.node_host if config.offload_parameters else self.groups.node
+        mesh = DeviceMesh.from_group(sharers, groups.device.type)
         links = self.world or NodeLink(groups)
         self.units: list[Unit] = []
         for module, own in units.items():

@@ -58,11 +58,4 @@ def _kept(tensor: Tensor) -> Tensor | None:
 
 
 def _whole(tensor: Tensor) -> Tensor:
-    if not isinstance(tensor, DTensor):
-        return tensor
-    mesh = tensor.device_mesh
-    shard = tensor.to_local().to(mesh.device_type)  # It may be offloaded.
-    shape, stride = tensor.shape, tensor.stride()
-    return DTensor.from_local(
-        shard, mesh, tensor.placements, shape=shape, stride=stride
-    ).full_tensor()
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

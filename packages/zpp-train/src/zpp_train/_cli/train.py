@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
 
 from zpp_core import Topology, Traffic, predict_zero3_traffic
 from zpp_train import Config, _job, full_state_dict, prepare
@@ -94,7 +95,8 @@ def _run(arguments: argparse.Namespace, device: torch.device) -> None:
             show(f"Frozen weights on rank 0: {held:,} bytes")
         show_loss("Held-out loss before training")
     torch.manual_seed(arguments.seed + topology.rank)  # for dropout
-    _train(task, optimizer, arguments, topology, device)
+    with logging_redirect_tqdm():
+        _train(task, optimizer, arguments, topology, device)
     show_loss("Held-out loss")
     gathered, reduced = (
         predict_zero3_traffic(
