@@ -110,6 +110,13 @@ def finetune(session: nox.Session) -> None:
 
 
 @nox.session
+def checkpoints(session: nox.Session) -> None:
+    """Time saves and failures, export distilgpt2, and kill many runs. Needs root and the Hub."""
+    _install_editable(session, "pytest", "transformers", "peft")
+    session.run("python", "tools/measure_checkpoints.py", *session.posargs)
+
+
+@nox.session
 def kernels(session: nox.Session) -> None:
     """Time the quantizer against a plain copy and its peers."""
     _install_editable(session, "torchao==0.18.0", "bitsandbytes==0.50.2")

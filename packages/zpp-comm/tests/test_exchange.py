@@ -41,7 +41,7 @@ class Job:
 
     def descend(self, rate):
         gradients = self.exchange.reduce()
-        self.exchange.sum(torch.zeros(4))
+        self.exchange.sum(torch.zeros(5))
         for master, gradient in zip(self.exchange.masters, gradients, strict=True):
             if gradient is not None:
                 master.sub_(gradient, alpha=rate)

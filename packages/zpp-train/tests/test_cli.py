@@ -1,70 +1,18 @@
 import contextlib
 import os
 import re
-import shutil
 import signal
 import socket
-import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 
+from commands import ZPP, members, needs_namespaces, output_of, started
 from zpp_train._cli import main, network
 from zpp_train._cli.text import read_text
 
-ZPP = str(Path(sys.executable).with_name("zpp"))
-ENVIRON = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
 TEXT = "Größe zählt — 大小 is a line of text.\n" * 40
-
-
-def can_emulate_nodes():
-    return (
-        shutil.which("ip")
-        and shutil.which("tc")
-        and os.geteuid() == 0
-        and subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode == 0
-    )
-
-
-needs_namespaces = pytest.mark.skipif(not can_emulate_nodes(), reason="needs root and iproute2")
-
-
-@contextlib.contextmanager
-def started(*command):
-    """A command in a session of its own, as in a terminal, which is emptied afterwards."""
-    with subprocess.Popen(
-        command,
-        env=ENVIRON,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        start_new_session=True,
-    ) as process:
-        try:
-            yield process
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-
-
-def output_of(*command):
-    with started(*command) as process:
-        output = process.communicate()[0]
-    assert process.returncode == 0, output
-    return output
-
-
-def members(process):
-    """The living processes of a command's session."""
-    found = []
-    for path in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError):
-            state, _, _, session, *_ = path.read_text().rpartition(")")[2].split()
-            if int(session) == process.pid and state != "Z":
-                found.append(int(path.parent.name))
-    return found
 
 
 def namespaces(process):

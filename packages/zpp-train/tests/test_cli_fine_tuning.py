@@ -81,6 +81,12 @@ def test_a_model_is_fine_tuned_and_the_result_opens(options, most_bits, folder, 
     before = open_model(folder / "model")(tokens, labels=tokens).loss
     assert open_model(tmp_path / "out")(tokens, labels=tokens).loss < 0.9 * before
 
+    if "nf4" in " ".join(options):
+        code, output = ranks.run(1, 2, run_command, *argv, *options, "--steps", 9)[0]
+        assert (code, "Resumed at step 8" in output) == (0, True), output
+        code, output = ranks.run(1, 1, run_command, *argv, *options, "--seed", 1)[0]
+        assert (code, "--seed is 1, but was 0" in output) == (2, True), output
+
 
 def make_each_mistake(folder, broken):
     import huggingface_hub

@@ -21,6 +21,8 @@ from zpp_train import Config, prepare
         {"hpz": 1},
         {"precision": "fp8"},
         {"stage": 0},
+        {"timeout": 0.5},
+        {"drift_check_steps": 0},
         {"stage": True},
         {"offload_optimizer": 1},
         {"offload_parameters": True},

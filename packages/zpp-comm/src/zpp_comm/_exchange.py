@@ -72,6 +72,20 @@ class NodeExchange:
         """The bytes that left this node for the latest `reduce`, and the calls that followed it."""
         return Traffic(**{str(kind): count for kind, count in self._sent.items()})
 
+    @property
+    def applied_steps(self) -> int:
+        """The count of `publish` calls, which seeds the rotations. A resumed run sets it."""
+        return self._reduction.applied_steps
+
+    @applied_steps.setter
+    def applied_steps(self, count: int) -> None:
+        self._reduction.applied_steps = count
+
+    def ranges(self, tensor: int) -> list[tuple[int, int]]:
+        """The start and stop, in the whole flattened tensor, of each part of this rank's master."""
+        first = self._partition.shards[tensor].start
+        return [(first + p.in_shard.start, first + p.in_shard.stop) for p in self._owned[tensor]]
+
     def track(self, tensor: int, copy: Tensor, values: Tensor | None = None) -> None:
         """Keep `copy`, this rank's shard, up to date. Masters start from `values`, or from it."""
         values = copy if values is None else values
@@ -129,7 +143,7 @@ class NodeExchange:
     def publish(self) -> None:
         """Bring every node's copies up to date with the masters."""
         self._publication.run(self._row, self._copies, changed=self._used)
-        self._reduction.count_applied_step()
+        self.applied_steps += 1
         self._sent += self._link.take_count()
 
     def clear(self) -> None:

@@ -44,7 +44,7 @@ class Reduction:
                 self._buckets_of[tensor].append(index)
         self._formats = ["exact" if bucket.exact else format for bucket in partition.buckets]
         self._left_out: Set[int] = set()
-        self._step = 0
+        self.applied_steps = 0
         self._in_flight: list[Pending] = []
         self._stale: set[int] = set()
         self._forecast: Counter[int] | None = None
@@ -105,9 +105,6 @@ class Reduction:
         self._in_flight.clear()
         self._stale.clear()
 
-    def count_applied_step(self) -> None:
-        self._step += 1
-
     def clear(self) -> None:
         """Forget all gradients. What has left cannot be called back, so it becomes stale."""
         if not self._is_zero:
@@ -140,4 +137,4 @@ class Reduction:
 
     def _seed(self, index: int) -> int:
         """A different rotation for every step and bucket, so that rounding errors do not add up."""
-        return self._step * len(self._formats) + index
+        return self.applied_steps * len(self._formats) + index

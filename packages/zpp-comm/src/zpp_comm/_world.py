@@ -29,6 +29,8 @@ class WorldExchange:
     `weights` and `gradients` are formats of zpp-quant, or "exact". Gradients are rotated. `hpz` is
     the number of consecutive ranks that share a copy of the weights, or None for no copy. All ranks
     need the same settings, and make the same calls in the same order.
+
+    `applied_steps` seeds the rotations, so a resumed run sets it.
     """
 
     def __init__(
@@ -54,7 +56,7 @@ class WorldExchange:
         # Weak, so that a unit's copies go with it.
         self._copies: _Copies = WeakKeyDictionary()
         self._frozen_copies: _Copies = WeakKeyDictionary()
-        self._step = self._reduced_chunks = 0
+        self.applied_steps = self._reduced_chunks = 0
 
     def unit(self, parameters: Sequence[Tensor]) -> "UnitExchange":
         """The collectives for parameters with these shapes, dtypes and `requires_grad`."""
@@ -65,7 +67,7 @@ class WorldExchange:
         self._reduced_chunks = 0
         if applied:
             self._copies.clear()
-            self._step += 1
+            self.applied_steps += 1
 
     def drop_copies(self) -> None:
         """Call after any other change to the weights, frozen ones included."""
@@ -92,7 +94,7 @@ class WorldExchange:
     def _reduce(self, chunk: Chunk, row: Tensor, rows: Tensor, factor: float) -> Iterator[None]:
         # A different rotation every time, so that rounding errors do not add up.
         self._reduced_chunks += 1
-        stream = (self._step << 32) + self._reduced_chunks
+        stream = (self.applied_steps << 32) + self._reduced_chunks
         return self._reductions.reduce(chunk, row, rows, factor, stream)
 
 

@@ -8,8 +8,8 @@ from zpp_core._partition import Partition, travels_exact
 from zpp_core._topology import Topology
 
 _SCALE_BYTES = 4
-# The squared norm and three counts, in float64.
-_MEASUREMENT_BYTES = 32
+# The squared norm and four counts, in float64.
+_MEASUREMENT_BYTES = 40
 _BLOCK_SIZE = 128
 
 

@@ -82,6 +82,8 @@ class MixedPrecisionOptimizer(Optimizer):
             everywhere.update(count_zero_gradients=self._counts_zeros)
         if isinstance(self._transport, _OwnTransport):
             self._transport.add(self._parameters)
+        # Whoever gave a transport may replace the parameters afterwards.
+        self._shapes = [parameter.shape for parameter in self._parameters]
         self._inner = InnerOptimizer(optimizer, self)
         self._inner.move_onto(self._transport.masters)
         self._needs_scaler = loss_scaler is None and not has_fp16(self._parameters)
@@ -299,6 +301,7 @@ class MixedPrecisionOptimizer(Optimizer):
         self._transport.add(new)
         self._inner.move_onto(self._transport.masters[len(self._parameters) :])
         self._parameters = [*self._parameters, *new]
+        self._shapes += [parameter.shape for parameter in new]
 
     def _check_new(self, new: list[Tensor]) -> None:
         everything = [*self._parameters, *new]
@@ -340,7 +343,7 @@ class MixedPrecisionOptimizer(Optimizer):
 
     def _describe_layout(self) -> dict[str, Any]:
         ranges = self._transport.ranges() if isinstance(self._transport, _OwnTransport) else None
-        return describe_layout(self._inner.optimizer, self._parameters, self._group, ranges)
+        return describe_layout(self._inner.optimizer, self._shapes, self._group, ranges)
 
     def _shared_with_inner(self) -> dict[str, Any]:
         return {

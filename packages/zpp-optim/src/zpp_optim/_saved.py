@@ -4,6 +4,7 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
@@ -25,14 +26,14 @@ _KEYS = ("state", "param_groups", "masters", "loss_scaler", "applied_steps", "la
 
 def describe_layout(
     optimizer: Optimizer,
-    parameters: Sequence[Tensor],
+    shapes: Sequence[torch.Size],
     group: dist.ProcessGroup | None,
     ranges: list[list[list[int]]] | None,
 ) -> dict[str, Any]:
     return {
         "optimizer": type(optimizer).__name__,
         "group_sizes": [len(each["params"]) for each in optimizer.param_groups],
-        "shapes": [list(parameter.shape) for parameter in parameters],
+        "shapes": list(map(list, shapes)),
         "ranks": 1 if group is None else group.size(),
         "rank": 0 if group is None else group.rank(),
         "ranges": ranges,

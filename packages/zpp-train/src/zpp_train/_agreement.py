@@ -10,17 +10,17 @@ import torch.distributed as dist
 T = TypeVar("T")
 
 
-def from_all_ranks(value: T) -> list[T]:
+def from_all_ranks(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
     values: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
+    dist.all_gather_object(values, value, group)
     return values
 
 
 @contextmanager
-def agreement() -> Iterator[dict[str, object]]:
+def agreement(group: dist.ProcessGroup | None = None) -> Iterator[dict[str, object]]:
     """Run checks on every rank, and compare the facts that they put in the yielded dict.
 
-    The body must not communicate, because a rank may leave it early.
+    The body must not communicate, because a rank may leave it early. A `group` has all ranks.
     """
     facts: dict[str, object] = {}
     error = None
@@ -30,16 +30,16 @@ def agreement() -> Iterator[dict[str, object]]:
         error = raised
     texts = {name: repr(value) for name, value in facts.items()}
     digest = hashlib.sha256(repr(texts).encode()).hexdigest()
-    problem = None if error is None else (isinstance(error, TypeError), str(error) or repr(error))
-    problems, digests = zip(*from_all_ranks((problem, digest)), strict=True)
+    kind = next((kind for kind in (TypeError, OSError) if isinstance(error, kind)), ValueError)
+    problem = None if error is None else (kind, str(error) or repr(error))
+    problems, digests = zip(*from_all_ranks((problem, digest), group), strict=True)
     if error is not None and len(set(problems)) == 1:
         raise error
     for rank, found in enumerate(problems):
         if found is not None:
-            is_type_error, message = found
-            raise (TypeError if is_type_error else ValueError)(f"rank {rank}: {message}") from error
+            raise found[0](f"rank {rank}: {found[1]}") from error
     if len(set(digests)) > 1:
-        raise ValueError(_first_difference(from_all_ranks(texts)))
+        raise ValueError(_first_difference(from_all_ranks(texts, group)))
 
 
 def _first_difference(ranks: list[dict[str, str]]) -> str:

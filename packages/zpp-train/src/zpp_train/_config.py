@@ -18,6 +18,7 @@ DTYPES = {
 }
 LAYOUTS = ("node", "world")
 WIRE_FORMATS = ("auto", "exact", "int8", "int4")
+_MAX_TIMEOUT = 2_000_000  # Its milliseconds must fit in 31 bits.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +45,9 @@ class Config:
             gradients of "node" leave the node during the last of them.
         max_grad_norm: the global norm to which gradients are clipped.
         count_zero_gradients: whether each step finds `optimizer.zero_gradient_count`.
+        timeout: the seconds that a rank waits for others, in every process group. By default that
+            of the group that you started, or torch's.
+        drift_check_steps: every so many applied steps, the nodes compare checksums of the weights.
         ranks_per_node: overrides torchrun's LOCAL_WORLD_SIZE.
     """
 
@@ -61,6 +65,8 @@ class Config:
     accumulation_steps: int | None = None
     max_grad_norm: float | None = None
     count_zero_gradients: bool = False
+    timeout: float | None = None
+    drift_check_steps: int | None = 100
     ranks_per_node: int | None = None
 
     def __post_init__(self) -> None:
@@ -70,7 +76,7 @@ class Config:
         _check_choice("gradients", self.gradients, WIRE_FORMATS)
         _check_choice("stage", self.stage, (1, 2, 3))
         for name in ("offload_optimizer", "offload_parameters", "count_zero_gradients"):
-            _check_choice(name, getattr(self, name), (False, True))
+            check_flag(name, getattr(self, name))
         if self.offload_parameters and not self.offload_optimizer:
             raise ValueError("offload_parameters is True; set offload_optimizer too")
         if self.offload_parameters and self.stage != 3:
@@ -83,12 +89,14 @@ class Config:
             raise ValueError(f"frozen_embeddings is {self.frozen_embeddings!r}; set frozen too")
         check_count("accumulation_steps", self.accumulation_steps)
         check_count("ranks_per_node", self.ranks_per_node)
-        norm = self.max_grad_norm
-        if norm is not None and (
-            isinstance(norm, bool) or not isinstance(norm, int | float) or not norm > 0
-        ):
+        check_count("drift_check_steps", self.drift_check_steps)
+        if not _is_positive_or_none(norm := self.max_grad_norm):
             raise ValueError(
                 f"max_grad_norm is {norm!r}; it must be a positive number, or None for no clipping"
+            )
+        if not _is_positive_or_none(self.timeout) or not 1 <= (self.timeout or 1) <= _MAX_TIMEOUT:
+            raise ValueError(
+                f"timeout is {self.timeout!r}; it must be from 1 to {_MAX_TIMEOUT} seconds, or None"
             )
 
     def _check_loss_scaler(self) -> None:
@@ -152,6 +160,18 @@ def _check_choice(name: str, value: object, allowed: Sequence[object]) -> None:
         raise ValueError(
             f"{name} is {value!r}; this version supports {', '.join(map(repr, allowed))}"
         )
+
+
+def _is_positive_or_none(value: object) -> bool:
+    return value is None or (
+        not isinstance(value, bool) and isinstance(value, int | float) and value > 0
+    )
+
+
+def check_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"{name} is {value!r}; it must be True or False")
+    return value
 
 
 def check_count(name: str, value: object) -> None:

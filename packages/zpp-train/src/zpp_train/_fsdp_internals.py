@@ -38,12 +38,13 @@ class Unit:
     def __init__(
         self,
         module: Any,
+        name: str,
         tensors: Mapping[Slot, int],
         exchange: NodeExchange,
         connect: Callable[[Sequence[Tensor]], Link],
         keeps_weights: bool,
     ) -> None:
-        self.module = module
+        self.module, self.name = module, name
         self.backwards = 0
         self._keeps_weights = keeps_weights
         self._exchange = exchange
@@ -113,7 +114,6 @@ class Unit:
         if name in own_tensors(layer):
             yield member
             return
-        member._post_load_hook_handle.remove()
         group, layers = self._group, dict.fromkeys((layer, *member._module_info.shared_modules))
         for stand_in, (first, *others) in find_slots(layers).items():
             if first in shards:
@@ -241,6 +241,8 @@ def fill_shards(module: Any, shards: Mapping[Slot, Tensor]) -> None:
 
 
 def _fill(member: Any, padded: Tensor) -> None:
+    # That hook would take whatever stands in the module after load_state_dict() for the shard.
+    member._post_load_hook_handle.remove()
     old, shard = member.sharded_param, padded[: member.sharded_size[0]]
     # Only described this way, because from_local would move an offloaded shard to the GPU.
     member._sharding_spec = DTensor.from_local(

@@ -3,28 +3,63 @@
 import atexit
 import os
 import socket
+import time
+import uuid
+from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from zpp_core import Topology
 from zpp_train._agreement import from_all_ranks
+from zpp_train._torch_internals import set_default_timeout
 
 
-def join() -> torch.device:
+def join(timeout: float | None = None) -> torch.device:
     """Start the default process group unless there is one, and return the device to train on."""
+    limit = None if timeout is None else timedelta(seconds=timeout)
     if dist.is_initialized():
+        if limit is not None:
+            set_default_timeout(limit)
         on_gpu = "nccl" in dist.get_backend_config() and torch.cuda.is_available()
         return _select_gpu() if on_gpu else torch.device("cpu")
     device = _select_gpu() if torch.cuda.is_available() else torch.device("cpu")
     backend = "nccl" if device.type == "cuda" else "gloo"
     if Topology.from_env(ranks_per_node=1).world_size > 1:
-        dist.init_process_group(backend)
+        # Nodes may start minutes apart, so they meet under torch's own timeout.
+        store, rank, world_size = next(dist.rendezvous("env://"))  # type: ignore[attr-defined]
+        store = dist.PrefixStore(_fresh_prefix(store, rank, world_size), store)  # type: ignore[attr-defined]
     else:
-        store = dist.HashStore()  # type: ignore[attr-defined]
-        dist.init_process_group(backend, store=store, rank=0, world_size=1)
+        store, rank, world_size = dist.HashStore(), 0, 1  # type: ignore[attr-defined]
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
+    if limit is not None:
+        dist.barrier()
+        set_default_timeout(limit)
     atexit.register(_leave)
     return device
+
+
+def _fresh_prefix(store: Any, rank: int, world_size: int) -> str:
+    """After a restart, torchrun's store still has the addresses of the ranks that died.
+
+    Its count of restarts may differ between nodes. So rank 0 makes up a prefix, and answers each
+    rank's token with it until that rank confirms. An answer to a dead rank's token does no harm.
+    """
+    token = uuid.uuid4().hex
+    if rank:
+        store.set(f"zpp/token/{rank}", token)
+        prefix: str = store.get(f"zpp/answer/{token}").decode()
+        store.set(f"{prefix}/{rank}", "")
+        return prefix
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    for other in range(1, world_size):
+        while not store.check([f"{token}/{other}"]):
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"rank {other} has not joined the job")
+            store.set(f"zpp/answer/{store.get(f'zpp/token/{other}').decode()}", token)
+            time.sleep(0.002)
+    return token
 
 
 def find_topology(ranks_per_node: int | None, hosts: list[str]) -> Topology:

@@ -5,21 +5,21 @@ from torch.optim import Optimizer
 
 from zpp_quant import QuantizedTensor, quantize
 from zpp_train._agreement import agreement
-from zpp_train._optimizer import PreparedOptimizer
+from zpp_train._failures import waiting_for
+from zpp_train._optimizer import checked_pair
 from zpp_train._shards import zero_codes
 from zpp_train._stand_ins import frozen_formats, install_stand_ins
 from zpp_train._torch_internals import local
 
 
+@waiting_for("the other ranks in quantize_frozen()")
 def quantize_frozen(model: nn.Module, optimizer: Optimizer) -> list[str]:
     """Stop training what has been frozen since `prepare`, and keep its weights in `Config.frozen`.
 
     Every rank must call this, between steps. It returns the names of the weights that became codes,
     so a second call returns none and changes nothing.
     """
-    if not isinstance(optimizer, PreparedOptimizer) or optimizer._layout.model.root is not model:
-        raise TypeError("model and optimizer must be the pair that prepare() returned")
-    transport = optimizer._layout
+    transport = checked_pair(model, optimizer)._layout
     sharded = transport.model
     transport.wait_for_forwards()
     for unit in sharded.units:

@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from zpp_comm import Groups, WorldExchange
+from zpp_train._failures import waiting_for
 from zpp_train._fsdp_internals import Unit
 
 
@@ -31,6 +32,13 @@ class Phase(IntEnum):
     STEP = -2
 
 
+_PHASES = {
+    Phase.FORWARD: "end their forward",
+    Phase.GENERATE: "end generate()",
+    Phase.BACKWARD: "end their backward",
+    Phase.ZERO_GRAD: "be between steps",
+    Phase.STEP: "call step()",
+}
 # The lowest request, so that it is served before any gather of the same round.
 _DROP_COPIES = -1
 
@@ -50,6 +58,10 @@ class Lockstep:
 
     def wait_for(self, phase: Phase) -> None:
         """Serve the other ranks of the node until all have reached `phase` or a later one."""
+        with waiting_for(f"the ranks that share its shards to {_PHASES[phase]}"):
+            self._wait_for(phase)
+
+    def _wait_for(self, phase: Phase) -> None:
         while self._ranks > 1:
             requests = self._exchange(phase)
             if requests == [Phase.ZERO_GRAD, Phase.STEP]:
@@ -68,6 +80,7 @@ class Lockstep:
             self._synchronize()
             self._undelivered.clear()
 
+    @waiting_for("the other ranks to drop their hpZ copies")
     def drop_copies(self) -> None:
         """Have all ranks drop their hpZ copies."""
         for request in self._exchange(_DROP_COPIES):
@@ -79,13 +92,15 @@ class Lockstep:
         return exchanges * self._mine.element_size()
 
     def _run(self, mine: int, output: Tensor, input: Tensor) -> None:
-        for request in self._exchange(mine):
-            if request != mine:
-                self._serve(request)
-            elif request % 2:
-                self._units[mine // 2].link.reduce(output, input)
-            else:
-                self._units[mine // 2].link.gather(output, input)
+        unit = self._units[mine // 2]
+        with waiting_for(f"the {'gradients' if mine % 2 else 'weights'} of {unit.name}"):
+            for request in self._exchange(mine):
+                if request != mine:
+                    self._serve(request)
+                elif request % 2:
+                    unit.link.reduce(output, input)
+                else:
+                    unit.link.gather(output, input)
 
     def _exchange(self, request: int) -> list[int]:
         """What the ranks of the node want, in the order in which all of them will do it."""

@@ -20,6 +20,7 @@ class PreparedOptimizer(MixedPrecisionOptimizer):
             transport=transport,
         )
         self._layout = transport
+        self._group_numbers = [n for n, g in enumerate(self.param_groups) for _ in g["params"]]
 
     @property
     def traffic(self) -> Traffic:
@@ -46,7 +47,21 @@ class PreparedOptimizer(MixedPrecisionOptimizer):
 
     # The inherited pair would appear to work, but lose the nodes' copy of the weights.
     def state_dict(self) -> NoReturn:
-        raise NotImplementedError("zpp cannot save a prepared optimizer's state yet")
+        raise NotImplementedError("save a prepared optimizer with zpp_train.save")
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> NoReturn:
-        raise NotImplementedError("zpp cannot load a prepared optimizer's state yet")
+        raise NotImplementedError("load a prepared optimizer with zpp_train.load")
+
+    def _own_state(self) -> dict[str, Any]:
+        return super().state_dict()
+
+    def _set_own_state(self, state: dict[str, Any]) -> None:
+        self.zero_grad()
+        super().load_state_dict(state)
+        self._layout.set_applied_steps(state["applied_steps"])
+
+
+def checked_pair(model: object, optimizer: object) -> PreparedOptimizer:
+    if not isinstance(optimizer, PreparedOptimizer) or optimizer._layout.model.root is not model:
+        raise TypeError("model and optimizer must be the pair that prepare() returned")
+    return optimizer

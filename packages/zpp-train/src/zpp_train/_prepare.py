@@ -14,6 +14,7 @@ from zpp_quant import FrozenLayer
 from zpp_train import _job
 from zpp_train._agreement import agreement
 from zpp_train._config import Config, hpz_size
+from zpp_train._failures import waiting_for
 from zpp_train._initialization import Init
 from zpp_train._inspection import check_model, check_pairing, check_precision, describe, optimized
 from zpp_train._optimizer import PreparedOptimizer
@@ -29,6 +30,7 @@ _logger = logging.getLogger("zpp")
 Model = TypeVar("Model", bound=nn.Module)
 
 
+@waiting_for("the other ranks in prepare()")
 def prepare(
     model: Model,
     optimizer: Optimizer,
@@ -52,7 +54,7 @@ def prepare(
     filled by `init`, which rank 0 calls on each module, children first and one unit at a time.
     """
     config = Config() if config is None else config
-    device = _job.join()
+    device = _job.join(config.timeout if isinstance(config, Config) else None)
     hosts = _job.host_names()
     with agreement() as facts:
         if not isinstance(config, Config):
@@ -67,6 +69,7 @@ def prepare(
         sources = Sources(model, found, pretrained, init)
         facts.update((f"Config.{k}", v) for k, v in vars(config).items())
         facts["Config.max_grad_norm"] = config.max_grad_norm and float(config.max_grad_norm)
+        facts["Config.timeout"] = config.timeout and float(config.timeout)
         facts["the number of ranks in a node"] = topology.ranks_per_node
         facts.update(describe(model, optimizer))
         facts["units"] = [name for name, module in model.named_modules() if module in found]

@@ -35,6 +35,7 @@ class ShardedModel:
         groups: those whose `node` shares the shards. See Note [World as one node].
         world: what crosses nodes in the `world` layout.
         tensors: the index in the exchange of each of `optimized`, or None if it is frozen.
+        index_by_slot: the same for each place in the model that had a trained parameter.
     """
 
     def __init__(
@@ -68,7 +69,7 @@ class ShardedModel:
         shards = Shards(sharded, formats, index, self.exchange, self.groups, self.dtype, home)
         sources.load(shards, groups, self.groups.topology.ranks_per_node)
         slots = find_slots(model.modules())
-        index_by_slot = {slot: tensor for p, tensor in index.items() for slot in slots[p]}
+        self.index_by_slot = {slot: tensor for p, tensor in index.items() for slot in slots[p]}
         ignored = self._install_wholes(shards.wholes, replicated, index)
         shards_by_slot = install_stand_ins(model, shards.padded, self.dtype)
         self.settle_frozen_layers()
@@ -77,13 +78,26 @@ class ShardedModel:
         sharers = self.groups.node_host if config.offload_parameters else self.groups.node
         mesh = DeviceMesh.from_group(sharers, groups.device.type)
         links = self.world or NodeLink(groups)
+        names = {module: name or "the model" for name, module in model.named_modules()}
         self.units: list[Unit] = []
         for module, own in units.items():
             self._shard(module, mesh, ignored)
             if not sharded.isdisjoint(own):
                 fill_shards(module, shards_by_slot)
-                unit = Unit(module, index_by_slot, self.exchange, links.unit, config.stage < 3)
+                unit = Unit(
+                    module,
+                    names[module],
+                    self.index_by_slot,
+                    self.exchange,
+                    links.unit,
+                    config.stage < 3,
+                )
                 self.units.append(unit)
+
+    @property
+    def has_own_copy(self) -> bool:
+        """Whether the weights are built from rounded differences, and not cast from the masters."""
+        return self.world is None and weight_format(self.config, self.topology) != "exact"
 
     def _shard(self, module: nn.Module, mesh: DeviceMesh, ignored: set[nn.Parameter]) -> None:
         if module is not self.root:

@@ -5,22 +5,38 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 
 from zpp_quant import FrozenLayer
+from zpp_train._catalog import catalog
+from zpp_train._failures import waiting_for
+from zpp_train._gathering import whole_values
+from zpp_train._optimizer import checked_pair
 from zpp_train._slots import find_slots, substituted
 
 
+@waiting_for("the shards of the full state dict")
 @torch.no_grad()
-def full_state_dict(model: nn.Module, *, include_frozen: bool = True) -> dict[str, Tensor]:
+def full_state_dict(
+    model: nn.Module, optimizer: Optimizer | None = None, *, include_frozen: bool = True
+) -> dict[str, Tensor]:
     """The state dict that `model` would have unprepared, in rank 0's host memory.
 
     Every rank must call this, and the others get an empty dict. Frozen codes are decoded. Without
-    `include_frozen`, frozen parameters are left out, which leaves a LoRA model's adapters.
+    `include_frozen`, frozen parameters are left out, which leaves a LoRA model's adapters. Given
+    the `optimizer`, trained parameters have their fp32 masters' values.
     """
     if not isinstance(model, FSDPModule):
         raise TypeError(f"model is a {type(model).__name__} that prepare() has not returned")
     result: dict[str, Tensor] = {}
     gathered: dict[Tensor, Tensor | None] = {}
+    if optimizer is not None:
+        transport = checked_pair(model, optimizer)._layout
+        transport.pause()
+        for entry in catalog(transport.model):
+            if entry.master is not None:
+                masters = whole_values(entry, transport.model.groups.device)
+                gathered[entry.parameter] = None if dist.get_rank() else masters.cpu()
     for name, tensor in model.state_dict(keep_vars=True).items():
         if isinstance(tensor, nn.Parameter) and not (include_frozen or tensor.requires_grad):
             continue

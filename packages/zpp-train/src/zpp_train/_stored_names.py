@@ -28,7 +28,7 @@ class Spellings(NamedTuple):
 
 def spellings(model: nn.Module) -> Iterator[tuple[Tensor, Spellings]]:
     """A base is stored without the wrappers around it, with or without its `base_model_prefix`."""
-    outer, base = _base(model)
+    outer, base = base_model(model)
     prefix = "" if base is None else f"{base.base_model_prefix}."
     adapter = re.escape(next(iter(adapter_configs(model)), "default"))
     for path, module in model.named_modules(remove_duplicate=False):
@@ -44,7 +44,7 @@ def spellings(model: nn.Module) -> Iterator[tuple[Tensor, Spellings]]:
 
 def renamed_keys(model: nn.Module, keys: Collection[str]) -> Iterator[tuple[str, str, bool]]:
     """Each key that transformers would change, its new name, and whether its values change too."""
-    if (base := _base(model)[1]) is None:
+    if (base := base_model(model)[1]) is None:
         return
     try:
         loading = importlib.import_module("transformers.core_model_loading")
@@ -60,7 +60,7 @@ def renamed_keys(model: nn.Module, keys: Collection[str]) -> Iterator[tuple[str,
             yield key, name, converter is not None
 
 
-def _base(model: nn.Module) -> tuple[str, Any]:
+def base_model(model: nn.Module) -> tuple[str, Any]:
     """The outermost transformers model, if any, and the start of its tensors' names."""
     for path, module in model.named_modules():
         if hasattr(type(module), "base_model_prefix"):

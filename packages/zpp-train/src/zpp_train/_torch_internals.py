@@ -1,5 +1,6 @@
 """The private names of tensors and autograd that this package relies on."""
 
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -8,11 +9,30 @@ from torch import Tensor, nn
 from torch.distributed.utils import _apply_to_tensors
 from torch.utils import _pytree
 
+from zpp_quant import FrozenLayer
+
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
 map_tensors = _apply_to_tensors  # It looks into dataclasses too.
 # torch 2.13 renamed it.
 all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
+
+def default_timeout() -> timedelta | None:
+    """The default group's, which new groups do not inherit."""
+    world: Any = dist.group.WORLD
+    options = getattr(world._get_backend(world._device_types[0]), "options", None)
+    return getattr(options, "_timeout", None)
+
+
+def set_default_timeout(timeout: timedelta) -> None:
+    dist.distributed_c10d._set_pg_timeout(timeout)
+
+
+def frozen_layout(layer: FrozenLayer) -> dict[str, Any]:
+    """What decoding its codes takes."""
+    scheme, shape = layer._weight_scheme, list(layer._weight_shape)
+    return {"format": scheme.format, "block_size": scheme.block_size, "shape": shape}
 
 
 def local(parameter: Any) -> Tensor:

@@ -7,14 +7,19 @@ import torch
 from torch import Tensor
 
 from zpp_core import Traffic
+from zpp_train._agreement import from_all_ranks
+from zpp_train._checkpoint.background import Background
+from zpp_train._checksums import checksums
 from zpp_train._config import hpz_size
+from zpp_train._failures import waiting_for
 from zpp_train._fsdp_internals import end_backward, is_gathered
 from zpp_train._generation import Generation
 from zpp_train._hpz_guard import HpzGuard
 from zpp_train._lockstep import Lockstep, Phase
 from zpp_train._sharding import ShardedModel
 from zpp_train._side_exits import SideExits
-from zpp_train._watch import Watch
+from zpp_train._torch_internals import local
+from zpp_train._watch import Watch, changed_after_prepare
 
 
 class ShardedTransport:
@@ -23,7 +28,8 @@ class ShardedTransport:
     def __init__(self, model: ShardedModel, watch: Watch) -> None:
         self.model = model
         self._exchange = model.exchange
-        self.watch = watch
+        self.watch, self.background = watch, Background()
+        self._edited: str | None = None
         self._lockstep = Lockstep(model.groups, model.units, model.world)
         self._side_exits = SideExits(model.units)
         self.accumulation_steps = model.config.accumulation_steps
@@ -70,6 +76,7 @@ class ShardedTransport:
         is_waiting = any(u.has_unreduced_gradients() or u.has_direct_gradients() for u in units)
         return self._had_plain or is_waiting or self._gradient_stamps() != self._stamps
 
+    @waiting_for("the other ranks' gradients")
     def reduce(self) -> list[Tensor | None]:
         self._settle(Phase.STEP)
         self._withdraw_placeholders()
@@ -77,7 +84,7 @@ class ShardedTransport:
         # A unit that stayed gathered, as the root does after a forward, would keep its old weights.
         for unit in self.model.units:
             unit.release()
-        self.watch.check_weights()
+        self._edited = self.watch.first_edited()
         self._side_exits.forget()
         self.model.replicas.deliver_gradients()
         gradients = self._exchange.reduce()
@@ -87,11 +94,22 @@ class ShardedTransport:
             self._world_traffic = dataclasses.replace(
                 self.model.world.take_traffic(), control_bytes=pairs * self._lockstep.take_count()
             )
+        every = self.model.config.drift_check_steps
+        if every and (self._exchange.applied_steps + 1) % every == 0:
+            self.check_drift()
         return [None if tensor is None else gradients[tensor] for tensor in self.model.tensors]
 
+    @waiting_for("the global norm")
     def sum(self, values: Tensor) -> Tensor:
-        return self._exchange.sum(values)
+        """An edit that only some shards show travels with it, and raises on all ranks."""
+        edited, self._edited = self._edited, None
+        flag = values.new_full((1,), edited is not None)
+        total = self._exchange.sum(torch.cat([values, flag])).cpu()
+        if total[-1]:
+            raise RuntimeError(changed_after_prepare(next(filter(None, from_all_ranks(edited)))))
+        return total[:-1]
 
+    @waiting_for("the other ranks' updated weights")
     def publish(self) -> None:
         self._exchange.publish()
         self.model.replicas.spread()
@@ -117,11 +135,58 @@ class ShardedTransport:
         self._stamps = self._gradient_stamps()
 
     def wait_for_forwards(self) -> None:
+        self._refuse_if_open()
         self._lockstep.wait_for(Phase.ZERO_GRAD)
+
+    def pause(self) -> None:
+        """Bring all ranks to where the modules hold shards, and nothing else holds weights."""
+        self.wait_for_forwards()
+        for unit in self.model.units:
+            unit.release()
+
+    def accept_edits(self) -> None:
+        """Shards and masters have been given new values together, on all ranks."""
+        if self.model.world is not None:
+            self.model.world.drop_copies()
+        if self._guard is not None:
+            self._guard.accept_edits()
+        self.watch.accept_weights()
+
+    def set_applied_steps(self, count: int) -> None:
+        self._exchange.applied_steps = count
+        if self.model.world is not None:
+            self.model.world.applied_steps = count
+
+    @waiting_for("the other nodes' checksums")
+    def check_drift(self) -> None:
+        """The copy on each node is built step by step, so a difference would never heal."""
+        topology = self.model.groups.topology
+        if topology.nodes == 1:
+            return
+        shards = {name: local(p) for name, p in self.model.root.named_parameters()}
+        sums = checksums(shards.values())
+        digests = from_all_ranks(hash(tuple(sums)))
+        for rank, digest in enumerate(digests):
+            if digest != digests[first := rank % topology.ranks_per_node]:
+                by_rank = from_all_ranks(sums if topology.rank in (first, rank) else [])
+                found = zip(shards, by_rank[first], by_rank[rank], strict=True)
+                name = next(name for name, ours, theirs in found if ours != theirs)
+                raise RuntimeError(
+                    f"nodes 0 and {rank // topology.ranks_per_node} have drifted apart: ranks "
+                    f"{first} and {rank} hold different values of {name}. An edit on one node, or "
+                    f"faulty hardware, does that; load the last checkpoint"
+                )
+
+    def _refuse_if_open(self) -> None:
+        if self.watch.is_open:
+            raise RuntimeError(
+                "this cannot run inside zpp_train.gathered; call it after that block"
+            )
 
     def holds_gradients(self) -> bool:
         units = self.model.units
-        return bool(self._backwards) or any(unit.placeholders for unit in units)
+        has_taken = bool(self._backwards) or any(unit.placeholders for unit in units)
+        return has_taken or self.has_plain_gradients()
 
     def _gradient_stamps(self) -> list[object]:
         units, replicas = self.model.units, self.model.replicas
@@ -143,6 +208,7 @@ class ShardedTransport:
 
     def _settle(self, phase: Phase) -> None:
         """Bring every gradient that this node has computed into the exchange."""
+        self._refuse_if_open()
         if any(unit.has_unreduced_gradients() for unit in self.model.units):
             end_backward(self.model.root)
         self._lockstep.wait_for(phase)

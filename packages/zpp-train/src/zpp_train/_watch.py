@@ -1,12 +1,15 @@
 """Noticing changes to a prepared model that the masters would know nothing about."""
 
-from typing import NoReturn
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
+from zpp_train._checksums import checksums
 from zpp_train._inspection import refuse_gradient_hooks
-from zpp_train._torch_internals import edit_stamp
+from zpp_train._slots import Slot
+from zpp_train._torch_internals import edit_stamp, local, own_tensors
 
 
 class Watch:
@@ -16,8 +19,24 @@ class Watch:
         self._model, self._trained = model, trained
         self.accept_model()
         model.register_forward_pre_hook(self._check_flags, prepend=True)
+        self._open_slots: set[Slot] | None = None
         for module in model.modules():
-            module.register_load_state_dict_pre_hook(_refuse_load)
+            module.register_load_state_dict_pre_hook(self._check_load)
+
+    @property
+    def is_open(self) -> bool:
+        return self._open_slots is not None
+
+    @contextmanager
+    def opened(
+        self, parameters: Collection[Tensor], slots: Mapping[Tensor, list[Slot]]
+    ) -> Iterator[None]:
+        """While `parameters` are gathered for editing."""
+        self._open_slots = {slot for parameter in parameters for slot in slots[parameter]}
+        try:
+            yield
+        finally:
+            self._open_slots = None
 
     def accept_model(self) -> None:
         self._flags = [(name, p, p.requires_grad) for name, p in self._model.named_parameters()]
@@ -30,15 +49,27 @@ class Watch:
 
     def accept_weights(self) -> None:
         self._stamps = {name: edit_stamp(p) for name, p in self._watched.items()}
+        self._sums = checksums(map(local, self._watched.values()))
+
+    def first_edited(self) -> str | None:
+        """A write through `.data` leaves no trace but in the values."""
+        current = dict(self._model.named_parameters())
+        sums = checksums(map(local, self._watched.values()))
+        for (name, stamp), before, now in zip(self._stamps.items(), self._sums, sums, strict=True):
+            if name not in current or edit_stamp(current[name]) != stamp or before != now:
+                return name
+        return None
 
     def check_weights(self) -> None:
+        if name := self.first_edited():
+            raise RuntimeError(changed_after_prepare(name))
+
+    def check_structure(self) -> None:
+        """Values may have changed, but each parameter is still the tensor that FSDP2 reads."""
         current = dict(self._model.named_parameters())
         for name, stamp in self._stamps.items():
-            if name not in current or edit_stamp(current[name]) != stamp:
-                raise RuntimeError(
-                    f"{name} was changed after prepare(), and that change would be lost; "
-                    f"initialize, load, cast and move weights before prepare()"
-                )
+            if name not in current or edit_stamp(current[name])[-1] != stamp[-1]:
+                raise RuntimeError(changed_after_prepare(name))
 
     def check_freezing(self) -> None:
         """Nothing has changed, except that parameters may have been frozen."""
@@ -61,8 +92,20 @@ class Watch:
                     f"zpp_train.quantize_frozen"
                 )
 
+    def _check_load(self, module: nn.Module, *_: object) -> None:
+        slots = [
+            (module, name) for name, t in own_tensors(module).items() if isinstance(t, nn.Parameter)
+        ]
+        if self._open_slots is None or not self._open_slots.issuperset(slots):
+            raise RuntimeError(
+                "load_state_dict() after prepare() would not reach the master weights; load "
+                "before it, inside `with zpp_train.gathered(model, optimizer):`, or with "
+                "zpp_train.load"
+            )
 
-def _refuse_load(*_: object) -> NoReturn:
-    raise RuntimeError(
-        "load_state_dict() after prepare() would not reach the master weights; load before it"
+
+def changed_after_prepare(name: str) -> str:
+    return (
+        f"{name} was changed after prepare(), and that change would be lost; cast and move weights "
+        f"before prepare(), and edit them there or inside zpp_train.gathered(model, optimizer)"
     )

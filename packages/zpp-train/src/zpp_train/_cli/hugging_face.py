@@ -1,6 +1,7 @@
 """A causal language model from Hugging Face, as a task."""
 
 import argparse
+import hashlib
 import importlib
 import logging
 import warnings
@@ -14,7 +15,7 @@ from torch.nn import functional
 
 from zpp_train._cli.task import Task
 from zpp_train._cli.text import Corpus, Document, read_documents
-from zpp_train._safetensors import HF_EXTRA, locate
+from zpp_train._safetensors import HF_EXTRA, locate, read_headers
 from zpp_train._sources import NEW_ADAPTERS
 
 _FILES = ["*.json", "*.txt", "*.model", "*.jinja", "model*.safetensors"]
@@ -59,12 +60,15 @@ def fine_tuning(arguments: argparse.Namespace) -> Task:
         logits = model(input_ids=windows[:, :-1], use_cache=False).logits
         return functional.cross_entropy(logits.flatten(0, 1).float(), windows[:, 1:].flatten())
 
-    def save(weights: dict[str, Tensor], output: Path) -> None:
-        options = {"save_embedding_layers": False} if arguments.lora else {}
-        model.save_pretrained(output, state_dict=weights, **options)
-        tokenizer.save_pretrained(output)
+    save, checksum = tokenizer.save_pretrained, _checksum(folder)
+    return Task(arguments.model, model, loss, corpus, "token", 32, folder, save, checksum)
 
-    return Task(arguments.model, model, loss, corpus, "token", 32, folder, save)
+
+def _checksum(folder: Path) -> str:
+    """Of each tensor's first row."""
+    rows = (stored.read(slice(0, 1)) for _, stored in sorted(read_headers([folder]).items()))
+    data = b"".join(row.flatten().view(torch.uint8).numpy().tobytes() for row in rows)
+    return hashlib.sha256(data).hexdigest()[:12]
 
 
 def _imported(name: str) -> Any:

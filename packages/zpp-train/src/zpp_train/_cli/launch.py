@@ -28,8 +28,13 @@ def launch(
     topology: Topology,
     environ: Mapping[str, str],
     prefix: Callable[[int], Sequence[str]] = lambda node: (),
+    *,
+    passes_on_sigterm: bool = False,
 ) -> int:
-    """Run `zpp *argv` as every rank, each behind its node's `prefix`, and return an exit code."""
+    """Run `zpp *argv` as every rank, each behind its node's `prefix`, and return an exit code.
+
+    With `passes_on_sigterm`, the ranks get the first SIGTERM, and may end in their own time.
+    """
     ranks: list[subprocess.Popen[bytes]] = []
     threads = max(1, _usable_cores() // topology.world_size)
     with tempfile.TemporaryDirectory(prefix="zpp-") as folder:
@@ -53,6 +58,8 @@ def launch(
                         preexec_fn=_ignore_ctrl_c,
                     )
                 )
+            if passes_on_sigterm:
+                _pass_on_once(signal.SIGTERM, ranks)
             return _wait(ranks)
         finally:
             with uninterrupted():
@@ -74,14 +81,25 @@ def uninterrupted() -> Iterator[None]:
             signal.signal(number, handler)
 
 
+def _pass_on_once(number: int, ranks: Sequence[subprocess.Popen[bytes]]) -> None:
+    def handler(*_: object) -> None:
+        signal.signal(number, before)
+        for process in ranks:
+            process.send_signal(number)
+
+    before = signal.signal(number, handler)
+
+
 def _wait(ranks: Sequence[subprocess.Popen[bytes]]) -> int:
     while True:
         codes = [process.poll() for process in ranks]
         for rank, code in enumerate(codes):
+            if code == -signal.SIGTERM:
+                return 128 + signal.SIGTERM
             if code is not None and code < 0:
                 print(f"\nzpp: rank {rank} died: {signal.strsignal(-code)}", file=sys.stderr)
                 return 1
-        if any(codes) or None not in codes:
+        if any(code not in (None, 0, 128 + signal.SIGTERM) for code in codes) or None not in codes:
             return max(code or 0 for code in codes)
         time.sleep(0.1)
 

@@ -9,13 +9,13 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
 
-from zpp_train._cli import bench, train
+from zpp_train._cli import bench, checkpoints, train
 from zpp_train._cli.launch import UsageError
-from zpp_train._config import DTYPES, LAYOUTS, WIRE_FORMATS, check_storage_format
+from zpp_train._config import DTYPES, LAYOUTS, WIRE_FORMATS, Config, check_storage_format
 
 _NEEDS = {
     "context": "model",
-    "output": "model",
+    "save_every": "output",
     "lora": "model",
     "lora_rank": "lora",
     "frozen": "lora",
@@ -45,6 +45,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     commands = parser.add_subparsers(dest="command", required=True)
 
     training = _add_train(commands)
+    _add_export(commands)
+    _add_inspect(commands)
     _add_bench(commands)
     arguments = parser.parse_args(argv)
     if arguments.command == "train":
@@ -81,10 +83,12 @@ def _add_train(commands: Any) -> argparse.ArgumentParser:
     add("--nodes", type=_count, help="(default: 2, or as torchrun says)")
     add("--ranks-per-node", type=_count, help="(default: 2, or as torchrun says)")
     add("--seed", type=_seed, default=0, help="of new weights and the batches (default: 0)")
+    add("--output", type=Path, metavar="FOLDER", help="for checkpoints to resume, and the result")
+    add("--save-every", type=_count, metavar="STEPS", help="(default: 100)")
+    add("--timeout", type=_seconds, metavar="SECONDS", help="to wait for a rank (default: torch's)")
     add = command.add_argument_group("fine-tuning").add_argument
     add("--model", metavar="NAME_OR_FOLDER", help="a Hugging Face model with safetensors weights")
     add("--context", type=_count, help="tokens in a window (default: 128)")
-    add("--output", type=Path, metavar="FOLDER", help="where to save the model or the adapter")
     add("--lora", action="store_true", help="train only adapters, on the blocks' linear layers")
     add("--lora-rank", type=_count, help="(default: 8)")
     add("--frozen", type=_format, metavar="FORMAT", help="of the frozen weights: int8, nf4, ...")
@@ -102,6 +106,33 @@ def _complete_train(arguments: argparse.Namespace, command: argparse.ArgumentPar
     arguments.batch_size = arguments.batch_size or (8 if is_demo else 2)
     arguments.lr = arguments.lr or (2e-3 if is_demo else 5e-4 if arguments.lora else 5e-5)
     arguments.lora_rank = arguments.lora_rank or 8
+    arguments.save_every = arguments.save_every or 100
+
+
+def _add_export(commands: Any) -> None:
+    command = commands.add_parser(
+        "export",
+        help="turn a checkpoint into safetensors files",
+        description="Write a checkpoint's model, or its PEFT adapter, for from_pretrained.",
+    )
+    command.set_defaults(start=checkpoints.start_export)
+    add = command.add_argument
+    add("checkpoint", type=Path, help="a checkpoint, or a folder of them for the newest")
+    add("output", type=Path, help="a new or empty folder")
+    add("--dtype", choices=("fp32", "bf16", "fp16"), default="fp32", help="(default: fp32)")
+    add("--merge", action="store_true", help="write the model with its LoRA adapter merged in")
+    add("--base", metavar="NAME_OR_FOLDER", help="for frozen weights that the checkpoint lacks")
+    add("--shard-mb", type=_count, default=2000, help="the size of a model's files (default: 2000)")
+
+
+def _add_inspect(commands: Any) -> None:
+    command = commands.add_parser(
+        "inspect",
+        help="describe and verify checkpoints",
+        description="Describe checkpoints and verify their checksums. Exits with 1 on damage.",
+    )
+    command.set_defaults(start=checkpoints.start_inspect)
+    command.add_argument("checkpoint", type=Path, help="a checkpoint, or a folder of them")
 
 
 def _add_bench(commands: Any) -> None:
@@ -159,6 +190,13 @@ def _positive(text: str) -> float:
     if not 0 < number < math.inf:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
     return number
+
+
+def _seconds(text: str) -> float:
+    try:
+        return float(Config(timeout=_positive(text)).timeout or 0)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _rate(text: str) -> float:

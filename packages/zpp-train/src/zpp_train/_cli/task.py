@@ -17,7 +17,7 @@ _LAYERS = 2
 
 @dataclass(frozen=True)
 class Task:
-    """`loss` takes windows of tokens. `save` takes the full state dict and a folder."""
+    """`loss` takes windows of tokens. `base_checksum` tells the models under an adapter apart."""
 
     name: str
     model: nn.Module
@@ -26,7 +26,8 @@ class Task:
     token_name: str
     held_out_windows: int
     pretrained: Path | None = None
-    save: Callable[[dict[str, Tensor], Path], None] | None = None
+    save_tokenizer: Callable[[Path], object] | None = None
+    base_checksum: str | None = None
 
 
 def demo(arguments: argparse.Namespace) -> Task:

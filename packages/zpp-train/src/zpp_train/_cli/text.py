@@ -121,7 +121,7 @@ class Corpus:
         cut = len(tokens) - len(tokens) // _HELD_OUT_SHARE
         self._training = tokens[:cut].unfold(0, context + 1, 1)
         self._held_out = tokens[cut:].unfold(0, context + 1, context)
-        self._generator = torch.Generator().manual_seed(seed)
+        self.generator = torch.Generator().manual_seed(seed)
 
     @classmethod
     def of_bytes(cls, data: bytes, context: int, seed: int) -> "Corpus":
@@ -134,7 +134,7 @@ class Corpus:
         return hashlib.sha256(self._tokens.numpy().data).hexdigest()[:12]
 
     def sample(self, count: int) -> Tensor:
-        starts = torch.randint(len(self._training), (count,), generator=self._generator)
+        starts = torch.randint(len(self._training), (count,), generator=self.generator)
         return self._training[starts].long()
 
     def held_out(self, at_most: int) -> Tensor:

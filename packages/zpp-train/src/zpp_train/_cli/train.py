@@ -3,25 +3,28 @@
 import argparse
 import math
 import os
+import signal
 import sys
-import tempfile
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.optim.lr_scheduler import LambdaLR
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from zpp_core import Topology, Traffic, predict_zero3_traffic
-from zpp_train import Config, _job, full_state_dict, prepare
+from zpp_train import Config, _job, prepare
 from zpp_train._agreement import agreement
+from zpp_train._cli.checkpoints import check_output
 from zpp_train._cli.hugging_face import download, fine_tuning
 from zpp_train._cli.launch import LOOPBACK, UsageError, launch, under_torchrun
+from zpp_train._cli.progress import CHECKPOINTS, Progress
 from zpp_train._cli.task import Task, demo
 from zpp_train._cli.text import read_documents, read_text
 from zpp_train._config import DTYPES
+from zpp_train._failures import LostRankError, waiting_for
 from zpp_train._optimizer import PreparedOptimizer
 from zpp_train._torch_internals import local
 
@@ -32,7 +35,7 @@ _LOCAL_ARGUMENTS = {"start", "run_rank", "text", "model", "output", "nodes", "ra
 def start(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
     try:
         if under_torchrun():
-            _job.join()
+            _job.join(arguments.timeout)
         elif arguments.model is None:
             read_text(arguments.text)
         else:
@@ -48,21 +51,23 @@ def start(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
     if 0 < (gpus := torch.cuda.device_count()) < topology.world_size:
         print(f"This host has {gpus} GPU(s) for {topology.world_size} ranks, so they run on CPUs.")
         environ["CUDA_VISIBLE_DEVICES"] = ""
-    return launch(argv, topology, environ)
+    return launch(argv, topology, environ, passes_on_sigterm=arguments.output is not None)
 
 
 def run_rank(arguments: argparse.Namespace) -> int:
     try:
-        _run(arguments, _job.join())
+        return _run(arguments, _job.join(arguments.timeout))
     except UsageError as error:
         if os.environ.get("LOCAL_RANK", "0") == "0":
             print(f"zpp train: error: {error}", file=sys.stderr, flush=True)
         dist.barrier()  # or the launcher might end that rank before it has spoken
         return 2
-    return 0
+    except LostRankError as error:
+        print(f"\nzpp train: error: {error}", file=sys.stderr, flush=True)
+        return 1
 
 
-def _run(arguments: argparse.Namespace, device: torch.device) -> None:
+def _run(arguments: argparse.Namespace, device: torch.device) -> int:
     try:
         topology, task = _agree_on_inputs(arguments)
         config = _config(arguments, topology, device)
@@ -72,7 +77,12 @@ def _run(arguments: argparse.Namespace, device: torch.device) -> None:
         adamw = torch.optim.AdamW(everything, arguments.lr, betas=(0.9, 0.95))
         torch.manual_seed(arguments.seed)
         _, optimizer = prepare(task.model, adamw, config, pretrained=task.pretrained)
-    except ValueError as error:
+        torch.manual_seed(arguments.seed + topology.rank)  # for dropout
+        scheduler = LambdaLR(optimizer, lambda step: _rate(step, arguments.steps))
+        optimizer.tie_scheduler(scheduler)
+        progress = arguments.output and Progress(task, optimizer, scheduler, arguments, device)
+        first = progress.resume() if progress else 0
+    except (ValueError, OSError) as error:
         raise UsageError(error) from None
 
     def show(text: str) -> None:
@@ -89,33 +99,50 @@ def _run(arguments: argparse.Namespace, device: torch.device) -> None:
         f"{task.token_name}s of text: {topology.nodes} node(s) of {topology.ranks_per_node} "
         f"rank(s), {device.type}, {config.precision}, {config.layout} layout"
     )
-    if task.pretrained is not None:
+    if first:
+        show(f"Resumed at step {first} from {progress.folder}")
+    elif task.pretrained is not None:
         frozen = [p for p in task.model.parameters() if not p.requires_grad]
         if held := sum(local(p).nbytes for p in frozen):
             show(f"Frozen weights on rank 0: {held:,} bytes")
         show_loss("Held-out loss before training")
-    torch.manual_seed(arguments.seed + topology.rank)  # for dropout
-    with logging_redirect_tqdm():
-        _train(task, optimizer, arguments, topology, device)
+    try:
+        with logging_redirect_tqdm():
+            done = _train(task, optimizer, arguments, topology, device, first, progress)
+    except (ValueError, OSError) as error:  # A save has failed, on all ranks.
+        raise UsageError(error) from None
+    if done < arguments.steps:
+        show(f"Stopped at step {done}, which is saved; the same command goes on from there")
+        return 128 + signal.SIGTERM
     show_loss("Held-out loss")
+    if first < done:
+        show(_traffic_report(optimizer.traffic, config, topology, parameters, trained))
+    if progress and topology.rank == 0:
+        try:
+            kind = progress.export(torch.float32 if arguments.lora else DTYPES[config.precision])
+        except (ValueError, OSError) as error:
+            print(f"zpp train: error: {error}", file=sys.stderr, flush=True)
+            return 2
+        show(f"Saved the {kind} in {arguments.output}")
+    return 0
+
+
+def _traffic_report(
+    traffic: Traffic, config: Config, topology: Topology, parameters: int, trained: int
+) -> str:
     gathered, reduced = (
         predict_zero3_traffic(
             count,
             topology,
             bits=8 * DTYPES[config.precision].itemsize,
-            micro_batches=arguments.micro_batches,
+            micro_batches=config.accumulation_steps or 1,
         )
         for count in (parameters, trained)
     )
     zero3 = Traffic(reduced.gradient_bytes, gathered.weight_bytes)
-    show("Cross-node bytes a step, leaving each node:")
-    show(_traffic_line("zpp (counted)", optimizer.traffic, trained))
-    show(_traffic_line("plain ZeRO-3 (predicted)", zero3, trained))
-    if arguments.output is not None and task.save is not None:
-        weights = full_state_dict(task.model, include_frozen=not arguments.lora)
-        if topology.rank == 0:
-            task.save(weights, arguments.output)
-        show(f"Saved the {'adapter' if arguments.lora else 'model'} in {arguments.output}")
+    named = {"zpp (counted)": traffic, "plain ZeRO-3 (predicted)": zero3}
+    lines = (_traffic_line(name, each, trained) for name, each in named.items())
+    return "\n".join(("Cross-node bytes a step, leaving each node:", *lines))
 
 
 def _config(arguments: argparse.Namespace, topology: Topology, device: torch.device) -> Config:
@@ -130,6 +157,7 @@ def _config(arguments: argparse.Namespace, topology: Topology, device: torch.dev
         frozen_embeddings=arguments.frozen_embeddings,
         accumulation_steps=arguments.micro_batches,
         max_grad_norm=1.0,
+        timeout=arguments.timeout,
         ranks_per_node=topology.ranks_per_node,
     )
 
@@ -144,7 +172,7 @@ def _agree_on_inputs(arguments: argparse.Namespace) -> tuple[Topology, Task]:
                 f"{topology.nodes} node(s) of {topology.ranks_per_node}; set --ranks-per-node"
             )
         if arguments.output is not None and topology.rank == 0:
-            _check_output(arguments.output)
+            check_output(arguments.output, own=CHECKPOINTS)
         task = demo(arguments) if arguments.model is None else fine_tuning(arguments)
         for name, value in vars(arguments).items():
             if name not in _LOCAL_ARGUMENTS:
@@ -155,37 +183,31 @@ def _agree_on_inputs(arguments: argparse.Namespace) -> tuple[Topology, Task]:
     return topology, task
 
 
-def _check_output(folder: Path) -> None:
-    """Now, and not after the training."""
-    try:
-        if folder.exists() and any(folder.iterdir()):
-            raise ValueError(f"{folder} is not empty; give --output a new or empty folder")
-        existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-        tempfile.TemporaryFile(dir=existing).close()
-    except OSError as error:
-        raise ValueError(f"cannot write to {folder}: {error.strerror}") from None
-
-
 def _train(
     task: Task,
     optimizer: PreparedOptimizer,
     arguments: argparse.Namespace,
     topology: Topology,
     device: torch.device,
-) -> None:
+    first: int,
+    progress: Progress | None,
+) -> int:
+    """Returns the number of steps that are done, which is short of --steps after SIGTERM."""
     steps, micro_batches = arguments.steps, arguments.micro_batches
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: _rate(step, steps))
-    optimizer.tie_scheduler(scheduler)
     windows = arguments.batch_size * topology.world_size
-    progress = tqdm(
-        range(steps),
+    bar = tqdm(
+        range(first, steps),
+        initial=first,
+        total=steps,
         unit="step",
         disable=topology.rank != 0,
         mininterval=0.2 if sys.stderr.isatty() else 5,
     )
     task.model.train()
     started = time.perf_counter()
-    for step in progress:
+    for step in bar:
+        if progress:
+            progress.begin_step()
         total = torch.zeros((), device=device)
         for _ in range(micro_batches):
             batch = task.corpus.sample(windows)[topology.rank :: topology.world_size]
@@ -193,9 +215,13 @@ def _train(
             optimizer.backward(loss)
             total += loss.detach()
         optimizer.step()
-        tokens = (step + 1) * micro_batches * windows * task.corpus.context
+        tokens = (step + 1 - first) * micro_batches * windows * task.corpus.context
         speed = tokens / (time.perf_counter() - started)
-        progress.set_postfix_str(f"loss {total.item():.3f}, {speed:,.0f} tokens/s", refresh=False)
+        bar.set_postfix_str(f"loss {total.item():.3f}, {speed:,.0f} tokens/s", refresh=False)
+        if progress and progress.end_step(step + 1):
+            bar.close()
+            return step + 1
+    return int(steps)
 
 
 def _rate(step: int, steps: int) -> float:
@@ -203,6 +229,7 @@ def _rate(step: int, steps: int) -> float:
     return min(1, (step + 1) / (0.1 * steps)) * (0.55 + 0.45 * math.cos(math.pi * step / steps))
 
 
+@waiting_for("the held-out loss")
 @torch.no_grad()
 def evaluate(
     task: Task,

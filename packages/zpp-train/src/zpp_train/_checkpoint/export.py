@@ -1,0 +1,116 @@
+"""From a checkpoint to files that plain PyTorch, transformers and PEFT open. It is one process."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zpp_train._adapters import ADAPTER_CONFIG, ADAPTER_FILE
+from zpp_train._checkpoint.contents import Contents, adapter, lacking, merged, whole_model
+from zpp_train._checkpoint.folder import sync
+from zpp_train._checkpoint.stored import Checkpoint, dtype_name, write_tensors
+
+SHARD_BYTES = 2_000_000_000
+_STAGING = "export.partial"
+_WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+
+
+def export(
+    saved: Checkpoint,
+    output: Path,
+    dtype: torch.dtype,
+    *,
+    merge: bool = False,
+    base: str | None = None,
+    shard_bytes: int = SHARD_BYTES,
+) -> str:
+    """Replace any earlier export in `output`, and say what was written."""
+    facts = saved.body["hugging_face"]
+    if merge and "adapters" not in facts:
+        raise ValueError(f"{saved.path} has no adapter to merge")
+    saved.verify(range(saved.ranks))
+    configs = {f"{key}.json": facts[key] for key in ("generation_config", "config") if key in facts}
+    if merge:
+        kind, (contents, are_still_tied) = "merged model", merged(saved, base)
+        if not are_still_tied and "config" in facts:
+            configs["config.json"] = configs["config.json"] | {"tie_word_embeddings": False}
+    elif "adapters" in facts:
+        kind, contents = "adapter", adapter(saved)
+        configs = {ADAPTER_CONFIG: facts["adapter_config"]}
+    else:
+        kind, contents = "model", whole_model(saved)
+    if missing := lacking(contents):
+        raise ValueError(f"{saved.path} was saved with include_frozen=False, so lacks {missing[0]}")
+    if "config.json" in configs:
+        configs["config.json"] = configs["config.json"] | {"dtype": dtype_name(dtype)}
+
+    staging = output / _STAGING
+    shutil.rmtree(staging, ignore_errors=True)
+    staging.mkdir(parents=True)
+    try:
+        if kind == "adapter":
+            tensors = {name: _cast(read(), dtype) for name, read in contents.items()}
+            write_tensors(staging / ADAPTER_FILE, tensors)
+        else:
+            _write_shards(staging, contents, dtype, shard_bytes)
+        for name, config in configs.items():
+            _write_json(staging / name, config)
+        _move_in(staging, output)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+    return kind
+
+
+def _write_shards(folder: Path, contents: Contents, dtype: torch.dtype, limit: int) -> None:
+    shards: list[list[str]] = []
+    tensors: dict[str, Tensor] = {}
+    held = total = 0
+
+    def flush() -> None:
+        write_tensors(folder / str(len(shards)), tensors)
+        shards.append(list(tensors))
+        tensors.clear()
+
+    for name, read in contents.items():
+        tensor = _cast(read(), dtype)
+        if tensors and held + tensor.nbytes > limit:
+            flush()
+            held = 0
+        tensors[name] = tensor
+        held, total = held + tensor.nbytes, total + tensor.nbytes
+    flush()
+    if len(shards) == 1:
+        (folder / "0").rename(folder / "model.safetensors")
+        return
+    files: dict[str, str] = {}
+    for number, names in enumerate(shards):
+        file = f"model-{number + 1:05}-of-{len(shards):05}.safetensors"
+        (folder / str(number)).rename(folder / file)
+        files |= dict.fromkeys(names, file)
+    index = {"metadata": {"total_size": total}, "weight_map": files}
+    _write_json(folder / "model.safetensors.index.json", index)
+
+
+def _move_in(staging: Path, output: Path) -> None:
+    """Old weights go first and the index comes last, so that no mixture of two exports opens."""
+    for old in output.iterdir():
+        if _WEIGHT_FILE.fullmatch(old.name):
+            old.unlink()
+    for new in sorted(staging.iterdir(), key=lambda path: path.suffix == ".json"):
+        new.replace(output / new.name)
+    sync(output)
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A copy, since safetensors refuses tied weights that share their memory."""
+    dtype = dtype if tensor.is_floating_point() else tensor.dtype
+    return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def _write_json(path: Path, value: dict[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n", "utf-8")
+    sync(path)

@@ -1,0 +1,221 @@
+"""Reading a checkpoint into a prepared model, on any topology."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from zpp_train._agreement import agreement, from_all_ranks
+from zpp_train._catalog import Entry, catalog
+from zpp_train._checkpoint.folder import checked_path, is_checkpoint, published
+from zpp_train._checkpoint.rank_state import (
+    buffers_of,
+    set_model_state,
+    set_random_state,
+    stateful_modules,
+)
+from zpp_train._checkpoint.snapshot import describe
+from zpp_train._checkpoint.stored import Checkpoint, DamagedError, Ranges, named_dtype, newest_in
+from zpp_train._config import check_flag
+from zpp_train._failures import waiting_for
+from zpp_train._optimizer import PreparedOptimizer, checked_pair
+from zpp_train._safetensors import Source
+
+_logger = logging.getLogger("zpp")
+# They say how this job computes an update, and not what it is.
+_IMPLEMENTATION = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
+_WEIGHTS_ONLY = "weights_only=True loads the weights alone"
+
+
+@waiting_for("a checkpoint to be loaded")
+def load(
+    folder: Source, model: nn.Module, optimizer: Optimizer, *, weights_only: bool = False
+) -> dict[str, Any]:
+    """Load a checkpoint, or the newest one in a folder of them, and return its `extra`.
+
+    Every rank calls this. What is damaged or does not fit raises on all, before anything changes.
+    `weights_only` loads weights, masters and buffers, and leaves all other state as it is.
+    """
+    prepared = _paused(model, optimizer)
+    with agreement() as facts:
+        facts["weights_only"] = check_flag("weights_only", weights_only)
+        path = newest_in(checked_path(folder))
+    return _Loading(_verified(path), prepared, weights_only).run()
+
+
+@waiting_for("a checkpoint to be loaded")
+def resume(folder: Source, model: nn.Module, optimizer: Optimizer) -> dict[str, Any] | None:
+    """`load` the newest whole checkpoint in `folder`. Returns None if nothing was saved there yet.
+
+    Damaged ones are passed over with a warning. If all are, that is an error.
+    """
+    prepared = _paused(model, optimizer)
+    with agreement() as facts:
+        root = checked_path(folder)
+        paths = [root] if is_checkpoint(root) else published(root)
+        facts["the list of checkpoints, in a folder that all nodes must share,"] = [
+            path.name for path in paths
+        ]
+    for path in paths:
+        try:
+            checkpoint = _verified(path)
+        except DamagedError as error:
+            if path == paths[-1]:
+                raise DamagedError(f"{root} has no whole checkpoint; {error}") from None
+            if dist.get_rank() == 0:
+                _logger.warning("%s; trying the one before it", error)
+        else:
+            return _Loading(checkpoint, prepared, weights_only=False).run()
+    return None
+
+
+def _paused(model: nn.Module, optimizer: Optimizer) -> PreparedOptimizer:
+    prepared = checked_pair(model, optimizer)
+    prepared._layout.pause()
+    prepared._layout.background.finish()
+    return prepared
+
+
+def _verified(path: Path) -> Checkpoint:
+    """The ranks share out the files."""
+    damage, checkpoint = None, None
+    with agreement():
+        try:
+            checkpoint = Checkpoint(path)
+            checkpoint.verify(range(dist.get_rank(), checkpoint.ranks, dist.get_world_size()))
+        except DamagedError as error:
+            damage = str(error)
+    if found := next(filter(None, from_all_ranks(damage)), None):
+        raise DamagedError(found)
+    assert checkpoint is not None
+    return checkpoint
+
+
+class _Loading:
+    """Building it checks all that can be checked, and changes nothing."""
+
+    def __init__(self, saved: Checkpoint, optimizer: PreparedOptimizer, weights_only: bool) -> None:
+        self._saved, self._optimizer, self._weights_only = saved, optimizer, weights_only
+        self._model = optimizer._layout.model
+        self._has_same_ranks = saved.ranks == dist.get_world_size()
+        with agreement() as facts:
+            facts["the checkpoint, in a folder that all nodes must share,"] = saved.crc32
+            optimizer._layout.watch.check_structure()
+            self._entries = catalog(self._model)
+            self._own = saved.rank_state(dist.get_rank() if self._has_same_ranks else 0)
+            self._check_model()
+            if not weights_only:
+                self._check_optimizer()
+            self._reads = [read for entry in self._entries for read in self._plan(entry)]
+            for _, key, ranges in self._reads:
+                saved.open(key, ranges)
+            self._state = None if weights_only else self._optimizer_state()
+
+    @torch.no_grad()
+    def run(self) -> dict[str, Any]:
+        if self._state is None:
+            self._optimizer.zero_grad()
+        else:
+            self._optimizer._set_own_state(self._state)
+        for out, key, ranges in self._reads:
+            self._saved.read_into(out, key, ranges)
+        set_model_state(self._model.root, self._own)
+        self._optimizer._layout.accept_edits()
+        if self._has_same_ranks and not self._weights_only:
+            set_random_state(self._own["random"], self._model.groups.device)
+        from_all_ranks(None)  # A save on a faster rank could otherwise delete these files.
+        return dict(self._own["extra"])
+
+    def _check_model(self) -> None:
+        ours = {
+            f"parameter {e.name}": _outline(describe(e, self._optimizer)) for e in self._entries
+        }
+        theirs = {f"parameter {name}": _outline(p) for name, p in self._saved.parameters.items()}
+        for side, buffers, modules in (
+            (ours, buffers_of(self._model.root), stateful_modules(self._model.root)),
+            (theirs, self._own["buffers"], self._own["modules"]),
+        ):
+            side |= {f"buffer {name}": f"of shape {list(b.shape)}" for name, b in buffers.items()}
+            side |= {f"the extra state of {name!r}": "present" for name in modules}
+        for name in ours | theirs:
+            if ours.get(name) != theirs.get(name):
+                raise ValueError(
+                    f"{self._saved.path} belongs to another model: {name} is "
+                    f"{theirs.get(name, 'absent')} there, but {ours.get(name, 'absent')} here. "
+                    f"Build the model that was saved, with the same Config.frozen"
+                )
+
+    def _check_optimizer(self) -> None:
+        path, saved = self._saved.path, self._saved.body["optimizer"]
+        if saved is None:
+            raise ValueError(f"{path} was saved without the optimizer's state; {_WEIGHTS_ONLY}")
+        ours = {"the optimizer": self._optimizer._own_state()["layout"]["optimizer"]}
+        ours["the number of groups"] = len(self._optimizer.param_groups)
+        theirs = dict(zip(ours, (saved["class"], len(self._own["param_groups"])), strict=True))
+        for entry in self._entries:
+            for side, facts in (
+                (ours, describe(entry, self._optimizer)),
+                (theirs, self._saved.parameters[entry.name]),
+            ):
+                group = facts["group"]
+                side[entry.name] = "not trained" if group is None else f"trained in group {group}"
+        for name, value in ours.items():
+            if value != theirs[name]:
+                raise ValueError(
+                    f"{name} is {theirs[name]} in {path}, but {value} here; build the optimizer "
+                    f"that was saved, or else {_WEIGHTS_ONLY}"
+                )
+
+    def _plan(self, entry: Entry) -> Iterator[tuple[Tensor, str, Ranges]]:
+        key = self._saved.weights_key(entry.name)
+        if key is None:  # It was frozen, and left out.
+            return
+        if entry.master is not None:
+            yield entry.master, key, entry.ranges
+            # A copy that differences have built is not the masters' rounding, and the run goes on
+            # from it. Any other is made anew.
+            copy = self._saved.tensors.get(f"weights/{entry.name}")
+            goes_on = self._model.has_own_copy and not self._weights_only
+            if goes_on and copy and named_dtype(copy["dtype"]) == entry.shard.dtype:
+                key = f"weights/{entry.name}"
+        yield entry.shard, key, [(entry.start, entry.start + len(entry.shard))]
+
+    def _optimizer_state(self) -> dict[str, Any]:
+        saved, own = self._saved.body["optimizer"], self._optimizer._own_state()
+        state = {
+            entry.position: {
+                key: self._state_value(entry, key, facts)
+                for key, facts in saved["state"][entry.name].items()
+            }
+            for entry in self._entries
+            if entry.ranges and entry.name in saved["state"]
+        }
+        groups = [
+            {key: value for key, value in theirs.items() if key not in _IMPLEMENTATION}
+            | {key: ours[key] for key in _IMPLEMENTATION if key in ours}
+            for ours, theirs in zip(own["param_groups"], self._own["param_groups"], strict=True)
+        ]
+        progress = {"applied_steps": self._saved.body["applied_steps"]}
+        progress["loss_scaler"] = saved["loss_scaler"]
+        return own | progress | {"state": state, "param_groups": groups}
+
+    def _state_value(self, entry: Entry, key: str, facts: dict[str, Any]) -> object:
+        if "elements" in facts:
+            assert entry.master is not None
+            stored = f"state/{key}/{entry.name}"
+            dtype = named_dtype(self._saved.tensors[stored]["dtype"])
+            out = torch.empty(len(entry.master), dtype=dtype)
+            return self._saved.read_into(out, stored, entry.ranges)
+        if "tensor" in facts:
+            return torch.tensor(facts["tensor"], dtype=named_dtype(facts["dtype"]))
+        return facts["value"]
+
+
+def _outline(facts: dict[str, Any]) -> str:
+    ties = f", tied to {', '.join(facts['aliases'])}" if facts["aliases"] else ""
+    return f"of shape {facts['shape']}{ties}"

@@ -1,0 +1,140 @@
+"""Writing a checkpoint, on all ranks together."""
+
+import shutil
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from zpp_train._agreement import agreement, from_all_ranks
+from zpp_train._checkpoint import folder as folders
+from zpp_train._checkpoint.snapshot import Snapshot
+from zpp_train._checkpoint.stored import rank_file, write_manifest, write_tensors
+from zpp_train._config import check_count, check_flag
+from zpp_train._failures import waiting_for
+from zpp_train._optimizer import checked_pair
+from zpp_train._safetensors import Source
+
+# A network file system may take a moment to show another host's new folder.
+_VISIBLE_WITHIN_SECONDS = 5
+
+
+@waiting_for("a checkpoint to be saved")
+def save(
+    folder: Source,
+    model: nn.Module,
+    optimizer: Optimizer,
+    *,
+    extra: Mapping[str, Any] | None = None,
+    keep: int | None = None,
+    include_frozen: bool = True,
+    weights_only: bool = False,
+    background: bool = False,
+) -> Future[Path]:
+    """Add a checkpoint to `folder`, which all nodes share. Every rank calls this, between steps.
+
+    Args:
+        extra: this rank's own state, such as a scheduler's `state_dict()` and the data position.
+        keep: once the new checkpoint is whole, delete all but so many of the newest.
+        include_frozen: False leaves out frozen weights, as a LoRA run may.
+        weights_only: leave out the optimizer's state.
+        background: return as soon as the state has been copied to host memory.
+
+    Returns:
+        A future of the checkpoint's path, which is done unless `background` is set. A background
+        save that fails raises there, and in the next `save`, `load` or `resume`.
+    """
+    prepared = checked_pair(model, optimizer)
+    transport = prepared._layout
+    transport.pause()
+    transport.background.finish()
+    with agreement() as facts:
+        root, extra = folders.checked_path(folder), {} if extra is None else extra
+        if not isinstance(extra, Mapping) or not all(isinstance(key, str) for key in extra):
+            raise TypeError(f"extra is a {type(extra).__name__}; it must be a dict with str keys")
+        check_count("keep", keep)
+        flags = {"include_frozen": include_frozen, "weights_only": weights_only}
+        for name, flag in (flags | {"background": background}).items():
+            facts[name] = check_flag(name, flag)
+        if transport.holds_gradients():
+            raise ValueError(
+                "this step has gradients, which a checkpoint does not hold; save after step()"
+            )
+        transport.watch.check_weights()
+        snapshot = Snapshot(prepared, extra, **flags)
+        facts["keep"] = keep
+    transport.check_drift()
+    partial = _begin(root)
+    if background:
+        return transport.background.start(lambda group: _write(snapshot, partial, keep, group))
+    done: Future[Path] = Future()
+    done.set_result(_write(snapshot, partial, keep, None))
+    return done
+
+
+def _begin(root: Path) -> Path:
+    name = None
+    with agreement():
+        if dist.get_rank() == 0:
+            name = folders.begin(root)
+    partial = root / str(from_all_ranks(name)[0])
+    deadline = time.monotonic() + _VISIBLE_WITHIN_SECONDS
+    while not partial.exists() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    try:
+        with agreement():
+            if not partial.exists():
+                raise ValueError(
+                    f"{root} is not the folder that rank 0 writes to; give every rank the same "
+                    f"folder, on a file system that all nodes share"
+                )
+    except ValueError:
+        shutil.rmtree(partial, ignore_errors=True)
+        raise
+    return partial
+
+
+def _write(
+    snapshot: Snapshot, partial: Path, keep: int | None, group: dist.ProcessGroup | None
+) -> Path:
+    """See Note [Publishing]."""
+    is_first, path = dist.get_rank() == 0, partial / rank_file(dist.get_rank())
+    try:
+        with agreement(group):
+            try:
+                write_tensors(path, snapshot.tensors)
+            finally:
+                snapshot.tensors.clear()
+            file = {"bytes": path.stat().st_size, "crc32": folders.checksum(path)}
+        reports: list[Any] = [None] * dist.get_world_size()
+        report = file, snapshot.index, snapshot.scalars
+        dist.gather_object(report, reports if is_first else None, dst=0, group=group)
+        with agreement(group):
+            if is_first:
+                write_manifest(partial, _manifest(snapshot.body, reports))
+                folders.publish(partial, keep)
+    except OSError:
+        if is_first:
+            shutil.rmtree(partial, ignore_errors=True)  # The disk may be full.
+        raise
+    return folders.final_path(partial)
+
+
+def _manifest(body: dict[str, Any], reports: Sequence[Any]) -> dict[str, Any]:
+    tensors: dict[str, Any] = {}
+    state: dict[str, Any] = {}
+    for rank, (_, index, scalars) in enumerate(reports):
+        state |= scalars
+        for key, (dtype, ranges) in index.items():
+            pieces, offset = tensors.setdefault(key, {"dtype": dtype, "pieces": []})["pieces"], 0
+            for start, stop in ranges:
+                pieces += [[start, stop, rank, offset]] if start < stop else []
+                offset += stop - start
+    if body["optimizer"] is not None:
+        body["optimizer"]["state"] = state
+    return body | {"tensors": tensors, "files": [file for file, *_ in reports]}

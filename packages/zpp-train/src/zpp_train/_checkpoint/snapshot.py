@@ -1,0 +1,119 @@
+"""This rank's share of a checkpoint, copied to host memory so that training can go on."""
+
+import pickle
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from zpp_train._catalog import Entry, catalog
+from zpp_train._checkpoint import hugging_face
+from zpp_train._checkpoint.rank_state import model_state, random_state
+from zpp_train._checkpoint.stored import RANK_STATE, Ranges, dtype_name, pack, unpack
+from zpp_train._optimizer import PreparedOptimizer
+
+
+class Snapshot:
+    """It does not communicate.
+
+    Attributes:
+        tensors: what this rank's file will hold.
+        index: the dtype of each of them, and the ranges of the whole tensor that it has.
+        scalars: for each parameter that this rank updates, the state that is not per element.
+        body: the manifest, without what the ranks' files add to it.
+    """
+
+    def __init__(
+        self,
+        optimizer: PreparedOptimizer,
+        extra: Mapping[str, Any],
+        *,
+        include_frozen: bool,
+        weights_only: bool,
+    ) -> None:
+        self._model = model = optimizer._layout.model
+        self.tensors: dict[str, Tensor] = {}
+        self.index: dict[str, tuple[str, Ranges]] = {}
+        self.scalars: dict[str, dict[str, Any]] = {}
+        entries, saved = catalog(model), optimizer._own_state()
+        for entry in entries:
+            if entry.master is None:
+                if include_frozen:
+                    self._add_weights(entry)
+                continue
+            self._add(f"masters/{entry.name}", entry.master, entry.ranges)
+            if not weights_only:
+                self._add_state(entry, optimizer.state.get(entry.master, {}))
+                if model.has_own_copy and not entry.is_replica:
+                    self._add_weights(entry)
+        groups = [{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups]
+        own = model_state(model.root) | {"random": random_state(model.groups.device)}
+        own |= {"extra": dict(extra), "param_groups": groups}
+        _check_loadable(own)
+        self.tensors[RANK_STATE] = pack(own)
+        state = {"class": saved["layout"]["optimizer"], "loss_scaler": saved["loss_scaler"]}
+        self.body = {
+            "applied_steps": saved["applied_steps"],
+            "job": {
+                "nodes": model.topology.nodes,
+                "ranks_per_node": model.topology.ranks_per_node,
+                **{key: getattr(model.config, key) for key in _SETTINGS},
+            },
+            "parameters": {entry.name: describe(entry, optimizer) for entry in entries},
+            "optimizer": None if weights_only else state,
+            "extra": sorted(extra),
+            "hugging_face": hugging_face.describe(model.root),
+        }
+
+    def _add(self, key: str, values: Tensor, ranges: Ranges) -> None:
+        self.index[key] = dtype_name(values.dtype), ranges
+        if values.numel():
+            self.tensors[key] = values.detach().to("cpu", copy=True)
+
+    def _add_weights(self, entry: Entry) -> None:
+        """The ranks that hold the same values share the writing."""
+        ours = self._model.groups.topology
+        turn, turns = (ours.rank, ours.world_size) if entry.is_replica else (ours.node, ours.nodes)
+        low, high = (len(entry.shard) * (turn + step) // turns for step in (0, 1))
+        ranges = [(entry.start + low, entry.start + high)]
+        self._add(f"weights/{entry.name}", entry.shard[low:high], ranges)
+
+    def _add_state(self, entry: Entry, state: Mapping[str, object]) -> None:
+        assert entry.master is not None
+        for key, value in state.items() if entry.master.numel() else ():
+            scalars = self.scalars.setdefault(entry.name, {})
+            if isinstance(value, Tensor) and value.shape == entry.master.shape and key != "step":
+                self._add(f"state/{key}/{entry.name}", value, entry.ranges)
+                scalars[key] = {"elements": True}
+            elif isinstance(value, Tensor) and value.numel() == 1:
+                scalars[key] = {"tensor": value.tolist(), "dtype": dtype_name(value.dtype)}
+            elif isinstance(value, int | float | str | None):
+                scalars[key] = {"value": value}
+            else:
+                raise ValueError(
+                    f"the optimizer's {key!r} of {entry.name} is a {type(value).__name__} that is "
+                    f"neither one number nor one for each element, so it cannot be resharded"
+                )
+
+
+_SETTINGS = ("layout", "stage", "precision", "weights", "gradients", "frozen")
+
+
+def describe(entry: Entry, optimizer: PreparedOptimizer) -> dict[str, Any]:
+    group = None if entry.position is None else optimizer._group_numbers[entry.position]
+    facts = {"shape": list(entry.parameter.shape), "aliases": entry.aliases, "group": group}
+    return facts | ({"codes": entry.codes} if entry.codes else {})
+
+
+def _check_loadable(state: Mapping[str, Any]) -> None:
+    """Now, and not on the day when the checkpoint is needed."""
+    parts = {f"extra[{key!r}]": value for key, value in state["extra"].items()}
+    parts |= {f"the extra state of {key!r}": value for key, value in state["modules"].items()}
+    for name, value in (parts | {"a parameter group": state["param_groups"]}).items():
+        try:
+            unpack(pack(value))
+        except (pickle.PickleError, TypeError, AttributeError) as error:
+            raise TypeError(
+                f"{name} could not be loaded without running code; it may hold only tensors, "
+                f"Python's numbers, strings and containers, as a state_dict() usually does"
+            ) from error

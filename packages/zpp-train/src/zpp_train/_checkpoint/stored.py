@@ -1,0 +1,166 @@
+"""The files of one checkpoint. docs/checkpoint-format.md describes them."""
+
+import io
+import json
+import math
+import pickle
+import zlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zpp_train._checkpoint.folder import checksum, is_checkpoint, published, sync
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+RANK_STATE = "rank_state"
+Ranges = list[tuple[int, int]]
+
+
+class DamagedError(ValueError):
+    """The files are not as they were written."""
+
+
+def rank_file(rank: int) -> str:
+    return f"rank-{rank:05}.safetensors"
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def named_dtype(name: str) -> torch.dtype:
+    if not isinstance(dtype := vars(torch).get(name), torch.dtype):
+        raise ValueError(f"the checkpoint has the dtype {name!r}, which this torch lacks")
+    return dtype
+
+
+def pack(value: object) -> Tensor:
+    torch.save(value, file := io.BytesIO())
+    return torch.frombuffer(bytearray(file.getbuffer()), dtype=torch.uint8)
+
+
+def unpack(data: Tensor) -> Any:
+    """Only tensors and plain containers, so that no code runs."""
+    return torch.load(io.BytesIO(data.numpy().tobytes()), "cpu", weights_only=True)
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    """Synced, and as readable as its folder."""
+    # Imported here, so that everything else works on a machine without it.
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    try:
+        save_file(tensors, path, {"format": "pt"})
+        path.chmod(path.parent.stat().st_mode & 0o666)
+        sync(path)
+    except (OSError, SafetensorError) as error:
+        raise OSError(f"cannot write {path}: {error}") from None
+
+
+def write_manifest(folder: Path, body: Mapping[str, Any]) -> None:
+    whole = {"zpp_checkpoint": FORMAT, "crc32": _crc32(body), "body": body}
+    (folder / MANIFEST).write_text(json.dumps(whole, separators=(",", ":")), "ascii")
+    sync(folder / MANIFEST)
+
+
+def newest_in(folder: Path) -> Path:
+    """`folder` itself, if it is a checkpoint."""
+    if is_checkpoint(folder):
+        return folder
+    if not folder.is_dir() or not (found := published(folder)):
+        raise ValueError(f"there is no checkpoint in {folder}")
+    return found[0]
+
+
+class Checkpoint:
+    """Opening one reads only its manifest. `verify` its files before using them."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._files: dict[int, Any] = {}
+        try:
+            whole = json.loads((path / MANIFEST).read_bytes())
+            self.format, self.crc32, self.body = (
+                whole[key] for key in ("zpp_checkpoint", "crc32", "body")
+            )
+        except FileNotFoundError:
+            raise self._damaged(f"{MANIFEST} is missing") from None
+        except (ValueError, KeyError, TypeError, RecursionError):
+            raise self._damaged(f"{MANIFEST} is cut or is no manifest") from None
+        if type(self.format) is int and self.format > FORMAT:
+            raise ValueError(
+                f"{path} has format {self.format}, and this zpp reads up to {FORMAT}; upgrade zpp"
+            )
+        if self.format != FORMAT or self.crc32 != _crc32(self.body):
+            raise self._damaged(f"{MANIFEST} does not match its checksum")
+        self.parameters: dict[str, Any] = self.body["parameters"]
+        self.tensors: dict[str, Any] = self.body["tensors"]
+        self.ranks = len(self.body["files"])
+
+    def verify(self, ranks: Iterable[int]) -> None:
+        for rank in ranks:
+            path, expected = self.path / rank_file(rank), self.body["files"][rank]
+            if not path.is_file():
+                raise self._damaged(f"{path.name} is missing")
+            if (size := path.stat().st_size) != expected["bytes"]:
+                raise self._damaged(f"{path.name} has {size} bytes instead of {expected['bytes']}")
+            if checksum(path) != expected["crc32"]:
+                raise self._damaged(f"{path.name} does not match its checksum")
+
+    def open(self, key: str, ranges: Ranges) -> None:
+        """Map the files that have these ranges now, so that reading them cannot fail later."""
+        for start, stop, rank, _ in self.tensors[key]["pieces"]:
+            if any(max(start, low) < min(stop, high) for low, high in ranges):
+                self._file(rank)
+
+    def read_into(self, out: Tensor, key: str, ranges: Ranges) -> Tensor:
+        """Fill the flat `out` with these ranges of a flattened tensor, end to end."""
+        at = 0
+        for low, high in ranges:
+            for start, stop, rank, offset in self.tensors[key]["pieces"]:
+                if (first := max(start, low)) < (last := min(stop, high)):
+                    stored = slice(offset + first - start, offset + last - start)
+                    part = out[at + first - low : at + last - low]
+                    part.copy_(self._file(rank).get_slice(key)[stored])
+            at += high - low
+        return out
+
+    def weights_key(self, name: str) -> str | None:
+        """Where a parameter's best values are."""
+        return next((k for k in (f"masters/{name}", f"weights/{name}") if k in self.tensors), None)
+
+    def whole(self, name: str) -> Tensor:
+        key, shape = self.weights_key(name), self.parameters[name]["shape"]
+        assert key is not None
+        out = torch.empty(math.prod(shape), dtype=named_dtype(self.tensors[key]["dtype"]))
+        return self.read_into(out, key, [(0, len(out))]).view(shape)
+
+    def rank_state(self, rank: int) -> dict[str, Any]:
+        try:
+            return dict(unpack(self._file(rank).get_tensor(RANK_STATE)))
+        except pickle.UnpicklingError:
+            raise ValueError(
+                f"{self.path / rank_file(rank)} holds objects that only their own code could load"
+            ) from None
+
+    def _file(self, rank: int) -> Any:
+        from safetensors import SafetensorError, safe_open
+
+        if rank not in self._files:
+            try:
+                self._files[rank] = safe_open(self.path / rank_file(rank), "pt")
+            except (OSError, SafetensorError) as error:
+                raise self._damaged(f"cannot open {rank_file(rank)} ({error})") from None
+        return self._files[rank]
+
+    def _damaged(self, problem: str) -> DamagedError:
+        return DamagedError(f"{self.path} is damaged: {problem}")
+
+
+def _crc32(body: object) -> int:
+    return zlib.crc32(json.dumps(body, separators=(",", ":")).encode())

@@ -1,0 +1,91 @@
+"""`zpp export` and `zpp inspect`."""
+
+import argparse
+import math
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from zpp_train._checkpoint.export import export
+from zpp_train._checkpoint.folder import is_checkpoint, published
+from zpp_train._checkpoint.stored import Checkpoint, newest_in
+from zpp_train._cli.launch import UsageError
+from zpp_train._config import DTYPES
+
+
+def start_export(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
+    with _as_usage_error():
+        if arguments.base is not None and not arguments.merge:
+            raise ValueError("--base needs --merge")
+        check_output(arguments.output)
+        saved = Checkpoint(newest_in(arguments.checkpoint))
+        kind = export(
+            saved,
+            arguments.output,
+            DTYPES[arguments.dtype],
+            merge=arguments.merge,
+            base=arguments.base,
+            shard_bytes=arguments.shard_mb * 10**6,
+        )
+    print(f"Exported the {kind} of {saved.path} to {arguments.output}, in {arguments.dtype}")
+    return 0
+
+
+def start_inspect(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
+    folder, status = arguments.checkpoint, 0
+    with _as_usage_error():
+        newest_in(folder)
+        paths = [folder] if is_checkpoint(folder) else published(folder)
+    for path in paths:
+        print(path)
+        try:
+            saved = Checkpoint(path)
+            for label, text in _described(saved):
+                print(f"  {label:<12}{text}")
+            saved.verify(range(saved.ranks))
+            print(f"  {'verified':<12}every file matches its checksum")
+        except (ValueError, OSError) as error:
+            print(f"  {'ERROR':<12}{error}")
+            status = 1
+    return status
+
+
+def check_output(folder: Path, own: str | None = None) -> None:
+    """Now, and not after the work. A folder that has `own` in it is from an earlier run."""
+    try:
+        if folder.exists() and not (own and (folder / own).is_dir()) and any(folder.iterdir()):
+            raise ValueError(f"{folder} is not empty; give a new or empty folder")
+        existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise ValueError(f"cannot write to {folder}: {error.strerror}") from None
+
+
+def _described(saved: Checkpoint) -> Iterator[tuple[str, str]]:
+    body, job = saved.body, saved.body["job"]
+    size = sum(file["bytes"] for file in body["files"])
+    yield "format", f"{saved.format}, {size:,} bytes in {saved.ranks} file(s)"
+    yield "steps", f"{body['applied_steps']:,} applied"
+    yield "saved on", ", ".join(f"{key}={value}" for key, value in job.items())
+    scales = {p["codes"]["scales"] for p in saved.parameters.values() if "codes" in p}
+    counts = {"trained": 0, "frozen": 0, "frozen and left out": 0}
+    for name, facts in saved.parameters.items():
+        kind = "frozen" if saved.weights_key(name) else "frozen and left out"
+        kind = kind if facts["group"] is None else "trained"
+        counts[kind] += 0 if name in scales else math.prod(facts.get("codes", facts)["shape"])
+    yield "parameters", ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
+    if (optimizer := body["optimizer"]) is None:
+        yield "optimizer", "not saved"
+    else:
+        scale = optimizer["loss_scaler"].get("scale")
+        yield "optimizer", optimizer["class"] + (f", loss scale {scale:g}" if scale else "")
+    yield "extra", ", ".join(body["extra"]) or "none"
+
+
+@contextmanager
+def _as_usage_error() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        raise UsageError(error) from None

@@ -1,0 +1,111 @@
+"""Whole parameters in a running job, to read and to edit."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from zpp_train._agreement import agreement, from_all_ranks
+from zpp_train._catalog import Entry, catalog
+from zpp_train._failures import waiting_for
+from zpp_train._optimizer import checked_pair
+from zpp_train._slots import find_slots, substituted
+from zpp_train._torch_internals import own_tensors
+
+
+@contextmanager
+def gathered(
+    model: nn.Module, optimizer: Optimizer, module: nn.Module | None = None
+) -> Iterator[None]:
+    """For a while, the parameters of `module`, by default all, are whole on every rank.
+
+    Every rank enters this, between steps. Trained parameters show their fp32 masters. An edit
+    reaches all ranks and the masters when the block ends; of several ranks that edit a parameter,
+    the lowest wins. If the block raises on any rank, it raises on all and no edit is kept.
+    """
+    transport = checked_pair(model, optimizer)._layout
+    device = transport.model.groups.device
+    with waiting_for("parameters to be gathered"):
+        transport.pause()
+        with agreement() as facts:
+            if module is not None and all(module is not each for each in model.modules()):
+                raise ValueError("module must be the model or a module in it")
+            if transport.holds_gradients():
+                raise ValueError("there are gradients; call optimizer.step() or zero_grad() first")
+            transport.watch.check_weights()
+            wanted = set((model if module is None else module).parameters())
+            entries = [entry for entry in catalog(transport.model) if entry.parameter in wanted]
+            facts["what is gathered"] = [entry.name for entry in entries]
+        originals = [whole_values(entry, device) for entry in entries]
+    slots = find_slots(model.modules())
+    wholes = {e.parameter: whole.clone() for e, whole in zip(entries, originals, strict=True)}
+    with (
+        waiting_for("the other ranks to leave zpp_train.gathered"),
+        agreement(),
+        substituted(slots, wholes),
+        transport.watch.opened(wanted, slots),
+        model.register_forward_pre_hook(_refuse_forward, prepend=True),
+    ):
+        yield
+        edited = [
+            _current(entry, slots[entry.parameter], original)
+            for entry, original in zip(entries, originals, strict=True)
+        ]
+    with waiting_for("edited parameters"), torch.no_grad():
+        mine = [not _same_bits(*pair) for pair in zip(edited, originals, strict=True)]
+        by_rank = from_all_ranks(mine)
+        for at, entry in enumerate(entries):
+            editors = [rank for rank, flags in enumerate(by_rank) if flags[at]]
+            if editors:
+                dist.broadcast(edited[at].view(-1).view(torch.uint8), editors[0])
+                _adopt(entry, edited[at].view(-1), originals[at].view(-1))
+        if any(map(any, by_rank)):
+            transport.accept_edits()
+
+
+@torch.no_grad()
+def whole_values(entry: Entry, device: torch.device) -> Tensor:
+    """On all ranks: a parameter's masters, or else its weights."""
+    parameter = entry.parameter
+    if entry.master is None:
+        whole = parameter.full_tensor() if isinstance(parameter, DTensor) else parameter
+        return whole.detach().to(device, copy=True)
+    whole, at = torch.zeros(parameter.numel(), dtype=torch.float32, device=device), 0
+    for start, stop in entry.ranges:
+        whole[start:stop] = entry.master[at : at + stop - start]
+        at += stop - start
+    dist.all_reduce(whole.view(torch.int32))  # Each element has one owner, so the bits are kept.
+    return whole.view(parameter.shape)
+
+
+def _current(entry: Entry, slots: Sequence[tuple[nn.Module, str]], original: Tensor) -> Tensor:
+    found = {own_tensors(module).get(name) for module, name in slots}
+    tensor = found.pop()
+    if found or tensor is None or tensor.shape != original.shape:
+        raise ValueError(f"{entry.name} was removed, untied or reshaped; only values can change")
+    if tensor.requires_grad != entry.parameter.requires_grad:
+        raise ValueError(f"requires_grad of {entry.name} was changed; only values can change")
+    return tensor.detach().to(original).contiguous()
+
+
+def _same_bits(first: Tensor, second: Tensor) -> bool:
+    return torch.equal(*(t.reshape(-1).view(torch.uint8) for t in (first, second)))
+
+
+def _adopt(entry: Entry, values: Tensor, before: Tensor) -> None:
+    if entry.master is not None and entry.ranges:
+        entry.master.copy_(torch.cat([values[start:stop] for start, stop in entry.ranges]))
+    # The rest of the shard stays, since a node's copy is not its masters' rounding.
+    new, old = (
+        t.narrow(0, entry.start, len(entry.shard)).to(entry.shard.device) for t in (values, before)
+    )
+    entry.shard.copy_(torch.where(new == old, entry.shard, new))
+
+
+def _refuse_forward(*_: object) -> NoReturn:
+    raise RuntimeError("the model cannot run inside zpp_train.gathered; call it after that block")

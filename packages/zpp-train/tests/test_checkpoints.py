@@ -1,0 +1,324 @@
+import copy
+import json
+import resource
+import shutil
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.testing import assert_close
+
+import models
+import ranks
+import resumable
+import zpp_train
+from loops import EXACT, Recipe, adamw, both_layouts, loss_at, prepared, sgd, take_step, weights
+from models import Place
+from zpp_optim import DynamicLossScaler
+from zpp_train import full_state_dict, load, resume, save
+from zpp_train._checkpoint import save as saving
+from zpp_train._checkpoint.stored import Checkpoint, newest_in
+
+EXACTLY = {"rtol": 0, "atol": 0}
+
+
+@both_layouts
+def test_a_resumed_or_killed_run_is_bit_identical_with_quantization_and_fp16(layout, tmp_path):
+    expected = resumable.unbroken(tmp_path / "unbroken", layout)
+    ranks.run(2, 2, resumable.train, tmp_path / "stopped", layout, 3)
+    resumed = ranks.run(2, 2, resumable.train, tmp_path / "stopped", layout)
+    assert_close(resumed, [(3, state) for state in expected], **EXACTLY)
+    names = sorted(path.name for path in (tmp_path / "stopped").iterdir())
+    assert names == ["checkpoint-000005", "checkpoint-000006"]
+    for in_save in (True, False):
+        resumable.kill_and_restart(tmp_path / str(in_save), layout, 1, in_save, expected)
+
+
+def two_more_steps(folder, layout, stage, optimizer):
+    """Twelve batches a step, however many ranks share them."""
+    config = EXACT | {"stage": stage}
+    recipe = Recipe(models.Tied, optimizer, overlap=False, layout=layout, config=config)
+    model, optimizer = prepared(recipe)
+    first, size = (resume(folder, model, optimizer) or {"step": 0})["step"], dist.get_world_size()
+    for step in range(first, first + 2):
+        for index in range(dist.get_rank(), 12, size):
+            optimizer.backward(loss_at(model, Place(step, 0, index)) * size / 12)
+        optimizer.step()
+        optimizer.param_groups[0]["lr"] *= 0.9
+    save(folder, model, optimizer, extra={"step": first + 2})
+    return full_state_dict(model)
+
+
+def nadam(model):
+    return torch.optim.NAdam(model.parameters(), lr=0.01, eps=1e-4)
+
+
+@pytest.mark.parametrize("build", [adamw, nadam])
+def test_a_run_moves_between_topologies_layouts_and_stages(build, tmp_path):
+    for nodes, size, *rest in [
+        (2, 2, "node", 3),
+        (3, 1, "world", 2),
+        (1, 1, "node", 3),
+        (2, 2, "world", 3),
+    ]:
+        actual = ranks.run(nodes, size, two_more_steps, tmp_path, *rest, build)[0]
+    torch.manual_seed(0)
+    optimizer = build(model := models.Tied())
+    for step in range(8):
+        (sum(loss_at(model, Place(step, 0, index)) for index in range(12)) / 12).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        optimizer.zero_grad()
+        optimizer.param_groups[0]["lr"] *= 0.9
+    assert_close(actual, model.state_dict(), rtol=1e-5, atol=1e-5)
+
+
+def stored_state(folder):
+    saved = Checkpoint(newest_in(folder))
+    tensors = {
+        key: saved.read_into(torch.empty(size), key, [(0, size)])
+        for key, facts in saved.tensors.items()
+        if not key.startswith("weights/")
+        for size in [max((stop for _, stop, *_ in facts["pieces"]), default=0)]
+    }
+    return tensors, json.dumps(
+        [saved.body["optimizer"], saved.body["applied_steps"]], sort_keys=True
+    )
+
+
+def train_or_pass_on(source, target, layout, precision):
+    scaler = DynamicLossScaler(64, window=1) if precision == "fp16" else None
+    config = {"precision": precision, "loss_scaler": scaler}
+    model, optimizer = prepared(Recipe(models.Tied, layout=layout, config=config))
+    if source is None:
+        for step in range(3):
+            take_step(model, optimizer, step)
+    else:
+        load(source, model, optimizer)
+    save(target, model, optimizer)
+    return optimizer.loss_scale, weights(model), full_state_dict(model, optimizer)
+
+
+def test_masters_moments_steps_and_scale_come_back_on_other_jobs(tmp_path):
+    first = tmp_path / "first"
+    scale, copy_, masters = ranks.run(2, 2, train_or_pass_on, None, first, "node", "fp16")[0]
+    tensors, scalars = stored_state(first)
+    assert (scale, '"tensor": 3.0' in scalars) == (256, True)
+    assert not torch.equal(copy_["stem.weight"], masters["stem.weight"].half())
+    for job, layout, precision in [
+        ((3, 1), "node", "fp16"),
+        ((1, 1), "node", "fp16"),
+        ((2, 1), "world", "bf16"),
+    ]:
+        target = tmp_path / str(job)
+        found = ranks.run(*job, train_or_pass_on, first, target, layout, precision)[0]
+        assert_close(stored_state(target)[0], tensors, **EXACTLY)
+        if precision == "fp16":
+            assert (found[0], stored_state(target)[1]) == (scale, scalars)
+        cast = {name: each.to(found[1][name].dtype) for name, each in masters.items()}
+        assert_close(found[1], copy_ if job == (3, 1) else cast, **EXACTLY)
+
+
+def load_weights_alone(folder, layout):
+    source, trained = prepared(Recipe(models.PartlyFrozen, layout=layout, config={}))
+    take_step(source, trained, 0)
+    save(folder, source, trained, weights_only=True)
+    model, optimizer = prepared(Recipe(with_counts, sgd, layout=layout, config={}))
+    with torch.no_grad():
+        loss_at(model, Place(0, 0, 0))  # This leaves hpZ copies of the old weights.
+    with pytest.raises(ValueError, match="without the optimizer's state; weights_only=True"):
+        load(folder, model, optimizer)
+    load(folder, model, optimizer, weights_only=True)
+    pair = full_state_dict(model, optimizer), full_state_dict(source, trained)
+    assert_close(*pair, check_dtype=False, **EXACTLY)
+    if layout == "world":
+        assert loss_at(model, Place(1, 0, 0)) == loss_at(source, Place(1, 0, 0))
+    take_step(model, optimizer, 1)
+    assert optimizer.step_applied
+
+
+def with_counts():
+    model = models.PartlyFrozen()
+    model.blocks[0].requires_grad_(True)
+    return model
+
+
+@both_layouts
+def test_weights_alone_rebuild_the_masters_for_another_optimizer(layout, tmp_path):
+    ranks.run(2, 2, load_weights_alone, tmp_path, layout)
+
+
+def flip(path, at):
+    data = bytearray(path.read_bytes())
+    data[at] ^= 1
+    path.write_bytes(data)
+
+
+def edit_manifest(folder, **changes):
+    path = folder / "manifest.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+FILE = "rank-00002.safetensors"
+DAMAGE = [
+    (lambda f: (f / FILE).write_bytes((f / FILE).read_bytes()[:-9]), f"{FILE} has .* instead of"),
+    (lambda f: flip(f / FILE, 20), f"{FILE} does not match its checksum"),
+    (lambda f: flip(f / FILE, -7000), f"{FILE} does not match its checksum"),
+    (lambda f: (f / FILE).unlink(), f"{FILE} is missing"),
+    (lambda f: (f / "manifest.json").unlink(), "manifest.json is missing"),
+    (lambda f: (f / "manifest.json").write_text('{"zpp_check'), "manifest.json is cut"),
+    (lambda f: flip(f / "manifest.json", -5), "manifest.json does not match"),
+]
+
+
+def on_rank_zero(action):
+    dist.barrier()
+    if dist.get_rank() == 0:
+        action()
+    dist.barrier()
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def everything(model, optimizer):
+    state = [optimizer.state.get(m, {}) for g in optimizer.param_groups for m in g["params"]]
+    return copy.deepcopy((weights(model), full_state_dict(model, optimizer), state))
+
+
+def bad_loads(folder):
+    model, optimizer = prepared(Recipe(models.Plain, config={}))
+    with pytest.raises(ValueError, match="there is no checkpoint in"):
+        load(folder, model, optimizer)
+    take_step(model, optimizer, 0)
+    good, then = save(folder, model, optimizer).result(), everything(model, optimizer)
+    take_step(model, optimizer, 1)
+    before, bad = everything(model, optimizer), folder / "checkpoint-000002"
+
+    def spoil(damage):
+        shutil.rmtree(bad, ignore_errors=True)
+        damage(shutil.copytree(good, bad))
+
+    newer = lambda f: edit_manifest(f, zpp_checkpoint=2), "has format 2, .* upgrade zpp"
+    for damage, message in (newer, *DAMAGE):
+        on_rank_zero(lambda: spoil(damage))  # noqa: B023
+        with pytest.raises(ValueError, match=message):
+            load(folder, model, optimizer)
+    for recipe, message in [
+        (Recipe(models.Tied), "another model: parameter .* is"),
+        (Recipe(models.Plain, sgd), "the optimizer is AdamW in .*, but SGD here"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            load(good, *prepared(recipe))
+    with pytest.raises(ValueError, match="rank 3: there is no checkpoint"):
+        load(folder / "absent" if dist.get_rank() == 3 else good, model, optimizer)
+    with pytest.raises(ValueError, match="that all nodes must share"):
+        resume(folder / "absent" if dist.get_rank() == 3 else folder, model, optimizer)
+    assert_close(everything(model, optimizer), before, **EXACTLY)
+
+    assert resume(folder, model, optimizer) == {}
+    assert_close(everything(model, optimizer), then, **EXACTLY)
+    on_rank_zero(lambda: flip(good / FILE, -1))
+    with pytest.raises(ValueError, match="has no whole checkpoint"):
+        resume(folder, model, optimizer)
+
+
+def test_a_bad_checkpoint_raises_on_all_ranks_and_changes_nothing(tmp_path):
+    ranks.run(2, 2, bad_loads, tmp_path)
+
+
+def bad_saves(folder):
+    saving._VISIBLE_WITHIN_SECONDS = 0.2
+    model, optimizer = prepared(Recipe(models.Plain, config={}))
+    take_step(model, optimizer, 0)
+    save(folder, model, optimizer)
+    before, files, is_last = everything(model, optimizer), files_in(folder), dist.get_rank() == 3
+    dist.barrier()
+    with pytest.raises(ValueError, match=r"rank 2: .* that all nodes share"):
+        save(folder / "elsewhere" if dist.get_rank() >= 2 else folder, model, optimizer)
+    with pytest.raises(TypeError, match=r"rank 3: extra\['x'\] could not be loaded without"):
+        save(folder, model, optimizer, extra={"x": Path() if is_last else 0})
+    with pytest.raises(ValueError, match="keep is 0"):
+        save(folder, model, optimizer, keep=0)
+
+    # To a writer, a limit on the size of its files is a full disk.
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]) if is_last else limits)
+    with pytest.raises(OSError, match="rank 3: cannot write"):
+        save(folder, model, optimizer, keep=1)
+    save(folder, model, optimizer, keep=1, background=True)
+    with pytest.raises(OSError, match="rank 3: cannot write"):
+        save(folder, model, optimizer)
+    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    loss = loss_at(model, Place(0, 0, 0))
+    loss.backward() if is_last else None
+    with pytest.raises(ValueError, match="this step has gradients"):
+        save(folder, model, optimizer)
+    optimizer.zero_grad()
+    assert_close(everything(model, optimizer), before, **EXACTLY)
+    assert files_in(folder) == files
+
+
+def test_a_failed_save_raises_on_all_ranks_and_leaves_the_earlier_checkpoints(tmp_path):
+    ranks.run(2, 2, bad_saves, tmp_path)
+
+
+def save_while_training(folder):
+    write, go_on = saving.write_tensors, threading.Event()
+    saving.write_tensors = lambda *args: go_on.wait(30) and write(*args)
+    model, optimizer = prepared(Recipe(models.Plain, config={}))
+    take_step(model, optimizer, 0)
+    then, future = everything(model, optimizer), save(folder, model, optimizer, background=True)
+    take_step(model, optimizer, 1)
+    assert not future.done()
+    go_on.set()
+    load(future.result(), model, optimizer)
+    assert_close(everything(model, optimizer), then, **EXACTLY)
+
+
+def test_a_background_save_holds_the_state_of_its_own_moment(tmp_path):
+    ranks.run(2, 1, save_while_training, tmp_path)
+
+
+class Tiny(nn.Module):
+    """The model of the stored fixture, which must never change."""
+
+    def __init__(self):
+        super().__init__()
+        self.trained, self.frozen, self.tied = (
+            nn.Linear(32, 32, bias) for bias in (True, False, False)
+        )
+        self.tied.weight = self.trained.weight
+        self.frozen.requires_grad_(False)
+        self.register_buffer("calls", torch.zeros((), dtype=torch.int64))
+
+    def forward(self, x):
+        self.calls += 1
+        return self.tied(self.frozen(self.trained(x))).float().square().mean()
+
+
+def tiny_job(layout="node"):
+    model, config = Tiny(), resumable.LOSSY | {"frozen": "int8", "layout": layout}
+    adam = torch.optim.AdamW(model.parameters(), lr=0.01)
+    return zpp_train.prepare(model, adam, zpp_train.Config(**config))
+
+
+def open_the_fixture(layout):
+    model, optimizer = tiny_job(layout)
+    extra = load(Path(__file__).with_name("checkpoint-format-1"), model, optimizer)
+    assert (extra["note"], int(model.calls), optimizer.loss_scale) == ("format 1", 3, 1024)
+    assert optimizer.weight_norm() == pytest.approx(extra["weight_norm"], rel=1e-12)
+    optimizer.backward(loss := model(torch.ones(2, 32)))
+    optimizer.step()
+    assert loss.item() == pytest.approx(extra["next_loss"], rel=0.03)
+    assert optimizer.weight_norm() == pytest.approx(extra["next_weight_norm"], rel=1e-4)
+
+
+@pytest.mark.parametrize(("nodes", "layout"), [(1, "node"), (2, "node"), (3, "world")])
+def test_the_format_1_fixture_opens(nodes, layout):
+    ranks.run(nodes, 1, open_the_fixture, layout)
