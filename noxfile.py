@@ -50,8 +50,8 @@ def _uninstall(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run the tests. Arguments after -- go to pytest."""
     oracles = ("ml_dtypes", "bitsandbytes", "transformers", "peft")
-    _install_editable(session, "pytest", "pytest-timeout", "hypothesis", *oracles)
-    session.run("pytest", *session.posargs)
+    _install_editable(session, "pytest", "pytest-timeout", "pytest-xdist", "hypothesis", *oracles)
+    session.run("pytest", "--numprocesses=2", "--dist=loadfile", *session.posargs)
 
 
 @nox.session

@@ -28,7 +28,7 @@ class Stateful(models.Tied):
     def __init__(self):
         super().__init__()
         self.norm, self.scalar = nn.BatchNorm1d(4), nn.Parameter(torch.ones(()))
-        self.blocks[2].down.requires_grad_(False)
+        self.blocks[1].down.requires_grad_(False)
         self.never = nn.Linear(3, 3)
 
     def call(self, block, x, place):

@@ -151,6 +151,27 @@ def test_weights_alone_rebuild_the_masters_for_another_optimizer(layout, tmp_pat
     ranks.run(2, 2, load_weights_alone, tmp_path, layout)
 
 
+def freeze_later(folder):
+    recipe = Recipe(models.Plain, config={"frozen": "int8"})
+    model, optimizer = prepared(recipe)
+    take_step(model, optimizer, 0)
+    model.blocks[0].requires_grad_(False)
+    zpp_train.quantize_frozen(model, optimizer)
+    expected = full_state_dict(model)
+    for _ in range(2):
+        save(folder, model, optimizer, include_frozen=False)
+        model, optimizer = prepared(recipe)
+        model.blocks[0].requires_grad_(False)
+        zpp_train.quantize_frozen(model, optimizer)
+        optimizer._layout.model.changed_frozen.clear()  # as if it had been frozen from the start
+        load(folder, model, optimizer)
+        assert_close(full_state_dict(model), expected, **EXACTLY)
+
+
+def test_weights_that_were_trained_before_freezing_are_never_left_out(tmp_path):
+    ranks.run(2, 2, freeze_later, tmp_path)
+
+
 def flip(path, at):
     data = bytearray(path.read_bytes())
     data[at] ^= 1

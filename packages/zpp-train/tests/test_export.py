@@ -5,7 +5,6 @@ import json
 import pytest
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file
 from torch import nn
 from torch.testing import assert_close
 
@@ -18,6 +17,8 @@ from zpp_train._checkpoint.stored import Checkpoint
 from zpp_train._cli import main
 from zpp_train._cli.launch import UsageError
 
+load_file = pytest.importorskip("safetensors.torch").load_file
+
 
 def zpp(*argv):
     arguments = main.parse(list(map(str, argv)))
@@ -28,7 +29,7 @@ class Odd(models.Tied):
     def __init__(self):
         super().__init__()
         self.odd = nn.ParameterList(torch.randn(size) for size in (7, 5, 53))
-        self.blocks[2].down.requires_grad_(False)
+        self.blocks[1].down.requires_grad_(False)
         self.register_buffer("counts", torch.arange(3))
 
     def forward(self, x, place):
@@ -86,7 +87,7 @@ def test_inspect_describes_and_verifies_and_export_refuses_what_it_cannot_do(
     folder = saved[0]
     assert zpp("inspect", folder) == 0
     output = capsys.readouterr().out
-    assert all(text in output for text in ("1 applied", "1,280 frozen", "AdamW", "position"))
+    assert all(text in output for text in ("1 applied", "2,160 frozen", "AdamW", "position"))
     for argv, message in [
         ((folder / "without", tmp_path / "out"), "include_frozen=False"),
         ((folder, tmp_path / "out", "--merge"), "no adapter to merge"),

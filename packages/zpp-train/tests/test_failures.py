@@ -18,7 +18,7 @@ from commands import ZPP, members, needs_namespaces, output_of, started
 from loops import Recipe, prepared
 from zpp_train._cli.network import INTERFACE, emulated_nodes
 
-TIMEOUT = 5
+TIMEOUT = 8
 SMALL = ("train", "--batch-size=1", "--precision=fp32")
 
 

@@ -3,6 +3,7 @@ from torch.testing import assert_close
 
 import models
 import ranks
+import resumable
 from loops import Recipe, both_layouts, prepared, sgd, take_step, with_plain_torch, with_zpp
 from zpp_optim import DynamicLossScaler
 from zpp_train import full_state_dict
@@ -64,3 +65,14 @@ def offloaded(layout, settings, parameters_too):
 @pytest.mark.parametrize("settings", [{}, {"weights": "int8", "frozen": "int8"}], ids=str)
 def test_offloaded_state_is_on_the_host_and_trains_the_same(layout, parameters_too, settings):
     ranks.run(1, 1, offloaded, layout, settings, parameters_too, backend="nccl")
+
+
+@both_layouts
+def test_one_nccl_rank_resumes(layout, tmp_path):
+    pytest.importorskip("safetensors")
+    runs = [
+        ranks.run(1, 1, resumable.train, tmp_path / name, layout, stop, backend="nccl")[0]
+        for name, stop in (("unbroken", 6), ("stopped", 3), ("stopped", 6))
+    ]
+    assert runs[2][0] == 3
+    assert_close(runs[2][1], runs[0][1], rtol=1e-3, atol=1e-3)

@@ -64,6 +64,8 @@ def gathered(
             if editors:
                 dist.broadcast(edited[at].view(-1).view(torch.uint8), editors[0])
                 _adopt(entry, edited[at].view(-1), originals[at].view(-1))
+                if entry.master is None:
+                    transport.model.changed_frozen.add(entry.parameter)
         if any(map(any, by_rank)):
             transport.accept_edits()
 

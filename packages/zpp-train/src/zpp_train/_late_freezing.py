@@ -3,11 +3,12 @@
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from zpp_quant import QuantizedTensor, quantize
+from zpp_quant import FrozenLayer, QuantizedTensor, quantize
 from zpp_train._agreement import agreement
 from zpp_train._failures import waiting_for
 from zpp_train._optimizer import checked_pair
 from zpp_train._shards import zero_codes
+from zpp_train._slots import find_slots
 from zpp_train._stand_ins import frozen_formats, install_stand_ins
 from zpp_train._torch_internals import local
 
@@ -34,6 +35,13 @@ def quantize_frozen(model: nn.Module, optimizer: Optimizer) -> list[str]:
         for name, parameter in model.named_parameters():
             facts[f"requires_grad of {name}"] = parameter.requires_grad
 
+    slots = find_slots(model.modules())
+    changed = [
+        places[0]
+        for tensor, places in slots.items()
+        if tensor in sharded.changed_frozen
+        or (places[0] in sharded.index_by_slot and not tensor.requires_grad)
+    ]
     names = [name for name, parameter in model.named_parameters() if parameter in formats]
     ranks = sharded.groups.topology.ranks_per_node
     shards = {weight: _codes(weight, format, ranks) for weight, format in formats.items()}
@@ -44,8 +52,15 @@ def quantize_frozen(model: nn.Module, optimizer: Optimizer) -> list[str]:
         sharded.exchange.untrack(retired)
     for tensor in retired:
         optimizer.state.pop(sharded.exchange.masters[tensor], None)
+    sharded.changed_frozen = {tensor for slot in changed for tensor in _standing_for(*slot)}
     transport.watch.accept_model()
     return names
+
+
+def _standing_for(layer: nn.Module, name: str) -> tuple[Tensor, ...]:
+    if name == "weight" and isinstance(layer, FrozenLayer):
+        return layer.weight_codes, layer.weight_scales
+    return (layer.get_parameter(name),)
 
 
 def _codes(weight: Tensor, format: str, ranks: int) -> QuantizedTensor:

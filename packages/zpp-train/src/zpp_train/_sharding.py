@@ -36,6 +36,7 @@ class ShardedModel:
         world: what crosses nodes in the `world` layout.
         tensors: the index in the exchange of each of `optimized`, or None if it is frozen.
         index_by_slot: the same for each place in the model that had a trained parameter.
+        changed_frozen: frozen parameters that were trained or edited, so no base model has them.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class ShardedModel:
     ) -> None:
         self.root, self.config, self.dtype = model, config, DTYPES[config.precision]
         self.topology = topology = groups.topology
+        self.changed_frozen: set[Tensor] = set()
         self.world = world_exchange(config, groups) if config.layout == "world" else None
         self.groups = groups
         if self.world is not None and topology.nodes > 1:

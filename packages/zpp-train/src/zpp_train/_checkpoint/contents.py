@@ -39,6 +39,12 @@ def adapter(saved: Checkpoint) -> Contents:
     own = {name for name in contents if name in names and names[name]["adapter"] != name}
     # Others that were trained, such as biases, go with it.
     trained = {name for name, facts in saved.parameters.items() if facts["group"] is not None}
+    for name, facts in saved.parameters.items():
+        if facts.get("changed") and name not in own:
+            raise ValueError(
+                f"the frozen {name} is no longer the base model's, and an adapter cannot hold it; "
+                f"export with --merge"
+            )
     return {names[name]["adapter"]: contents[name] for name in contents if name in own | trained}
 
 

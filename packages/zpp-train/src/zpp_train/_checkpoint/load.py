@@ -124,6 +124,10 @@ class _Loading:
             self._optimizer._set_own_state(self._state)
         for out, key, ranges in self._reads:
             self._saved.read_into(out, key, ranges)
+        for entry in self._entries:
+            facts = self._saved.parameters[entry.name]
+            if entry.master is None and (facts.get("changed") or facts["group"] is not None):
+                self._model.changed_frozen.add(entry.parameter)
         set_model_state(self._model.root, self._own)
         self._optimizer._layout.accept_edits()
         if self._has_same_ranks and not self._weights_only:

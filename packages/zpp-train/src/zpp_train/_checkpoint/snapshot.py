@@ -38,7 +38,7 @@ class Snapshot:
         entries, saved = catalog(model), optimizer._own_state()
         for entry in entries:
             if entry.master is None:
-                if include_frozen:
+                if include_frozen or entry.parameter in model.changed_frozen:
                     self._add_weights(entry)
                 continue
             self._add(f"masters/{entry.name}", entry.master, entry.ranges)
@@ -102,6 +102,8 @@ _SETTINGS = ("layout", "stage", "precision", "weights", "gradients", "frozen")
 def describe(entry: Entry, optimizer: PreparedOptimizer) -> dict[str, Any]:
     group = None if entry.position is None else optimizer._group_numbers[entry.position]
     facts = {"shape": list(entry.parameter.shape), "aliases": entry.aliases, "group": group}
+    if entry.parameter in optimizer._layout.model.changed_frozen:
+        facts["changed"] = True
     return facts | ({"codes": entry.codes} if entry.codes else {})
 
 
