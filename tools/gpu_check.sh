@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Everything that needs a GPU, without nox or a network. Every check runs even if one fails.
 # Needs torch, numpy, tqdm, pytest, pytest-timeout, hypothesis, pybind11, scikit-build-core,
-# CMake, a C++ compiler, nvcc and compute-sanitizer.
+# CMake, a C++ compiler, nvcc and compute-sanitizer. The checkpoint tests also need safetensors.
 set -u
 cd "$(dirname "$0")/.."
 site=$(mktemp -d)

@@ -1,5 +1,6 @@
 """The checkpoint figures of docs/performance.md. Name some parts, or none for all."""
 
+import itertools
 import statistics
 import sys
 import tempfile
@@ -79,7 +80,7 @@ def tokens() -> torch.Tensor:
     return torch.tensor(AutoTokenizer.from_pretrained(MODEL)([TEXT]).input_ids)
 
 
-def fine_tune(folder: Path, lora: bool) -> tuple[float, float]:
+def fine_tune(folder: Path, lora: bool, weights: str) -> tuple[float, float]:
     import peft
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -89,13 +90,13 @@ def fine_tune(folder: Path, lora: bool) -> tuple[float, float]:
         config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
         model = peft.get_peft_model(model, config)
     adamw = torch.optim.AdamW(model.parameters(), lr=5e-4 if lora else 1e-5)
-    config, batch, losses = zpp_train.Config(precision="fp32"), tokens(), []
+    config, batch, losses = zpp_train.Config(precision="fp32", weights=weights), tokens(), []
     model, optimizer = zpp_train.prepare(model.eval(), adamw, config, pretrained=MODEL)
     for _ in range(3):
         optimizer.backward(loss := model(batch, labels=batch).loss)
         optimizer.step()
         losses.append(loss.item())
-    zpp_train.save(folder, model, optimizer, include_frozen=not lora)
+    zpp_train.save(folder, model, optimizer, include_frozen=not lora, keep=1)
     return losses[0], model(batch, labels=batch).loss.item()
 
 
@@ -104,9 +105,9 @@ def exports(folder: Path) -> None:
     from transformers import AutoModelForCausalLM as Auto
 
     batch = tokens()
-    for lora in (False, True):
-        before, after = ranks.run(2, 2, fine_tune, folder / str(lora), lora)[0]
-        print(f"  in the job, {'with' if lora else 'without'} LoRA: {before:.6f} to {after:.6f}")
+    for lora, weights in itertools.product((False, True), ("exact", "auto")):
+        before, after = ranks.run(2, 2, fine_tune, folder / str(lora), lora, weights)[0]
+        print(f"  in the job, {lora=}, {weights=}: {before:.6f} to {after:.6f}")
         for merge in (False, True)[: 1 + lora]:
             saved, out = Checkpoint(newest_in(folder / str(lora))), folder / f"{lora}{merge}"
             kind = export(saved, out, torch.float32, merge=merge)
@@ -116,7 +117,7 @@ def exports(folder: Path) -> None:
                 model = Auto.from_pretrained(out)
             loss = model(batch, labels=batch).loss.item()
             print(f"    the exported {kind}: {loss:.6f}")
-            assert abs(loss / after - 1) < 1e-3
+            assert abs(loss / after - 1) < (1e-5 if weights == "exact" else 1e-2)
 
 
 def kills(folder: Path) -> None:

@@ -490,6 +490,15 @@ def test_weights_loaded_after_wrapping_reach_the_masters(dtype):
         optimizer.step()
 
 
+def test_a_scheduler_that_was_not_loaded_with_its_optimizer_is_warned_of(caplog):
+    (other, source), (model, optimizer) = half_job(), half_job()
+    train(other, source, [1])
+    optimizer.tie_scheduler(optim.lr_scheduler.LinearLR(optimizer))
+    optimizer.load_state_dict(source.state_dict())
+    train(model, optimizer, [2, 3])
+    assert caplog.text.count("its scheduler starts anew") == 1
+
+
 def test_an_abandoned_optimizer_leaves_no_hook():
     model, _ = half_job()
     del _

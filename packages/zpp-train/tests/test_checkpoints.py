@@ -32,7 +32,7 @@ def test_a_resumed_or_killed_run_is_bit_identical_with_quantization_and_fp16(lay
     resumed = ranks.run(2, 2, resumable.train, tmp_path / "stopped", layout)
     assert_close(resumed, [(3, state) for state in expected], **EXACTLY)
     names = sorted(path.name for path in (tmp_path / "stopped").iterdir())
-    assert names == ["checkpoint-000005", "checkpoint-000006"]
+    assert names == ["zpp-000005", "zpp-000006"]
     for in_save in (True, False):
         resumable.kill_and_restart(tmp_path / str(in_save), layout, 1, in_save, expected)
 
@@ -129,7 +129,7 @@ def load_weights_alone(folder, layout):
     model, optimizer = prepared(Recipe(with_counts, sgd, layout=layout, config={}))
     with torch.no_grad():
         loss_at(model, Place(0, 0, 0))  # This leaves hpZ copies of the old weights.
-    with pytest.raises(ValueError, match="without the optimizer's state; weights_only=True"):
+    with pytest.raises(ValueError, match=r"without the optimizer's state; .*weights_only=True"):
         load(folder, model, optimizer)
     load(folder, model, optimizer, weights_only=True)
     pair = full_state_dict(model, optimizer), full_state_dict(source, trained)
@@ -218,7 +218,7 @@ def bad_loads(folder):
     take_step(model, optimizer, 0)
     good, then = save(folder, model, optimizer).result(), everything(model, optimizer)
     take_step(model, optimizer, 1)
-    before, bad = everything(model, optimizer), folder / "checkpoint-000002"
+    before, bad = everything(model, optimizer), folder / "zpp-000002"
 
     def spoil(damage):
         shutil.rmtree(bad, ignore_errors=True)
@@ -287,6 +287,30 @@ def bad_saves(folder):
 
 def test_a_failed_save_raises_on_all_ranks_and_leaves_the_earlier_checkpoints(tmp_path):
     ranks.run(2, 2, bad_saves, tmp_path)
+
+
+def keep_only_the_like(folder):
+    (folder / "checkpoint-500").mkdir()
+    (model, optimizer), other = prepared(Recipe(models.Plain)), prepared(Recipe(models.Tied))
+    assert resume(folder, model, optimizer) is None
+    with pytest.raises(ValueError, match="there is no checkpoint"):
+        resume(folder / "zpp-000007", model, optimizer)
+    with pytest.raises(ValueError, match="mounted file system"):
+        save("s3://bucket/run", model, optimizer)
+    save(folder, *other)
+    for number in (2, 3):
+        newest = save(folder, model, optimizer, extra={"number": number}).result()
+    flip(newest / "rank-00000.safetensors", -1)
+    save(folder, model, optimizer, weights_only=True, keep=1)
+    assert resume(folder, model, optimizer) == {"number": 2}
+    for kept in ("12345", "13456"):
+        save(folder, model, optimizer, keep=2)
+        names = sorted(path.name for path in folder.iterdir())
+        assert names == ["checkpoint-500", *(f"zpp-00000{number}" for number in kept)]
+
+
+def test_keep_deletes_only_what_the_newest_checkpoint_replaces(tmp_path):
+    ranks.run(1, 1, keep_only_the_like, tmp_path)
 
 
 def save_while_training(folder):

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import models
 import ranks
 from loops import Recipe, prepared, take_step
-from zpp_train import Config, full_state_dict, prepare, save
+from zpp_train import Config, full_state_dict, load, prepare, save
 from zpp_train._checkpoint.export import export
 from zpp_train._checkpoint.stored import Checkpoint
 from zpp_train._cli import main
@@ -69,7 +69,7 @@ def test_an_export_has_the_masters_bit_for_bit_and_both_tied_names(saved, tmp_pa
 
 
 def test_no_shard_is_larger_than_asked(saved, tmp_path):
-    checkpoint = Checkpoint(saved[0] / "checkpoint-000001")
+    checkpoint = Checkpoint(saved[0] / "zpp-000001")
     export(checkpoint, tmp_path, torch.float32)
     export(checkpoint, tmp_path, torch.bfloat16, shard_bytes=9000)
     index = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
@@ -97,7 +97,7 @@ def test_inspect_describes_and_verifies_and_export_refuses_what_it_cannot_do(
         with pytest.raises(UsageError, match=message):
             zpp("export", *argv)
     assert list(tmp_path.iterdir()) == []
-    (folder / "without" / "checkpoint-000001" / "rank-00001.safetensors").unlink()
+    (folder / "without" / "zpp-000001" / "rank-00001.safetensors").unlink()
     assert zpp("inspect", folder / "without") == 1
     assert "rank-00001.safetensors is missing" in capsys.readouterr().out
 
@@ -123,6 +123,16 @@ def fine_tune(base, folder, lora, frozen):
         optimizer.backward(model(TOKENS, labels=TOKENS).loss)
         optimizer.step()
     save(folder, model, optimizer, include_frozen=not lora or frozen is not None)
+    if lora:
+        layer = next(
+            module
+            for module in model.modules()
+            if hasattr(module, "scaling") and hasattr(module, "lora_A")
+        )
+        layer.scaling["default"] *= 2
+        with pytest.raises(ValueError, match="the LoRA scaling of"):
+            load(folder, model, optimizer)
+        layer.scaling["default"] /= 2
     return model(TOKENS, labels=TOKENS).loss.item()
 
 

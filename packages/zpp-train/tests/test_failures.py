@@ -28,7 +28,7 @@ def free_port():
 
 
 def wait_for_a_checkpoint(folder, *processes):
-    while not list(folder.glob("checkpoints/checkpoint-??????")):
+    while not list(folder.glob("checkpoints/zpp-??????")):
         assert all(process.poll() is None for process in processes), processes[0].stdout.read()
         time.sleep(0.02)
 

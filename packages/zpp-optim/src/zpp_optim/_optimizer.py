@@ -93,6 +93,7 @@ class MixedPrecisionOptimizer(Optimizer):
         self._scale_in_use: float | None = None
         self._last: Measurement | None = None
         self._applied_steps = 0
+        self._is_just_loaded = False
         # Optimizer.__init__ would build groups of its own; this sets up the rest of the base class.
         self.__setstate__(self._shared_with_inner())
 
@@ -176,6 +177,9 @@ class MixedPrecisionOptimizer(Optimizer):
         """Update the weights, unless a gradient is not finite. Either way, clear the gradients."""
         for tied in self._schedulers:
             tied.check()
+            if self._is_just_loaded and tied.is_at_start:
+                _warn("the optimizer was loaded, but its scheduler starts anew; load that too")
+        self._is_just_loaded = False
         is_local = isinstance(self._transport, LocalTransport)
         if closure is not None and is_local and self._inner.takes_closure():
             loss = self._step_with(closure)
@@ -338,6 +342,7 @@ class MixedPrecisionOptimizer(Optimizer):
         foreach_copy(masters, list(state_dict["masters"]))
         self._scaler.load_state_dict(state_dict["loss_scaler"])
         self._applied_steps, self._last = state_dict["applied_steps"], None
+        self._is_just_loaded = self._applied_steps > 0
         self._transport.publish()
         self.zero_grad()
 

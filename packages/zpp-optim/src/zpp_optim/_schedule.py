@@ -27,6 +27,10 @@ class TiedScheduler:
                 "the scheduler is tied to the optimizer, which steps it; remove scheduler.step()"
             )
 
+    @property
+    def is_at_start(self) -> bool:
+        return epoch_of(self.scheduler) == 0
+
     def follow(self, *, applied: bool) -> None:
         if applied:
             self.scheduler.step()

@@ -36,7 +36,7 @@ _PHASES = {
     Phase.FORWARD: "end their forward",
     Phase.GENERATE: "end generate()",
     Phase.BACKWARD: "end their backward",
-    Phase.ZERO_GRAD: "be between steps",
+    Phase.ZERO_GRAD: "call save(), load() or zero_grad() too, as every rank must",
     Phase.STEP: "call step()",
 }
 # The lowest request, so that it is served before any gather of the same round.

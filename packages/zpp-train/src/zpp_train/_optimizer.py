@@ -63,5 +63,5 @@ class PreparedOptimizer(MixedPrecisionOptimizer):
 
 def checked_pair(model: object, optimizer: object) -> PreparedOptimizer:
     if not isinstance(optimizer, PreparedOptimizer) or optimizer._layout.model.root is not model:
-        raise TypeError("model and optimizer must be the pair that prepare() returned")
+        raise TypeError("model and optimizer must be the pair that prepare() returned, unwrapped")
     return optimizer

@@ -15,7 +15,7 @@ from zpp_train._optimizer import checked_pair
 from zpp_train._slots import find_slots, substituted
 
 
-@waiting_for("the shards of the full state dict")
+@waiting_for("every rank to call full_state_dict()")
 @torch.no_grad()
 def full_state_dict(
     model: nn.Module, optimizer: Optimizer | None = None, *, include_frozen: bool = True

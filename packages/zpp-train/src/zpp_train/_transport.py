@@ -1,6 +1,7 @@
 """A layout as the optimizer sees it: a gradient's way from backward to the new weight."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ class ShardedTransport:
         self.model = model
         self._exchange = model.exchange
         self.watch, self.background = watch, Background()
+        self.damaged: set[Path] = set()  # checkpoints that resume() has passed over
         self._edited: str | None = None
         self._lockstep = Lockstep(model.groups, model.units, model.world)
         self._side_exits = SideExits(model.units)

@@ -40,5 +40,7 @@ class Background:
             with waiting_for("a checkpoint to be saved in the background"):
                 return write(self._group)
         except Exception as error:
-            _logger.error("a save in the background failed: %s", error)
+            too_early = "call result() on what save() returns before destroy_process_group()"
+            cause = error if dist.is_initialized() else too_early
+            _logger.error("a save in the background failed: %s", cause)
             raise

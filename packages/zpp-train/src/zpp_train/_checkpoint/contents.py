@@ -57,6 +57,12 @@ def merged(saved: Checkpoint, base: str | None) -> tuple[Contents, bool]:
             names = names | {dense: {"adapter": dense, "base": base_names}}
     origins = dict(contents)
     if missing := lacking(contents):
+        method = facts["adapter_config"].get("init_lora_weights", True)
+        if method not in (True, False, "gaussian", "eva", "orthogonal"):
+            raise ValueError(
+                f"init_lora_weights={method!r} changes the base weights, which {saved.path} lacks; "
+                f"export the adapter, and merge it with PEFT"
+            )
         base = base or facts["adapter_config"].get("base_model_name_or_path")
         contents |= _from_base(base, missing, contents, names)
     elif base is not None:
@@ -106,7 +112,10 @@ def _from_base(
 ) -> Contents:
     if not base:
         raise ValueError("the checkpoint has no frozen weights; name their model with --base")
-    headers = read_headers([base])
+    try:
+        headers = read_headers([base])
+    except ValueError as error:
+        raise ValueError(f"{error}; --base names the model with the frozen weights") from None
     # Files hold a tied weight under one of its names.
     found = {
         contents[n].name: headers[k] for n in missing for k in names[n]["base"] if k in headers

@@ -13,20 +13,23 @@ import uuid
 import zlib
 from pathlib import Path
 
-_NAME = re.compile(r"checkpoint-(\d+)")
-_PARTIAL = re.compile(r"checkpoint-\d+\.\w+\.partial")
+# Not plain "checkpoint-", which is the name of Hugging Face's.
+_NAME = re.compile(r"zpp-(\d+)")
+_PARTIAL = re.compile(r"zpp-\d+\.\w+\.partial")
 
 
 def checked_path(folder: object) -> Path:
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
         raise TypeError(f"folder is {folder!r}; it must be a path")
+    if re.match(r"\w{2,}://", os.fspath(folder)):
+        raise ValueError(f"folder is {folder!r}; it must be a path on a mounted file system")
     return Path(folder).expanduser().absolute()
 
 
 def is_checkpoint(path: Path) -> bool:
-    """Even one that has been renamed, or has lost files."""
+    """Even one that has been renamed, or has lost files, or is named like one and absent."""
     has_files = (path / "manifest.json").exists() or any(path.glob("rank-*.safetensors"))
-    return has_files or (bool(_NAME.fullmatch(path.name)) and path.is_dir() and not published(path))
+    return has_files or (bool(_NAME.fullmatch(path.name)) and not published(path))
 
 
 def published(folder: Path) -> list[Path]:
@@ -43,9 +46,9 @@ def begin(folder: Path) -> str:
     folder.mkdir(parents=True, exist_ok=True)
     for path in folder.iterdir():
         if _PARTIAL.fullmatch(path.name):
-            shutil.rmtree(path, ignore_errors=True)
+            _remove(path)
     newest = next((int(path.name.partition("-")[2]) for path in published(folder)), 0)
-    partial = _partial(folder / f"checkpoint-{newest + 1:06}")
+    partial = _partial(folder / f"zpp-{newest + 1:06}")
     partial.mkdir()
     return partial.name
 
@@ -54,12 +57,20 @@ def final_path(partial: Path) -> Path:
     return partial.with_name(partial.name.partition(".")[0])
 
 
-def publish(partial: Path, keep: int | None) -> None:
+def publish(partial: Path) -> None:
     sync(partial)
     partial.rename(final_path(partial))
     sync(partial.parent)
-    for old in published(partial.parent)[keep:] if keep else ():
-        shutil.rmtree(old.rename(_partial(old)), ignore_errors=True)
+
+
+def delete(checkpoint: Path) -> None:
+    _remove(checkpoint.rename(_partial(checkpoint)))
+
+
+def strangers(folder: Path) -> list[str]:
+    """What is neither a checkpoint nor the remains of one."""
+    names = [path.name for path in folder.iterdir()] if folder.exists() else []
+    return sorted(name for name in names if not (_NAME.fullmatch(name) or _PARTIAL.fullmatch(name)))
 
 
 def sync(path: Path) -> None:
@@ -76,6 +87,13 @@ def checksum(path: Path) -> int:
         while block := file.read(1 << 20):
             total = zlib.crc32(block, total)
     return total
+
+
+def _remove(path: Path) -> None:
+    if path.is_symlink():
+        path.unlink()
+    else:
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def _partial(path: Path) -> Path:

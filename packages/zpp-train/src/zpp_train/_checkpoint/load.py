@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 
 from zpp_train._agreement import agreement, from_all_ranks
 from zpp_train._catalog import Entry, catalog
-from zpp_train._checkpoint.folder import checked_path, is_checkpoint, published
+from zpp_train._checkpoint import hugging_face
+from zpp_train._checkpoint.folder import checked_path, is_checkpoint, published, strangers
 from zpp_train._checkpoint.rank_state import (
     buffers_of,
     set_model_state,
@@ -29,10 +30,10 @@ from zpp_train._safetensors import Source
 _logger = logging.getLogger("zpp")
 # They say how this job computes an update, and not what it is.
 _IMPLEMENTATION = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
-_WEIGHTS_ONLY = "weights_only=True loads the weights alone"
+_WEIGHTS_ONLY = "load(..., weights_only=True) loads the weights alone"
 
 
-@waiting_for("a checkpoint to be loaded")
+@waiting_for("every rank to load the checkpoint")
 def load(
     folder: Source, model: nn.Module, optimizer: Optimizer, *, weights_only: bool = False
 ) -> dict[str, Any]:
@@ -48,29 +49,39 @@ def load(
     return _Loading(_verified(path), prepared, weights_only).run()
 
 
-@waiting_for("a checkpoint to be loaded")
+@waiting_for("every rank to load the checkpoint")
 def resume(folder: Source, model: nn.Module, optimizer: Optimizer) -> dict[str, Any] | None:
     """`load` the newest whole checkpoint in `folder`. Returns None if nothing was saved there yet.
 
-    Damaged ones are passed over with a warning. If all are, that is an error.
+    Damaged ones, and those of weights alone, are passed over with a warning. If all are,
+    that is an error.
     """
     prepared = _paused(model, optimizer)
     with agreement() as facts:
         root = checked_path(folder)
-        paths = [root] if is_checkpoint(root) else published(root)
+        paths = [newest_in(root)] if is_checkpoint(root) else published(root)
         facts["the list of checkpoints, in a folder that all nodes must share,"] = [
             path.name for path in paths
         ]
+        if not paths and (others := strangers(root)) and dist.get_rank() == 0:
+            _logger.warning(
+                "%s has %s but no zpp checkpoint, so training starts anew", root, others[0]
+            )
+    problems = []
     for path in paths:
         try:
             checkpoint = _verified(path)
         except DamagedError as error:
-            if path == paths[-1]:
-                raise DamagedError(f"{root} has no whole checkpoint; {error}") from None
-            if dist.get_rank() == 0:
-                _logger.warning("%s; trying the one before it", error)
+            prepared._layout.damaged.add(path)
+            problems.append(str(error))
         else:
-            return _Loading(checkpoint, prepared, weights_only=False).run()
+            if checkpoint.body["optimizer"] is not None:
+                return _Loading(checkpoint, prepared, weights_only=False).run()
+            problems.append(f"{path} has no optimizer state; {_WEIGHTS_ONLY}")
+        if path != paths[-1] and dist.get_rank() == 0:
+            _logger.warning("trying an earlier checkpoint, because %s", problems[-1])
+    if problems:
+        raise ValueError(f"{root} has no whole checkpoint: {problems[0]}")
     return None
 
 
@@ -146,12 +157,19 @@ class _Loading:
         ):
             side |= {f"buffer {name}": f"of shape {list(b.shape)}" for name, b in buffers.items()}
             side |= {f"the extra state of {name!r}": "present" for name in modules}
+        for side, facts in (
+            (ours, hugging_face.describe(self._model.root)),
+            (theirs, self._saved.body["hugging_face"]),
+        ):
+            layers = facts.get("lora", {}).items()
+            side |= {f"the LoRA scaling of {path}": layer["scaling"] for path, layer in layers}
         for name in ours | theirs:
             if ours.get(name) != theirs.get(name):
                 raise ValueError(
                     f"{self._saved.path} belongs to another model: {name} is "
                     f"{theirs.get(name, 'absent')} there, but {ours.get(name, 'absent')} here. "
-                    f"Build the model that was saved, with the same Config.frozen"
+                    f"Build the model that was saved, with the same frozen formats, and repeat any "
+                    f"quantize_frozen before loading"
                 )
 
     def _check_optimizer(self) -> None:

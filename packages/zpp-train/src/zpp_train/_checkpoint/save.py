@@ -1,8 +1,10 @@
 """Writing a checkpoint, on all ranks together."""
 
+import contextlib
+import functools
 import shutil
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,7 @@ from torch.optim import Optimizer
 from zpp_train._agreement import agreement, from_all_ranks
 from zpp_train._checkpoint import folder as folders
 from zpp_train._checkpoint.snapshot import Snapshot
-from zpp_train._checkpoint.stored import rank_file, write_manifest, write_tensors
+from zpp_train._checkpoint.stored import Checkpoint, rank_file, write_manifest, write_tensors
 from zpp_train._config import check_count, check_flag
 from zpp_train._failures import waiting_for
 from zpp_train._optimizer import checked_pair
@@ -24,7 +26,7 @@ from zpp_train._safetensors import Source
 _VISIBLE_WITHIN_SECONDS = 5
 
 
-@waiting_for("a checkpoint to be saved")
+@waiting_for("every rank to call save() and write its file")
 def save(
     folder: Source,
     model: nn.Module,
@@ -40,7 +42,7 @@ def save(
 
     Args:
         extra: this rank's own state, such as a scheduler's `state_dict()` and the data position.
-        keep: once the new checkpoint is whole, delete all but so many of the newest.
+        keep: once the new checkpoint is whole, delete all but so many of the newest like it.
         include_frozen: False leaves out frozen weights, as a LoRA run may.
         weights_only: leave out the optimizer's state.
         background: return as soon as the state has been copied to host memory.
@@ -70,10 +72,11 @@ def save(
         facts["keep"] = keep
     transport.check_drift()
     partial = _begin(root)
+    write = functools.partial(_write, snapshot, partial, keep, transport.damaged)
     if background:
-        return transport.background.start(lambda group: _write(snapshot, partial, keep, group))
+        return transport.background.start(write)
     done: Future[Path] = Future()
-    done.set_result(_write(snapshot, partial, keep, None))
+    done.set_result(write(None))
     return done
 
 
@@ -100,7 +103,11 @@ def _begin(root: Path) -> Path:
 
 
 def _write(
-    snapshot: Snapshot, partial: Path, keep: int | None, group: dist.ProcessGroup | None
+    snapshot: Snapshot,
+    partial: Path,
+    keep: int | None,
+    damaged: Set[Path],
+    group: dist.ProcessGroup | None,
 ) -> Path:
     """See Note [Publishing]."""
     is_first, path = dist.get_rank() == 0, partial / rank_file(dist.get_rank())
@@ -117,12 +124,25 @@ def _write(
         with agreement(group):
             if is_first:
                 write_manifest(partial, _manifest(snapshot.body, reports))
-                folders.publish(partial, keep)
+                folders.publish(partial)
+                if keep is not None:
+                    _delete_old(folders.final_path(partial), keep, damaged)
     except OSError:
         if is_first:
             shutil.rmtree(partial, ignore_errors=True)  # The disk may be full.
         raise
     return folders.final_path(partial)
+
+
+def _delete_old(newest: Path, keep: int, damaged: Set[Path]) -> None:
+    """What the newest cannot replace is neither counted nor deleted."""
+    kind, alike = Checkpoint(newest).kind, []
+    for path in folders.published(newest.parent):
+        with contextlib.suppress(ValueError, OSError):
+            if path not in damaged and Checkpoint(path).kind == kind:
+                alike.append(path)
+    for path in alike[keep:]:
+        folders.delete(path)
 
 
 def _manifest(body: dict[str, Any], reports: Sequence[Any]) -> dict[str, Any]:

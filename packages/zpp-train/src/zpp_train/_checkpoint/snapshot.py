@@ -117,5 +117,5 @@ def _check_loadable(state: Mapping[str, Any]) -> None:
         except (pickle.PickleError, TypeError, AttributeError) as error:
             raise TypeError(
                 f"{name} could not be loaded without running code; it may hold only tensors, "
-                f"Python's numbers, strings and containers, as a state_dict() usually does"
+                f"Python's numbers and strings, and plain lists, tuples, sets and dicts"
             ) from error

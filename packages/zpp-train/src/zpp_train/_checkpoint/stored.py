@@ -70,10 +70,12 @@ def write_manifest(folder: Path, body: Mapping[str, Any]) -> None:
 
 def newest_in(folder: Path) -> Path:
     """`folder` itself, if it is a checkpoint."""
-    if is_checkpoint(folder):
+    if folder.is_dir() and is_checkpoint(folder):
         return folder
     if not folder.is_dir() or not (found := published(folder)):
-        raise ValueError(f"there is no checkpoint in {folder}")
+        inner = [path for path in folder.glob("*/") if next(path.glob(f"zpp-*/{MANIFEST}"), None)]
+        hint = f"; try {inner[0]}" if inner else ""
+        raise ValueError(f"there is no checkpoint in {folder}{hint}")
     return found[0]
 
 
@@ -101,6 +103,13 @@ class Checkpoint:
         self.parameters: dict[str, Any] = self.body["parameters"]
         self.tensors: dict[str, Any] = self.body["tensors"]
         self.ranks = len(self.body["files"])
+
+    @property
+    def kind(self) -> object:
+        """Equal for checkpoints of which either can take the other's place."""
+        shapes = {name: facts["shape"] for name, facts in self.parameters.items()}
+        frozen = {name for name in self.parameters if self.weights_key(name) is None}
+        return shapes, frozen, self.body["optimizer"] is None
 
     def verify(self, ranks: Iterable[int]) -> None:
         for rank in ranks:

@@ -52,9 +52,10 @@ def start_inspect(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
 
 
 def check_output(folder: Path, own: str | None = None) -> None:
-    """Now, and not after the work. A folder that has `own` in it is from an earlier run."""
+    """Now, and not after the work. Checkpoints in its subfolder `own` show an earlier run."""
     try:
-        if folder.exists() and not (own and (folder / own).is_dir()) and any(folder.iterdir()):
+        others = folder.exists() and any(path.name != own for path in folder.iterdir())
+        if others and not (own and published(folder / own)):
             raise ValueError(f"{folder} is not empty; give a new or empty folder")
         existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
         tempfile.TemporaryFile(dir=existing).close()
