@@ -64,7 +64,8 @@ def run_rank(arguments: argparse.Namespace) -> int:
         return 2
     except LostRankError as error:
         print(f"\nzpp train: error: {error}", file=sys.stderr, flush=True)
-        return 1
+        # A collective that is still in flight may abort the interpreter as it shuts down.
+        os._exit(1)
 
 
 def _run(arguments: argparse.Namespace, device: torch.device) -> int:
