@@ -1,8 +1,12 @@
 """Settings shared by the tests of all packages."""
 
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+os.environ["HF_HUB_OFFLINE"] = "1"  # No test needs the Hub, but bitsandbytes would ask it.
 
 settings.register_profile(
     "zpp",

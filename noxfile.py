@@ -49,7 +49,7 @@ def _uninstall(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run the tests. Arguments after -- go to pytest."""
-    oracles = ("ml_dtypes", "bitsandbytes", "transformers", "peft")
+    oracles = ("ml_dtypes", "bitsandbytes", "transformers", "peft", "accelerate")
     _install_editable(session, "pytest", "pytest-timeout", "pytest-xdist", "hypothesis", *oracles)
     session.env["OMP_WAIT_POLICY"] = "passive"  # Idle threads would spin on the ranks' cores.
     session.run("pytest", "--numprocesses=2", "--dist=loadfile", *session.posargs)

@@ -64,6 +64,7 @@ def _main(connection, place, function, args, kwargs):
         WORLD_SIZE=str(world_size),
         LOCAL_RANK=str(rank % ranks_per_node),
         LOCAL_WORLD_SIZE=str(ranks_per_node),
+        MASTER_ADDR="127.0.0.1",  # Accelerate wants one, even with the group started.
         GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
     )
     torch.set_num_threads(1)

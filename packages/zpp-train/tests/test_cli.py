@@ -75,10 +75,9 @@ def test_a_file_that_one_node_lacks_stops_both_with_one_error_each(tmp_path):
         (b"\xef\xbb\xbf \r\n", "is empty"),
         (b"too short", "has 9 bytes"),
         (b"line\nGr\xf6\xdfe", "byte 0xf6 on line 2"),
-        (TEXT.encode("utf-16"), "it is UTF-16"),
-        (b"a\0" * 999, "NUL bytes"),
+        (b"ab\0" * 999, "NUL bytes"),
     ],
-    ids=["missing", "empty", "blank", "short", "latin-1", "utf-16", "binary"],
+    ids=["missing", "empty", "blank", "short", "latin-1", "binary"],
 )
 def test_a_bad_text_file_gives_one_line(content, message, tmp_path, monkeypatch, capsys):
     if content is not None:
@@ -93,7 +92,10 @@ def test_a_bad_text_file_gives_one_line(content, message, tmp_path, monkeypatch,
     ("line", "message"),
     [
         ('{"text": "cut', "is not valid JSON"),
-        ("[" * 100_000, "is not valid JSON"),
+        ("[" * 100_000, "more than 32 levels"),
+        ('{"text": "a", "text": "b"}', 'repeats the key "text"'),
+        ('{"text": "a", "Text": "b"}', "repeats a key"),
+        ("null", "must be an object"),
         ('{"text": "\\ud800"}', "is not valid JSON"),
         ('["text"]', "must be an object"),
         ('{"content": "a"}', 'either "text" or "messages"'),
@@ -101,7 +103,19 @@ def test_a_bad_text_file_gives_one_line(content, message, tmp_path, monkeypatch,
         ('{"messages": [{"role": "user"}]}', '"role" and "content"'),
         ('{"messages": [{"role": "user", "content": "a"}]}', "need --model"),
     ],
-    ids=["cut", "deep", "surrogate", "list", "key", "number", "message", "chat"],
+    ids=[
+        "cut",
+        "deep",
+        "twice",
+        "case",
+        "null",
+        "surrogate",
+        "list",
+        "key",
+        "number",
+        "message",
+        "chat",
+    ],
 )
 def test_a_bad_json_line_is_named(line, message, tmp_path, monkeypatch, capsys):
     (tmp_path / "a.jsonl").write_text(f'{{"text": "a\u2028b"}}\n\n{line}\n', "utf-8")
@@ -117,9 +131,23 @@ def run_here(monkeypatch, *argv):
     return main.main()
 
 
-def test_a_windows_file_reads_as_the_same_text(tmp_path):
-    (tmp_path / "text").write_text(TEXT, "utf-8-sig", newline="\r\n")
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_windows_file_reads_as_the_same_text(encoding, tmp_path):
+    (tmp_path / "text").write_text(TEXT, encoding, newline="\r\n")
     assert read_text(tmp_path / "text") == TEXT.encode()
+
+
+def test_json_lines_may_have_comments_trailing_commas_and_capitals(tmp_path):
+    text = "see http://a.b/#c, /* d */ ,]" * 30
+    (tmp_path / "a.jsonl").write_text(f'// mine\n{{"Text": "{text}",}}, # one\n', "utf-8")
+    assert read_text(tmp_path / "a.jsonl") == text.encode()
+
+
+def test_a_text_beyond_the_limit_is_refused_unread(tmp_path):
+    with (tmp_path / "text").open("wb") as file:
+        file.truncate(10**9 + 1)
+    with pytest.raises(ValueError, match="the limit is 1,000,000,000"):
+        read_text(tmp_path / "text")
 
 
 @pytest.mark.parametrize(

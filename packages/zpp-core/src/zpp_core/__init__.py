@@ -3,7 +3,13 @@
 from zpp_core._memory import Memory, predict_memory
 from zpp_core._partition import Bucket, Partition, Piece, travels_exact
 from zpp_core._topology import Topology
-from zpp_core._traffic import Traffic, predict_traffic, predict_world_traffic, predict_zero3_traffic
+from zpp_core._traffic import (
+    Traffic,
+    predict_node_traffic,
+    predict_traffic,
+    predict_world_traffic,
+    predict_zero3_traffic,
+)
 
 __all__ = [
     "Bucket",
@@ -13,6 +19,7 @@ __all__ = [
     "Topology",
     "Traffic",
     "predict_memory",
+    "predict_node_traffic",
     "predict_traffic",
     "predict_world_traffic",
     "predict_zero3_traffic",

@@ -40,6 +40,25 @@ def predict_traffic(
     )
 
 
+def predict_node_traffic(
+    shapes: Sequence[Sequence[int]],
+    topology: Topology,
+    *,
+    gradient_bits: int = 4,
+    weight_bits: int = 4,
+) -> Traffic:
+    """`predict_traffic` without the control bytes, in a time that does not grow with the nodes."""
+    nodes, rooms = topology.nodes, {False: 0, True: 0}
+    for shape in shapes:
+        size = -(-(shape[0] if shape else 1) // topology.ranks_per_node) * math.prod(shape[1:])
+        exact = travels_exact(shape)
+        rooms[exact] += size if exact else -(-size // _BLOCK_SIZE)
+    small, large = -(-rooms[True] // nodes), -(-rooms[False] // nodes) * _BLOCK_SIZE
+    messages = topology.ranks_per_node * (nodes - 1)
+    sizes = (_message_bytes(small, large, _BLOCK_SIZE, b) for b in (gradient_bits, weight_bits))
+    return Traffic(*(messages * size for size in sizes))
+
+
 def predict_world_traffic(
     shapes: Sequence[Sequence[int]],
     topology: Topology,
@@ -88,8 +107,11 @@ def _check_width(bits: int) -> None:
 
 
 def _row_bytes(partition: Partition, bits: int) -> int:
-    _check_width(bits)
     small = sum(bucket.chunk_size for bucket in partition.buckets if bucket.exact)
-    large = partition.row_size - small
-    scales = large // partition.block_size if bits < 16 else 0
+    return _message_bytes(small, partition.row_size - small, partition.block_size, bits)
+
+
+def _message_bytes(small: int, large: int, block_size: int, bits: int) -> int:
+    _check_width(bits)
+    scales = large // block_size if bits < 16 else 0
     return 4 * small + large * bits // 8 + _SCALE_BYTES * scales

@@ -1,20 +1,62 @@
 """Train large models on nodes joined by slow networks."""
 
-from zpp_train._checkpoint.load import load, resume
-from zpp_train._checkpoint.save import save
-from zpp_train._config import Config
-from zpp_train._gathering import gathered
-from zpp_train._late_freezing import quantize_frozen
-from zpp_train._prepare import prepare
-from zpp_train._state_dict import full_state_dict
+import importlib
+from typing import TYPE_CHECKING, Any
 
+if TYPE_CHECKING:
+    from zpp_train import zero
+    from zpp_train._checkpoint.load import load, resume
+    from zpp_train._checkpoint.save import save
+    from zpp_train._config import Config
+    from zpp_train._deepspeed.initialize import add_config_arguments, init_distributed, initialize
+    from zpp_train._gathering import gathered
+    from zpp_train._late_freezing import quantize_frozen
+    from zpp_train._prepare import prepare
+    from zpp_train._state_dict import full_state_dict
+    from zpp_train._trainer.arguments import TrainingArguments as TrainingArguments
+    from zpp_train._trainer.trainer import Trainer as Trainer
+
+# Without Trainer and TrainingArguments, so that `import *` needs no transformers.
 __all__ = [
     "Config",
+    "add_config_arguments",
     "full_state_dict",
     "gathered",
+    "init_distributed",
+    "initialize",
     "load",
     "prepare",
     "quantize_frozen",
     "resume",
     "save",
+    "zero",
 ]
+
+# Each is imported on first use, which lets `zpp plan` start without torch.
+_HOMES = {
+    "Config": "_config",
+    "Trainer": "_trainer.trainer",
+    "TrainingArguments": "_trainer.arguments",
+    "add_config_arguments": "_deepspeed.initialize",
+    "full_state_dict": "_state_dict",
+    "gathered": "_gathering",
+    "init_distributed": "_deepspeed.initialize",
+    "initialize": "_deepspeed.initialize",
+    "load": "_checkpoint.load",
+    "prepare": "_prepare",
+    "quantize_frozen": "_late_freezing",
+    "resume": "_checkpoint.load",
+    "save": "_checkpoint.save",
+    "zero": "zero",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        home = importlib.import_module(f"{__name__}.{_HOMES[name]}")
+        return home if name == _HOMES[name] else getattr(home, name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

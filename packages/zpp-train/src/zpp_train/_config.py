@@ -9,6 +9,7 @@ import torch
 from zpp_core import Topology
 from zpp_optim import DynamicLossScaler, StaticLossScaler
 from zpp_quant import QuantizedTensor
+from zpp_train._choices import LAYOUTS, PRECISIONS, WIRE_FORMATS
 
 DTYPES = {
     "bf16": torch.bfloat16,
@@ -16,8 +17,6 @@ DTYPES = {
     "fp32": torch.float32,
     "tf32": torch.float32,
 }
-LAYOUTS = ("node", "world")
-WIRE_FORMATS = ("auto", "exact", "int8", "int4")
 _MAX_TIMEOUT = 2_000_000  # Its milliseconds must fit in 31 bits.
 
 
@@ -71,7 +70,7 @@ class Config:
 
     def __post_init__(self) -> None:
         _check_choice("layout", self.layout, LAYOUTS)
-        _check_choice("precision", self.precision, tuple(DTYPES))
+        _check_choice("precision", self.precision, PRECISIONS)
         _check_choice("weights", self.weights, WIRE_FORMATS)
         _check_choice("gradients", self.gradients, WIRE_FORMATS)
         _check_choice("stage", self.stage, (1, 2, 3))

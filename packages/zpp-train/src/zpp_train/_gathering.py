@@ -1,6 +1,6 @@
 """Whole parameters in a running job, to read and to edit."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence, Set
 from contextlib import contextmanager
 from typing import NoReturn
 
@@ -13,9 +13,11 @@ from torch.optim import Optimizer
 from zpp_train._agreement import agreement, from_all_ranks
 from zpp_train._catalog import Entry, catalog
 from zpp_train._failures import waiting_for
-from zpp_train._optimizer import checked_pair
-from zpp_train._slots import find_slots, substituted
+from zpp_train._optimizer import PreparedOptimizer, checked_pair
+from zpp_train._redirection import redirected
+from zpp_train._slots import Slot, find_slots, substituted
 from zpp_train._torch_internals import own_tensors
+from zpp_train._transport import ShardedTransport
 
 
 @contextmanager
@@ -29,26 +31,69 @@ def gathered(
     the lowest wins. If the block raises on any rank, it raises on all and no edit is kept.
     """
     transport = checked_pair(model, optimizer)._layout
-    device = transport.model.groups.device
     with waiting_for("parameters to be gathered"):
         transport.pause()
         with agreement() as facts:
             if module is not None and all(module is not each for each in model.modules()):
                 raise ValueError("module must be the model or a module in it")
-            if transport.holds_gradients():
-                raise ValueError("there are gradients; call optimizer.step() or zero_grad() first")
-            transport.watch.check_weights()
             wanted = set((model if module is None else module).parameters())
-            entries = [entry for entry in catalog(transport.model) if entry.parameter in wanted]
-            facts["what is gathered"] = [entry.name for entry in entries]
-        originals = [whole_values(entry, device) for entry in entries]
+            entries = _chosen(transport, wanted, facts, may_edit=True)
+    with _whole(transport, entries):
+        yield
+
+
+@contextmanager
+def gathered_in_place(
+    optimizer: PreparedOptimizer, parameters: Collection[Tensor], editor: int | None
+) -> Iterator[None]:
+    """`parameters` themselves are whole, for code that holds them. Only `editor`'s edits count."""
+    transport = optimizer._layout
+    model, given = transport.model.root, set(parameters)
+    # After a forward, some of them may be FSDP2's gathered ones, which the pause takes away.
+    names = {name: p for name, p in model.named_parameters() if p in given}
+    with waiting_for("parameters to be gathered"):
+        transport.pause()
+        with agreement() as facts:
+            if len(names) < len(given):
+                raise ValueError("a parameter is not the model's; take it from the model anew")
+            own = set(map(model.get_parameter, names))
+            entries = _chosen(transport, own, facts, may_edit=editor is not None)
+            facts["modifier_rank"] = editor
+    with (
+        _whole(transport, entries, editors=() if editor is None else (editor,)),
+        redirected({parameter: model.get_parameter(name) for name, parameter in names.items()}),
+    ):
+        yield
+
+
+def _chosen(
+    transport: ShardedTransport, wanted: Set[Tensor], facts: dict[str, object], *, may_edit: bool
+) -> list[Entry]:
+    if may_edit and transport.holds_gradients():
+        raise ValueError("there are gradients; call optimizer.step() or zero_grad() first")
+    transport.watch.check_weights()
+    entries = [entry for entry in catalog(transport.model) if entry.parameter in wanted]
+    facts["what is gathered"] = [entry.name for entry in entries]
+    return entries
+
+
+@contextmanager
+def _whole(
+    transport: ShardedTransport,
+    entries: Sequence[Entry],
+    editors: Sequence[int] | None = None,
+) -> Iterator[None]:
+    """Of the `editors`, by default all ranks, the first that edits a parameter wins."""
+    model = transport.model.root
+    with waiting_for("parameters to be gathered"):
+        originals = [whole_values(entry, transport.model.groups.device) for entry in entries]
     slots = find_slots(model.modules())
     wholes = {e.parameter: whole.clone() for e, whole in zip(entries, originals, strict=True)}
     with (
-        waiting_for("the other ranks to leave zpp_train.gathered"),
+        waiting_for("the other ranks to be done with gathered parameters"),
         agreement(),
         substituted(slots, wholes),
-        transport.watch.opened(wanted, slots),
+        transport.watch.opened(wholes, slots),
         model.register_forward_pre_hook(_refuse_forward, prepend=True),
     ):
         yield
@@ -56,13 +101,16 @@ def gathered(
             _current(entry, slots[entry.parameter], original)
             for entry, original in zip(entries, originals, strict=True)
         ]
-    with waiting_for("edited parameters"), torch.no_grad():
         mine = [not _same_bits(*pair) for pair in zip(edited, originals, strict=True)]
+        if editors == () and any(mine):
+            name = entries[mine.index(True)].name
+            raise ValueError(f"{name} was edited, and that would be lost; give a modifier_rank")
+    with waiting_for("edited parameters"), torch.no_grad():
         by_rank = from_all_ranks(mine)
+        editors = range(len(by_rank)) if editors is None else editors
         for at, entry in enumerate(entries):
-            editors = [rank for rank, flags in enumerate(by_rank) if flags[at]]
-            if editors:
-                dist.broadcast(edited[at].view(-1).view(torch.uint8), editors[0])
+            if (editor := next((rank for rank in editors if by_rank[rank][at]), None)) is not None:
+                dist.broadcast(edited[at].view(-1).view(torch.uint8), editor)
                 _adopt(entry, edited[at].view(-1), originals[at].view(-1))
                 if entry.master is None:
                     transport.model.changed_frozen.add(entry.parameter)
@@ -85,7 +133,7 @@ def whole_values(entry: Entry, device: torch.device) -> Tensor:
     return whole.view(parameter.shape)
 
 
-def _current(entry: Entry, slots: Sequence[tuple[nn.Module, str]], original: Tensor) -> Tensor:
+def _current(entry: Entry, slots: Sequence[Slot], original: Tensor) -> Tensor:
     found = {own_tensors(module).get(name) for module, name in slots}
     tensor = found.pop()
     if found or tensor is None or tensor.shape != original.shape:

@@ -16,7 +16,7 @@ from zpp_train._agreement import from_all_ranks
 from zpp_train._torch_internals import set_default_timeout
 
 
-def join(timeout: float | None = None) -> torch.device:
+def join(timeout: float | None = None, backend: str | None = None) -> torch.device:
     """Start the default process group unless there is one, and return the device to train on."""
     limit = None if timeout is None else timedelta(seconds=timeout)
     if dist.is_initialized():
@@ -24,8 +24,10 @@ def join(timeout: float | None = None) -> torch.device:
             set_default_timeout(limit)
         on_gpu = "nccl" in dist.get_backend_config() and torch.cuda.is_available()
         return _select_gpu() if on_gpu else torch.device("cpu")
-    device = _select_gpu() if torch.cuda.is_available() else torch.device("cpu")
-    backend = "nccl" if device.type == "cuda" else "gloo"
+    backend = backend or ("nccl" if torch.cuda.is_available() else "gloo")
+    if "nccl" in backend and not torch.cuda.is_available():
+        raise ValueError(f"the backend is {backend!r}, but there is no GPU; use 'gloo'")
+    device = _select_gpu() if "nccl" in backend else torch.device("cpu")
     if Topology.from_env(ranks_per_node=1).world_size > 1:
         # Nodes may start minutes apart, so they meet under torch's own timeout.
         store, rank, world_size = next(dist.rendezvous("env://"))  # type: ignore[attr-defined]

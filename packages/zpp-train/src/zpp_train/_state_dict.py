@@ -1,5 +1,7 @@
 """A prepared model's weights, whole and dense."""
 
+from collections.abc import Callable, Mapping
+
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -15,8 +17,6 @@ from zpp_train._optimizer import checked_pair
 from zpp_train._slots import find_slots, substituted
 
 
-@waiting_for("every rank to call full_state_dict()")
-@torch.no_grad()
 def full_state_dict(
     model: nn.Module, optimizer: Optimizer | None = None, *, include_frozen: bool = True
 ) -> dict[str, Tensor]:
@@ -26,6 +26,14 @@ def full_state_dict(
     `include_frozen`, frozen parameters are left out, which leaves a LoRA model's adapters. Given
     the `optimizer`, trained parameters have their fp32 masters' values.
     """
+    return gather_state(model, optimizer, lambda _: include_frozen)
+
+
+@waiting_for("every rank to ask for the whole state dict")
+@torch.no_grad()
+def gather_state(
+    model: nn.Module, optimizer: Optimizer | None, wants_frozen: Callable[[str], bool]
+) -> dict[str, Tensor]:
     if not isinstance(model, FSDPModule):
         raise TypeError(f"model is a {type(model).__name__} that prepare() has not returned")
     result: dict[str, Tensor] = {}
@@ -38,7 +46,7 @@ def full_state_dict(
                 masters = whole_values(entry, transport.model.groups.device)
                 gathered[entry.parameter] = None if dist.get_rank() else masters.cpu()
     for name, tensor in model.state_dict(keep_vars=True).items():
-        if isinstance(tensor, nn.Parameter) and not (include_frozen or tensor.requires_grad):
+        if isinstance(tensor, nn.Parameter) and not (tensor.requires_grad or wants_frozen(name)):
             continue
         path, _, _ = name.rpartition(".")
         layer = _frozen_layer(model, path)
@@ -50,6 +58,15 @@ def full_state_dict(
         if (whole := gathered[tensor]) is not None:
             result[f"{path}.weight".lstrip(".") if is_codes else name] = whole
     return result
+
+
+def cast_state(state: Mapping[str, Tensor], dtypes: Mapping[str, torch.dtype]) -> dict[str, Tensor]:
+    """Tied weights stay one tensor."""
+    cast: dict[Tensor, Tensor] = {}
+    for name, tensor in state.items():
+        if name in dtypes and tensor.is_floating_point() and tensor not in cast:
+            cast[tensor] = tensor.to(dtypes[name])
+    return {name: cast.get(t, t) if name in dtypes else t for name, t in state.items()}
 
 
 def _frozen_layer(model: nn.Module, path: str) -> FrozenLayer | None:

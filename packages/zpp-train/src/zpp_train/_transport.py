@@ -35,7 +35,7 @@ class ShardedTransport:
         self._lockstep = Lockstep(model.groups, model.units, model.world)
         self._side_exits = SideExits(model.units)
         self.accumulation_steps = model.config.accumulation_steps
-        self._backwards = 0
+        self.backwards = 0
         self._is_in_step = self._had_plain = False
         self._stamps = self._gradient_stamps()
         masters = self._exchange.masters
@@ -58,20 +58,24 @@ class ShardedTransport:
         return self._exchange.traffic if self.model.world is None else self._world_traffic
 
     def backward(self, loss: Tensor, gradient: Tensor | None, retain_graph: bool) -> None:
-        if self._backwards == self.accumulation_steps:
+        if self.backwards == self.accumulation_steps:
             raise RuntimeError(
-                f"this step has had its {self._backwards} backward call(s); call step(), "
+                f"this step has had its {self.backwards} backward call(s); call step(), "
                 f"or correct Config.accumulation_steps"
             )
         self._withdraw_placeholders()
         self._had_plain = self.has_plain_gradients()
-        if self._backwards + 1 == self.accumulation_steps:
-            self._exchange.begin_last_backward()
+        if self.backwards + 1 == self.accumulation_steps:
+            self.begin_last_backward()
         self._side_exits.guard(loss)
         loss.backward(gradient, retain_graph)
-        self._backwards += 1
+        self.backwards += 1
         self._settle(Phase.BACKWARD)
         self._stamps = self._gradient_stamps()
+
+    def begin_last_backward(self) -> None:
+        """Only a hint: a later backward costs bytes, and changes no result."""
+        self._exchange.begin_last_backward()
 
     def has_plain_gradients(self) -> bool:
         units = self.model.units
@@ -133,7 +137,7 @@ class ShardedTransport:
         self._exchange.clear()
         if self.model.world is not None:
             self.model.world.end_step(applied=False)
-        self._backwards = 0
+        self.backwards = 0
         self._stamps = self._gradient_stamps()
 
     def wait_for_forwards(self) -> None:
@@ -187,7 +191,7 @@ class ShardedTransport:
 
     def holds_gradients(self) -> bool:
         units = self.model.units
-        has_taken = bool(self._backwards) or any(unit.placeholders for unit in units)
+        has_taken = bool(self.backwards) or any(unit.placeholders for unit in units)
         return has_taken or self.has_plain_gradients()
 
     def _gradient_stamps(self) -> list[object]:

@@ -1,17 +1,16 @@
 """Arguments, signals and exit codes."""
 
 import argparse
-import math
+import importlib
 import signal
 import sys
-from collections.abc import Sequence
-from importlib.metadata import version
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from zpp_train._cli import bench, checkpoints, train
+from zpp_train._choices import LAYOUTS, PRECISIONS, WIRE_FORMATS
+from zpp_train._cli import options
 from zpp_train._cli.launch import UsageError
-from zpp_train._config import DTYPES, LAYOUTS, WIRE_FORMATS, Config, check_storage_format
 
 _NEEDS = {
     "context": "model",
@@ -47,6 +46,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     training = _add_train(commands)
     _add_export(commands)
     _add_inspect(commands)
+    _add_plan(commands)
+    _add_doctor(commands)
     _add_bench(commands)
     arguments = parser.parse_args(argv)
     if arguments.command == "train":
@@ -62,7 +63,7 @@ def _add_train(commands: Any) -> argparse.ArgumentParser:
         "Alone, this starts two logical nodes of two ranks on this host. Under torchrun, it joins "
         "that job.",
     )
-    command.set_defaults(start=train.start, run_rank=train.run_rank)
+    command.set_defaults(start=_lazy("train.start"), run_rank=_lazy("train.run_rank"))
     add = command.add_argument
     add(
         "text",
@@ -70,29 +71,50 @@ def _add_train(commands: Any) -> argparse.ArgumentParser:
         type=Path,
         help="a UTF-8 text or JSON Lines file (default: Python's language reference)",
     )
-    add("--steps", type=_count, default=200, help="optimizer steps (default: 200)")
-    add("--micro-batches", type=_count, default=1, help="micro-batches a step (default: 1)")
+    add("--steps", type=options.count, default=200, help="optimizer steps (default: 200)")
+    add("--micro-batches", type=options.count, default=1, help="micro-batches a step (default: 1)")
     add(
-        "--batch-size", type=_count, help="windows in a rank's micro-batch (default: 8; --model: 2)"
+        "--batch-size",
+        type=options.count,
+        help="windows in a rank's micro-batch (default: 8; --model: 2)",
     )
-    add("--lr", type=_positive, help="the peak rate (default: 2e-3; --model: 5e-5; --lora: 5e-4)")
+    add(
+        "--lr",
+        type=options.positive,
+        help="the peak rate (default: 2e-3; --model: 5e-5; --lora: 5e-4)",
+    )
     add("--layout", choices=LAYOUTS, default="node", help="(default: node)")
-    add("--precision", choices=DTYPES, help="(default: bf16, but fp32 for --model on CPUs)")
+    add("--precision", choices=PRECISIONS, help="(default: bf16, but fp32 for --model on CPUs)")
     add("--weights", choices=WIRE_FORMATS, default="auto", help="wire format (default: auto)")
     add("--gradients", choices=WIRE_FORMATS, default="auto", help="wire format (default: auto)")
-    add("--nodes", type=_count, help="(default: 2, or as torchrun says)")
-    add("--ranks-per-node", type=_count, help="(default: 2, or as torchrun says)")
-    add("--seed", type=_seed, default=0, help="of new weights and the batches (default: 0)")
+    add("--nodes", type=options.count, help="(default: 2, or as torchrun says)")
+    add("--ranks-per-node", type=options.count, help="(default: 2, or as torchrun says)")
+    add("--seed", type=options.seed, default=0, help="of new weights and the batches (default: 0)")
     add("--output", type=Path, metavar="FOLDER", help="for checkpoints to resume, and the result")
-    add("--save-every", type=_count, metavar="STEPS", help="(default: 100)")
-    add("--timeout", type=_seconds, metavar="SECONDS", help="to wait for a rank (default: torch's)")
+    add("--save-every", type=options.count, metavar="STEPS", help="(default: 100)")
+    add(
+        "--timeout",
+        type=options.seconds,
+        metavar="SECONDS",
+        help="to wait for a rank (default: torch's)",
+    )
     add = command.add_argument_group("fine-tuning").add_argument
     add("--model", metavar="NAME_OR_FOLDER", help="a Hugging Face model with safetensors weights")
-    add("--context", type=_count, help="tokens in a window (default: 128)")
+    add("--context", type=options.count, help="tokens in a window (default: 128)")
     add("--lora", action="store_true", help="train only adapters, on the blocks' linear layers")
-    add("--lora-rank", type=_count, help="(default: 8)")
-    add("--frozen", type=_format, metavar="FORMAT", help="of the frozen weights: int8, nf4, ...")
-    add("--frozen-embeddings", type=_format, metavar="FORMAT", help="(default: as --frozen)")
+    add("--lora-rank", type=options.count, help="(default: 8)")
+    add(
+        "--frozen",
+        type=options.storage_format,
+        metavar="FORMAT",
+        help="of the frozen weights: int8, nf4, ...",
+    )
+    add(
+        "--frozen-embeddings",
+        type=options.storage_format,
+        metavar="FORMAT",
+        help="(default: as --frozen)",
+    )
     return command
 
 
@@ -115,14 +137,19 @@ def _add_export(commands: Any) -> None:
         help="turn a checkpoint into safetensors files",
         description="Write a checkpoint's model, or its PEFT adapter, for from_pretrained.",
     )
-    command.set_defaults(start=checkpoints.start_export)
+    command.set_defaults(start=_lazy("checkpoints.start_export"))
     add = command.add_argument
     add("checkpoint", type=Path, help="a checkpoint, or a folder of them for the newest")
     add("output", type=Path, help="a new or empty folder")
     add("--dtype", choices=("fp32", "bf16", "fp16"), default="fp32", help="(default: fp32)")
     add("--merge", action="store_true", help="write the model with its LoRA adapter merged in")
     add("--base", metavar="NAME_OR_FOLDER", help="for frozen weights that the checkpoint lacks")
-    add("--shard-mb", type=_count, default=2000, help="the size of a model's files (default: 2000)")
+    add(
+        "--shard-mb",
+        type=options.count,
+        default=2000,
+        help="the size of a model's files (default: 2000)",
+    )
 
 
 def _add_inspect(commands: Any) -> None:
@@ -131,8 +158,64 @@ def _add_inspect(commands: Any) -> None:
         help="describe and verify checkpoints",
         description="Describe checkpoints and verify their checksums. Exits with 1 on damage.",
     )
-    command.set_defaults(start=checkpoints.start_inspect)
+    command.set_defaults(start=_lazy("checkpoints.start_inspect"))
     command.add_argument("checkpoint", type=Path, help="a checkpoint, or a folder of them")
+
+
+def _add_plan(commands: Any) -> None:
+    command = commands.add_parser(
+        "plan",
+        help="predict memory, bytes and step time, or explain a ds_config.json",
+        description="Predict each layout's memory, bytes and step time, and recommend one.",
+    )
+    command.set_defaults(start=_lazy("plan.start"))
+    add = command.add_mutually_exclusive_group().add_argument
+    add(
+        "--parameters",
+        type=options.parameter_count,
+        metavar="COUNT",
+        help="such as 7B, 350M or 7e9",
+    )
+    add("--model", metavar="NAME_OR_PATH", help="a Hugging Face name, folder or config.json")
+    add = command.add_argument
+    add("--config", type=Path, metavar="FILE", help="a ds_config.json to explain and to predict")
+    add("--nodes", type=options.count, default=2, help="(default: 2)")
+    add("--ranks-per-node", type=options.count, default=8, help="(default: 8)")
+    add("--memory-gb", type=options.positive, default=80, help="of one rank's device (default: 80)")
+    add("--link-mbit", type=options.positive, default=10_000, help="of one node (default: 10000)")
+    add("--backend", choices=("nccl", "gloo"), default="nccl", help="(default: nccl)")
+    add("--precision", choices=PRECISIONS, help="(default: bf16, or the config's)")
+    add("--micro-batches", type=options.count, help="in a step (default: 1, or the config's)")
+    add("--compute-seconds", type=options.positive, help="of a step, as measured with no slow link")
+    add(
+        "--tokens",
+        type=options.count,
+        help="in a rank's micro-batch, to estimate that (default: 4096)",
+    )
+    add(
+        "--tflops",
+        type=options.positive,
+        help="that a rank sustains, to estimate that (default: 300)",
+    )
+
+
+def _add_doctor(commands: Any) -> None:
+    command = commands.add_parser(
+        "doctor",
+        help="show versions and kernels, and measure the network",
+        description="Show versions and kernels. Under torchrun, also show the topology, and "
+        "measure the speed inside and between nodes.",
+    )
+    command.set_defaults(start=_lazy("doctor.start"))
+    add = command.add_argument
+    add("--ranks-per-node", type=options.count, help="(default: as torchrun says)")
+    add(
+        "--timeout",
+        type=options.seconds,
+        default=60,
+        metavar="SECONDS",
+        help="for a rank (default: 60)",
+    )
 
 
 def _add_bench(commands: Any) -> None:
@@ -142,67 +225,30 @@ def _add_bench(commands: Any) -> None:
         description="Compare zpp with FSDP2, and DeepSpeed if it is installed, on nodes emulated "
         "by network namespaces. Needs Linux, root and iproute2.",
     )
-    command.set_defaults(start=bench.start, run_rank=bench.run_rank)
+    command.set_defaults(start=_lazy("bench.start"), run_rank=_lazy("bench.run_rank"))
     add = command.add_argument
-    add("--steps", type=_count, default=12, help="timed steps for each figure (default: 12)")
-    add("--micro-batches", type=_count, default=1, help="micro-batches a step (default: 1)")
-    add("--layers", type=_count, default=4, help="blocks of 1.8M parameters (default: 4)")
-    add("--nodes", type=_count, default=2, help="(default: 2)")
-    add("--ranks-per-node", type=_count, default=2, help="(default: 2)")
+    add("--steps", type=options.count, default=12, help="timed steps for each figure (default: 12)")
+    add("--micro-batches", type=options.count, default=1, help="micro-batches a step (default: 1)")
+    add("--layers", type=options.count, default=4, help="blocks of 1.8M parameters (default: 4)")
+    add("--nodes", type=options.count, default=2, help="(default: 2)")
+    add("--ranks-per-node", type=options.count, default=2, help="(default: 2)")
     add(
         "--link-mbit",
-        type=_rate,
+        type=options.rate,
         help="the slow link in Mbit/s (default: the speed at which HSDP's step is 4 times as long)",
     )
 
 
+def _lazy(name: str) -> Callable[..., Any]:
+    """Most commands import torch, which takes longer than all of `zpp plan` may."""
+    module, _, function = f"zpp_train._cli.{name}".rpartition(".")
+    return lambda *args: getattr(importlib.import_module(module), function)(*args)
+
+
 class _Version(argparse.Action):
     def __call__(self, *_: object, **__: object) -> NoReturn:
-        print(f"zpp-train {version('zpp-train')}")
+        print(f"zpp-train {importlib.import_module('importlib.metadata').version('zpp-train')}")
         raise SystemExit(0)
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
-    return int(text)
-
-
-def _seed(text: str) -> int:
-    if not text.isdecimal() or int(text) >= 2**32:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to 2**32 - 1")
-    return int(text)
-
-
-def _format(text: str) -> str:
-    try:
-        check_storage_format("the format", text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-    return text
-
-
-def _positive(text: str) -> float:
-    try:
-        number = float(text)
-    except ValueError:
-        number = math.nan
-    if not 0 < number < math.inf:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
-    return number
-
-
-def _seconds(text: str) -> float:
-    try:
-        return float(Config(timeout=_positive(text)).timeout or 0)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-
-
-def _rate(text: str) -> float:
-    if not 1 <= (rate := _positive(text)) <= 100_000:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 1 to 100000")
-    return rate
 
 
 def _exit(number: int, _: object) -> NoReturn:

@@ -1,19 +1,23 @@
 """Text and JSON Lines files, and windows of their tokens."""
 
-import codecs
 import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from zpp_train._cli.gpt import CONTEXT
+from zpp_train._files import parse_json, read_unicode
 
 _HELD_OUT_SHARE = 10
 _MIN_BYTES = _HELD_OUT_SHARE * (CONTEXT + 1)
+# Every rank holds all of the text.
+_MAX_BYTES = 1_000_000_000
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_KEYS = ("text", "messages", "role", "content")
 
 
 @dataclass(frozen=True)
@@ -30,11 +34,12 @@ def read_documents(path: Path | None) -> list[Document]:
         from pydoc_data.topics import topics
 
         return [Document(1, "\n".join(dict.fromkeys(topics.values())))]
-    text = _decode(path)
+    text = read_unicode(path, _MAX_BYTES)
     if path.suffix.lower() not in _JSON_SUFFIXES:
         return [Document(1, text)]
     lines = enumerate(text.split("\n"), start=1)
-    return [_parse(line, number, path) for number, line in lines if line.strip()]
+    records = ((number, parse_json(line, path, number)) for number, line in lines)
+    return [_document(record, number, path) for number, record in records if record is not None]
 
 
 def read_text(path: Path | None) -> bytes:
@@ -50,40 +55,13 @@ def read_text(path: Path | None) -> bytes:
     return data
 
 
-def _decode(path: Path) -> str:
-    try:
-        if path.exists() and not path.is_file():
-            raise ValueError(f"{path} is not a regular file; give a UTF-8 text file")
-        data = path.read_bytes()
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    try:
-        text = data.decode("utf-8")
-    except UnicodeDecodeError as error:
-        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        line = data.count(b"\n", 0, error.start) + 1
-        cause = "it is UTF-16" if is_utf16 else f"byte {data[error.start]:#04x} on line {line}"
-        raise ValueError(f"{path} is not UTF-8 ({cause}); save it as UTF-8") from None
-    if "\0" in text:
-        raise ValueError(f"{path} holds NUL bytes, so it is binary or UTF-16; save it as UTF-8")
-    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    if not text.strip():
-        raise ValueError(f"{path} is empty; give a file with some text")
-    return text
-
-
-def _parse(line: str, number: int, path: Path) -> Document:
+def _document(record: Any, number: int, path: Path) -> Document:
     place = f"line {number} of {path}"
     try:
-        record = json.loads(line)
         json.dumps(record, ensure_ascii=False).encode()  # An escape may be half a character.
-    except json.JSONDecodeError as error:
-        raise ValueError(
-            f"{place} is not valid JSON ({error.msg}, column {error.colno}); JSON Lines has one "
-            f"whole object on each line"
-        ) from None
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise ValueError(f"{place} is not valid JSON: {error}") from None
+    record = _lower_keys(record, place)
     if not isinstance(record, dict) or (record.get("text") is None) == (
         record.get("messages") is None
     ):
@@ -93,11 +71,23 @@ def _parse(line: str, number: int, path: Path) -> Document:
             raise ValueError(f'"text" on {place} must be a string')
         return Document(number, record["text"])
     messages = record["messages"]
+    if isinstance(messages, list):
+        messages = [_lower_keys(message, place) for message in messages]
     if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
         raise ValueError(
             f'"messages" on {place} must be a list of objects with the strings "role" and "content"'
         )
     return Document(number, messages)
+
+
+def _lower_keys(record: object, place: str) -> Any:
+    """Only the keys that we read. A chat template may know others."""
+    if not isinstance(record, dict):
+        return record
+    lowered = {key.lower() if key.lower() in _KEYS else key: v for key, v in record.items()}
+    if len(lowered) < len(record):
+        raise ValueError(f"{place} repeats a key in another letter case; keep one of them")
+    return lowered
 
 
 def _is_message(message: object) -> bool:

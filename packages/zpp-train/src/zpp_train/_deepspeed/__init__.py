@@ -1,0 +1,1 @@
+"""The DeepSpeed front end. `values`, `keys`, `reader` and `settings` import no torch."""

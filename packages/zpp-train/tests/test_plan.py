@@ -1,0 +1,113 @@
+"""`zpp plan` and `zpp doctor`."""
+
+import json
+import re
+import sys
+
+import pytest
+import torch
+
+import ranks
+from commands import ZPP, output_of
+from zpp_train._cli.launch import UsageError
+from zpp_train._cli.main import parse
+from zpp_train._cli.shapes import _MLP_MATRICES, of_count, of_hugging_face
+
+
+def run(*argv):
+    arguments = parse(list(map(str, argv)))
+    return arguments.start(arguments, argv)
+
+
+def rows(output):
+    """For each name: whether it fits, its bits, and its seconds."""
+    found = re.findall(r"^(.+?)  +[\d,.]+ \w+ +(yes|no) .* ([\d.]+) +([\d,.]+)$", output, re.M)
+    return {n: (fits == "yes", float(b), float(s.replace(",", ""))) for n, fits, b, s in found}
+
+
+def test_the_largest_plan_needs_no_torch():
+    script = "import sys; from zpp_train._cli.main import main; main(); print(sorted(sys.modules))"
+    output = output_of(sys.executable, "-c", script, "plan", "--parameters=405B", "--nodes=1024")
+    assert "405,000,000,000 parameters" in output
+    assert "Recommended: Config(layout='world', hpz=False" in output
+    assert "'zpp_core'" in output
+    assert "'torch'" not in output
+
+
+def test_bits_and_seconds_follow_the_design(capsys):
+    job = "--parameters 1e9 --ranks-per-node 2 --link-mbit 1000 --compute-seconds 3"
+    run("plan", *job.split(), "--backend", "gloo")
+    output = capsys.readouterr().out
+    assert rows(output) == {
+        "zpp, node": (True, 4.25, pytest.approx(3 + 4.25 - 2, abs=0.01)),
+        "zpp, world": (True, 6.25, pytest.approx(3 + 6.25, abs=0.01)),
+        "zpp, world without hpZ": (True, 10.38, pytest.approx(3 + 10.375, abs=0.01)),
+        "HSDP": (True, 16, 19),
+        "ZeRO-3": (True, 48, 51),
+    }
+    assert "Recommended: Config(accumulation_steps=1)" in output
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "advice"),
+    [(35, "Config(layout='world', acc"), (10, "offload_optimizer=True"), (1, "Nothing fits")],
+)
+def test_less_memory_changes_the_advice(gigabytes, advice, capsys):
+    run("plan", "--parameters", "30B", "--nodes", 4, "--memory-gb", gigabytes)
+    assert advice in capsys.readouterr().out
+
+
+def test_a_config_is_explained_key_by_key_and_gets_a_row(tmp_path, capsys):
+    zero = {"stage": 3, "zero_quantized_weights": True, "overlap_com": True, "cpu_offload": False}
+    config = {"zero_optimization": zero, "bf16": {"enabled": "auto"}}
+    (tmp_path / "a.json").write_text(json.dumps(config | {"gradient_accumulation_steps": 2}))
+    run("plan", "--config", tmp_path / "a.json", "--parameters", "7B", "--precision", "bf16")
+    output = capsys.readouterr().out
+    assert re.search(r"overlap_com +no effect: tuning, if it means overlap_comm", output)
+    assert re.search(r"cpu_offload +zero_optimization.offload_optimizer.device = none", output)
+    assert rows(output)["this config"][1] == pytest.approx(2 * (8.25 + 8.25 + 16) / 2, abs=0.05)
+    with pytest.raises(UsageError, match="= 2, but --micro-batches is 3"):
+        run("plan", "--config", tmp_path / "a.json", "--micro-batches", 3)
+
+
+@pytest.mark.parametrize("count", [1000, 7_200_001, 405 * 10**9, 10**15])
+def test_a_count_is_met_exactly(count):
+    assert of_count(count).parameters == count
+
+
+@pytest.mark.parametrize("kind", _MLP_MATRICES)
+def test_a_known_architecture_has_the_parameters_of_the_real_model(kind, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.AutoConfig.for_model(kind, num_hidden_layers=2)
+    config.save_pretrained(tmp_path)
+    with torch.device("meta"):
+        real = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+    assert of_hugging_face(str(tmp_path)).parameters == pytest.approx(real, rel=0.002)
+
+
+def test_an_unknown_architecture_asks_for_a_count(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "t5"}')
+    with pytest.raises(UsageError, match="'t5'; give --parameters"):
+        run("plan", "--model", tmp_path)
+
+
+def test_the_doctor_alone_names_versions_and_kernels():
+    output = output_of(ZPP, "doctor")
+    assert re.search(rf"torch +{re.escape(torch.__version__)}", output)
+    assert re.search(r"kernels +CPU: \w+; CUDA: .*match the reference", output)
+
+
+def examine():
+    import contextlib
+    import io
+
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        assert run("doctor") == 0
+    return output.getvalue()
+
+
+def test_the_doctor_in_a_job_finds_the_nodes_and_measures_both_links():
+    first, *others = ranks.run(2, 2, examine)
+    assert "2 node(s) of 2 rank(s)" in first
+    assert len(re.findall(r"(inside a node|between nodes) +[1-9][\d,]* Mbit/s", first)) == 2
+    assert others == [""] * 3

@@ -1,0 +1,180 @@
+"""zpp's Trainer against the original under DDP, and the recipe for Accelerate."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+import ranks
+import zpp_train
+from loops import EXACT, weights
+from test_hugging_face import build, peft, transformers, with_lora
+from zpp_train import Config
+
+pytest.importorskip("accelerate")
+
+ARGUMENTS = {
+    **{"use_cpu": True, "report_to": [], "disable_tqdm": True, "logging_steps": 1},
+    **{"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "num_train_epochs": 2},
+    **{"learning_rate": 0.01, "adam_epsilon": 1e-4, "weight_decay": 0.1, "warmup_steps": 1},
+    **{"max_grad_norm": 0.5, "eval_strategy": "steps", "eval_steps": 2, "save_steps": 2},
+}
+
+
+def samples(count, seed):
+    """With uneven numbers of labels."""
+    rows = torch.randint(3, 67, (count, 9), generator=torch.Generator().manual_seed(seed))
+    return [{"input_ids": row, "labels": row.masked_fill(row > 50, -100)} for row in rows]
+
+
+def trainer_of(folder, config, *, kind="llama", lora=False, **changes):
+    """The original Trainer if `config` is "stock". An epoch ends with a short step."""
+    torch.manual_seed(0)
+    model = with_lora(build(kind), lora_dropout=0.1) if lora else build(kind)
+    home, options = (transformers, {}) if config == "stock" else (zpp_train, {"zpp_config": config})
+    args = home.TrainingArguments(str(folder), **ARGUMENTS | changes)
+    data = {"train_dataset": samples(10 * dist.get_world_size(), 1), "eval_dataset": samples(7, 2)}
+    return home.Trainer(model, args, **data, **options)
+
+
+def logs(trainer):
+    keys = ("loss", "grad_norm", "learning_rate", "eval_loss")
+    return [{key: log[key] for key in keys if key in log} for log in trainer.state.log_history]
+
+
+def train(folder, config, options):
+    trainer = trainer_of(folder, config, **options)
+    first = trainer.evaluate()["eval_loss"]
+    trainer.train()
+    trainer.save_model()
+    predictions = torch.tensor(trainer.predict(samples(5, 3)).predictions)
+    return first, logs(trainer), weights(trainer.model), predictions
+
+
+@pytest.mark.parametrize(
+    ("shape", "layout", "options"),
+    [
+        ((2, 2), "node", {}),
+        ((2, 1), "world", {"label_smoothing_factor": 0.1, "activation_checkpointing": True}),
+        ((1, 2), "node", {"lora": True, "load_best_model_at_end": True, "greater_is_better": True}),
+    ],
+    ids=["node", "world", "lora"],
+)
+def test_exact_training_matches_the_original_under_ddp(shape, layout, options, tmp_path):
+    ours = ranks.run(*shape, train, tmp_path / "ours", Config(layout=layout, **EXACT), options)
+    theirs = ranks.run(*shape, train, tmp_path / "theirs", "stock", options)
+    assert sum("grad_norm" in log for log in theirs[0][1]) == 6
+    assert_close(ours, theirs, rtol=1e-5, atol=1e-5)
+    name = "adapter_model.safetensors" if "lora" in options else "model.safetensors"
+    for folder in (".", "checkpoint-4"):
+        files = (load_file(tmp_path / side / folder / name) for side in ("ours", "theirs"))
+        assert_close(*files, rtol=1e-5, atol=1e-5)
+
+
+def resume(folder, options):
+    unbroken = trainer_of(folder, None, **options)
+    unbroken.train()
+    assert 0 < unbroken.optimizer.traffic.total_bytes < unbroken.model.num_parameters()
+    dist.barrier()
+    if dist.get_rank() == 0:
+        shutil.rmtree(folder / "checkpoint-6")
+        (folder / "checkpoint-4/trainer_state.json").unlink()
+    dist.barrier()
+    resumed = trainer_of(folder, None, **options)
+    resumed.train(resume_from_checkpoint=True)
+    assert resumed._initial_global_step == 2
+    assert_close(logs(resumed), logs(unbroken), rtol=0, atol=0)
+    assert_close(weights(resumed.model), weights(unbroken.model), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("options", [{"bf16": True}, {"lora": True}], ids=["bf16", "lora"])
+def test_a_resumed_quantized_run_is_bit_identical(options, tmp_path):
+    ranks.run(2, 1, resume, tmp_path, options)
+
+
+AUTO = {
+    "fp16": {"enabled": "auto", "initial_scale_power": 8, "hysteresis": 1},
+    "optimizer": {"type": "AdamW", "params": {"lr": "auto", "weight_decay": "auto"}},
+    "scheduler": {
+        "type": "WarmupDecayLR",
+        "params": dict.fromkeys(("warmup_max_lr", "warmup_num_steps", "total_num_steps"), "auto"),
+    },
+    "zero_optimization": {"stage": 3},
+    **dict.fromkeys(("train_batch_size", "gradient_clipping"), "auto"),
+}
+
+
+def with_a_ds_config(folder):
+    for message, config, changes in (
+        ("but TrainingArguments' max_grad_norm is 0.5", AUTO | {"gradient_clipping": 2}, {}),
+        ("set it in TrainingArguments alone", Config(max_grad_norm=2), {}),
+        ("has bf16, but Config.precision is fp32", Config(**EXACT), {"bf16": True}),
+        ("cannot use TrainingArguments.auto_find", None, {"auto_find_batch_size": True}),
+        ("both given", Config(), {"deepspeed": AUTO}),
+    ):
+        with pytest.raises(ValueError, match=message):
+            trainer_of(folder, config, **changes)
+    options = {"save_only_model": True, "load_best_model_at_end": True, "greater_is_better": True}
+    trainer = trainer_of(folder, None, deepspeed=AUTO, fp16=True, **options)
+    compute_loss = trainer.compute_loss
+
+    def overflowing(model, inputs, **kwargs):
+        loss = compute_loss(model, inputs, **kwargs)
+        return loss * torch.inf if model.training and trainer.state.global_step == 3 else loss
+
+    trainer.compute_loss = overflowing
+    with pytest.raises(ValueError, match="no state of zpp's Trainer"):
+        trainer.train(str(folder))
+    trainer.train()
+    optimizer = trainer.optimizer
+    assert (optimizer.max_grad_norm, optimizer.loss_scale) == (0.5, 128)
+    assert optimizer.param_groups[0]["weight_decay"] == 0.1
+    rates = [log["learning_rate"] for log in logs(trainer) if "learning_rate" in log]
+    assert rates == pytest.approx([0, 0, 0.01, 0.01, 0.01, 0.0075])
+    losses = [log["eval_loss"] for log in logs(trainer) if "eval_loss" in log]
+    assert trainer.evaluate()["eval_loss"] == max(losses) > min(losses)
+
+
+def test_training_arguments_fill_auto_and_an_overflow_holds_the_schedule(tmp_path):
+    ranks.run(2, 1, with_a_ds_config, tmp_path)
+
+
+def resize_and_save(folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder / "base")
+    model.resize_token_embeddings(70, mean_resizing=False)
+    args = transformers.TrainingArguments(str(folder), use_cpu=True, report_to=[])
+    zpp_train.Trainer(with_lora(model), args).save_model()
+
+
+def test_an_adapter_keeps_the_resized_embeddings_that_peft_would_save(tmp_path):
+    build("llama").save_pretrained(tmp_path / "base")
+    ranks.run(1, 2, resize_and_save, tmp_path)
+    saved = load_file(tmp_path / peft.utils.SAFETENSORS_WEIGHTS_NAME)
+    assert saved["base_model.model.model.embed_tokens.weight"].shape == (70, 32)
+
+
+def follow_the_recipe(code):
+    exec(code, names := {})
+    return weights(names["model"]), names["data"], names["mean_loss"]
+
+
+def test_the_recipe_for_accelerate_equals_one_process():
+    page = (Path(__file__).parents[3] / "docs/accelerate.md").read_text("utf-8")
+    (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    exact = code.replace("zpp_train.Config(", f"zpp_train.Config(**{EXACT}, ")
+    (actual, data, loss), (_, _, others_loss) = ranks.run(2, 1, follow_the_recipe, exact)
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU(), torch.nn.Linear(64, 64))
+    adamw = torch.optim.AdamW(model.parameters(), lr=1e-3)
+    for rows in data.split(32):
+        (model(rows) - rows).square().mean().backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        adamw.step()
+        adamw.zero_grad()
+    assert_close(actual, weights(model), rtol=1e-5, atol=1e-5)
+    assert loss == others_loss
