@@ -52,6 +52,7 @@ def tests(session: nox.Session) -> None:
     oracles = ("ml_dtypes", "bitsandbytes", "transformers", "peft", "accelerate")
     _install_editable(session, "pytest", "pytest-timeout", "pytest-xdist", "hypothesis", *oracles)
     session.env["OMP_WAIT_POLICY"] = "passive"  # Idle threads would spin on the ranks' cores.
+    session.env["PYTHONDONTWRITEBYTECODE"] = ""  # Hundreds of processes import the same files.
     session.run("pytest", "--numprocesses=2", "--dist=loadfile", *session.posargs)
 
 
@@ -86,7 +87,15 @@ def demo(session: nox.Session) -> None:
 def bench(session: nox.Session) -> None:
     """Run `zpp bench` with DeepSpeed as a peer. Needs root. Arguments after -- go to it."""
     _install_with_deepspeed(session)
+    session.install("matplotlib")
     session.run("zpp", "bench", *session.posargs)
+
+
+@nox.session
+def plan(session: nox.Session) -> None:
+    """Check `zpp plan` against `zpp bench`. Needs root."""
+    _install_editable(session)
+    session.run("python", "tools/check_plan.py")
 
 
 @nox.session
@@ -94,6 +103,7 @@ def deepspeed(session: nox.Session) -> None:
     """Compare losses and norms with the real DeepSpeed's, and that with its patched self."""
     _install_with_deepspeed(session)
     session.run("python", "tools/against_deepspeed.py")
+    session.run("python", "tools/switch_from_deepspeed.py")
 
 
 @nox.session

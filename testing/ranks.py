@@ -1,5 +1,6 @@
 """Running a test's function on real processes joined by gloo on loopback."""
 
+import contextlib
 import multiprocessing
 import os
 import sys
@@ -15,8 +16,9 @@ TIMEOUT = timedelta(seconds=60)
 
 _context = multiprocessing.get_context("forkserver")
 # Importing these takes each rank longer than most tests do. Missing ones are passed over.
-_PRELOADED = ["torch._dynamo", "torch.distributed.fsdp", "pytest", "peft"]
+_PRELOADED = ["torch._dynamo", "torch.distributed.fsdp", "pytest", "peft", "bitsandbytes"]
 _PRELOADED += [f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama", "t5")]
+_PRELOADED += ["zpp_quant", "zpp_optim", "zpp_train._deepspeed.initialize", "transformers.trainer"]
 _context.set_forkserver_preload(_PRELOADED)
 
 
@@ -57,6 +59,13 @@ def run(nodes, ranks_per_node, function, *args, backend="gloo", **kwargs):
     return results
 
 
+def take_turns():
+    """gloo's socket thread spins if it wakes and takes the core from the thread with its lock."""
+    if hasattr(os, "SCHED_BATCH"):
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def _main(connection, place, function, args, kwargs):
     rank, world_size, ranks_per_node, backend, folder = place
     os.environ.update(
@@ -68,6 +77,7 @@ def _main(connection, place, function, args, kwargs):
         GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
     )
     torch.set_num_threads(1)
+    take_turns()
     try:
         if backend:
             store = dist.FileStore(f"{folder}/store", world_size)

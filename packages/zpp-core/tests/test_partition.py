@@ -5,7 +5,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from zpp_core import Partition, Topology, Traffic, predict_traffic, predict_zero3_traffic
+from zpp_core import (
+    Partition,
+    Topology,
+    Traffic,
+    predict_node_traffic,
+    predict_traffic,
+    predict_zero3_traffic,
+)
 
 shapes = st.lists(
     st.lists(st.integers(0, 9), max_size=3) | st.tuples(st.integers(2, 70), st.integers(30, 90)),
@@ -95,6 +102,14 @@ def test_vectors_and_tiny_matrices_travel_exact_and_last():
 def test_predicted_bits_per_parameter(nodes, bits):
     traffic = predict_traffic(Partition([(1024, 1024)], Topology(nodes, 2)))
     assert 8 * (traffic.gradient_bytes + traffic.weight_bytes) / 2**20 == bits
+
+
+@given(shapes, st.integers(1, 5), st.integers(1, 3), st.sampled_from([1, 2, 4, 16]))
+def test_the_quick_prediction_is_that_of_the_buckets(tensors, nodes, ranks_per_node, bits):
+    topology = Topology(nodes, ranks_per_node)
+    full = predict_traffic(Partition(tensors, topology, bucket_elements=700), weight_bits=bits)
+    quick = predict_node_traffic(tensors, topology, weight_bits=bits)
+    assert quick == Traffic(full.gradient_bytes, full.weight_bytes)
 
 
 def test_zero3_sends_36_bits_per_micro_batch_on_two_nodes_of_two():

@@ -49,8 +49,11 @@ def logs(trainer):
 
 def train(folder, config, options):
     trainer = trainer_of(folder, config, **options)
-    first = trainer.evaluate()["eval_loss"]
+    # The original leaves out DDP if it has evaluated before it trains.
+    first = (trainer_of(folder, config, **options) if config == "stock" else trainer).evaluate()
+    first = first["eval_loss"]
     trainer.train()
+    assert (config == "stock") == hasattr(trainer.model_wrapped, "reducer")
     trainer.save_model()
     predictions = torch.tensor(trainer.predict(samples(5, 3)).predictions)
     return first, logs(trainer), weights(trainer.model), predictions

@@ -134,6 +134,11 @@ class Unit:
         members = enumerate(self._members)
         return [m._sharded_param_data for at, m in members if (at in self._trainable) == trainable]
 
+    def shards_by_whole(self) -> dict[Tensor, Tensor]:
+        """A forward leaves gathered parameters in the modules, and a user may still hold them."""
+        gathered = (m for m in self._members if hasattr(m, "_unsharded_param"))
+        return {member._unsharded_param: member.sharded_param for member in gathered}
+
     def gather_input(self) -> Tensor:
         """What this rank puts into the unit's all-gather, as bytes."""
         parts = [member._sharded_param_data.view(torch.uint8) for member in self._members]

@@ -15,6 +15,7 @@ from zpp_train._catalog import Entry, catalog
 from zpp_train._failures import waiting_for
 from zpp_train._optimizer import PreparedOptimizer, checked_pair
 from zpp_train._redirection import redirected
+from zpp_train._sharding import ShardedModel
 from zpp_train._slots import Slot, find_slots, substituted
 from zpp_train._torch_internals import own_tensors
 from zpp_train._transport import ShardedTransport
@@ -48,22 +49,30 @@ def gathered_in_place(
 ) -> Iterator[None]:
     """`parameters` themselves are whole, for code that holds them. Only `editor`'s edits count."""
     transport = optimizer._layout
-    model, given = transport.model.root, set(parameters)
-    # After a forward, some of them may be FSDP2's gathered ones, which the pause takes away.
-    names = {name: p for name, p in model.named_parameters() if p in given}
     with waiting_for("parameters to be gathered"):
         transport.pause()
         with agreement() as facts:
-            if len(names) < len(given):
+            names = names_by_parameter(transport.model)
+            if not all(parameter in names for parameter in parameters):
                 raise ValueError("a parameter is not the model's; take it from the model anew")
-            own = set(map(model.get_parameter, names))
-            entries = _chosen(transport, own, facts, may_edit=editor is not None)
+            find = transport.model.root.get_parameter
+            wanted = {find(names[parameter]) for parameter in parameters}
+            entries = _chosen(transport, wanted, facts, may_edit=editor is not None)
             facts["modifier_rank"] = editor
     with (
         _whole(transport, entries, editors=() if editor is None else (editor,)),
-        redirected({parameter: model.get_parameter(name) for name, parameter in names.items()}),
+        redirected({parameter: find(names[parameter]) for parameter in parameters}),
     ):
         yield
+
+
+def names_by_parameter(model: ShardedModel) -> dict[Tensor, str]:
+    """Of the shards, and of the gathered parameters that take turns with them in the modules."""
+    names: dict[Tensor, str] = {p: name for name, p in model.root.named_parameters()}
+    for unit in model.units:
+        for pair in unit.shards_by_whole().items():
+            names |= dict.fromkeys(pair, next(names[each] for each in pair if each in names))
+    return names
 
 
 def _chosen(

@@ -1,10 +1,12 @@
 """`zpp bench`."""
 
 import argparse
+import importlib.util
+import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from contextlib import ExitStack
 
 import torch
 import torch.distributed as dist
@@ -12,7 +14,8 @@ from torch import Tensor
 
 from zpp_core import Topology
 from zpp_train._agreement import from_all_ranks
-from zpp_train._cli import network
+from zpp_train._cli import bench_report, network, relay
+from zpp_train._cli.bench_report import Link, Results, Samples
 from zpp_train._cli.contenders import DEEPSPEED, HSDP, Contender, contenders
 from zpp_train._cli.gpt import CONTEXT, GPT
 from zpp_train._cli.launch import UsageError, launch, under_torchrun
@@ -23,37 +26,47 @@ _WINDOWS_PER_RANK = 2
 _WARM_UP_STEPS = 2
 _SLOWDOWN = 4
 _CALIBRATION_ROUNDS = 2
+# Times the speed of the slow link.
+_SWEEP = (2, 4, 16)
+_DIAL = "ZPP_DELAY_FILE"
 
-
-@dataclass
-class Samples:
-    """For each step: the slowest rank's time, and the bytes that left the busiest node."""
-
-    seconds: list[float] = field(default_factory=list)
-    sent_bytes: list[int] = field(default_factory=list)
-
-    @property
-    def median_seconds(self) -> float:
-        return statistics.median(self.seconds)
-
-    @property
-    def mean_bits(self) -> float:
-        return 8 * statistics.mean(self.sent_bytes)
+Batches = Callable[[], list[Tensor]]
 
 
 def start(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
-    if under_torchrun():
-        raise UsageError("this command starts its own ranks; run it without torchrun")
-    if not 2 <= arguments.nodes <= network.MAX_NODES:
-        raise UsageError(f"--nodes is {arguments.nodes}; it must be from 2 to {network.MAX_NODES}")
+    _check(arguments)
     topology = Topology(arguments.nodes, arguments.ranks_per_node)
     environ = {
         "GLOO_SOCKET_IFNAME": network.INTERFACE,
         "CUDA_VISIBLE_DEVICES": "",
         "DS_ACCELERATOR": "cpu",
     }
-    with network.emulated_nodes(topology.nodes) as names:
+    with ExitStack() as stack:
+        if arguments.delay_ms:
+            names, environ[_DIAL] = stack.enter_context(network.delayed_nodes(topology.nodes))
+        else:
+            names = stack.enter_context(network.emulated_nodes(topology.nodes))
         return launch(argv, topology, environ, lambda node: ("ip", "netns", "exec", names[node]))
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    if under_torchrun():
+        raise UsageError("this command starts its own ranks; run it without torchrun")
+    if arguments.nodes > network.MAX_NODES:
+        raise UsageError(f"--nodes is {arguments.nodes}; it must be at most {network.MAX_NODES}")
+    if arguments.nodes == 1 and (arguments.link_mbit or arguments.delay_ms or arguments.sweep):
+        raise UsageError("one node has no link, so takes no --link-mbit, --sweep or --delay-ms")
+    if arguments.link_mbit and arguments.sweep:
+        raise UsageError("--sweep chooses the speeds; give it or --link-mbit")
+    if arguments.plot and not (arguments.nodes > 1 and importlib.util.find_spec("matplotlib")):
+        raise UsageError("--plot needs several nodes, and `pip install matplotlib`")
+    if arguments.plot and arguments.plot.suffix.lower() not in (".svg", ".png", ".pdf"):
+        raise UsageError(f"--plot is {arguments.plot}; it must end in .svg, .png or .pdf")
+    if "deepspeed" in (arguments.only or ()) and not importlib.util.find_spec("deepspeed"):
+        raise UsageError("--only names deepspeed, which is not installed")
+    for path in filter(None, (arguments.json, arguments.plot)):
+        if path.is_dir() or not path.parent.is_dir():
+            raise UsageError(f"cannot write {path}; give a file in a folder that exists")
 
 
 def run_rank(arguments: argparse.Namespace) -> int:
@@ -73,82 +86,81 @@ def run_rank(arguments: argparse.Namespace) -> int:
 
     parameters = sum(parameter.numel() for parameter in build().parameters())
     show(
-        f"{topology.nodes} emulated nodes of {topology.ranks_per_node} CPU rank(s), "
+        f"{topology.nodes} emulated node(s) of {topology.ranks_per_node} CPU rank(s), "
         f"{parameters:,} parameters in bf16, {arguments.micro_batches} micro-batch(es) of "
         f"{_WINDOWS_PER_RANK * CONTEXT} tokens a rank, {arguments.steps} steps a figure"
     )
-    entrants = contenders(build, topology, arguments.micro_batches)
-    if DEEPSPEED not in entrants:
+    entrants = contenders(build, topology, arguments.micro_batches, arguments.only)
+    if DEEPSPEED not in entrants and not arguments.only:
         show("DeepSpeed is not installed, so it is left out.")
-    _measure(entrants, batches, _WARM_UP_STEPS)
-    free = _measure(entrants, batches, arguments.steps)
-    show(_table("Unthrottled", free, parameters))
-
-    mbit = arguments.link_mbit or _calibrate(entrants[HSDP], free[HSDP], batches, topology)
-    _throttle(mbit, topology)
-    slow = _measure(entrants, batches, arguments.steps)
-    slowdown = slow[HSDP].median_seconds / free[HSDP].median_seconds
-    title = f"Throttled to {mbit:.0f} Mbit/s, where HSDP's step is {slowdown:.1f} times as long"
-    show(_table(title, slow, parameters))
-
-    show("")
-    for name, contender in entrants.items():
-        if contender.traffic is not None:
-            counted = 8 * contender.traffic().total_bytes
-            gap = max(abs(run[name].mean_bits / counted - 1) for run in (free, slow))
-            show(
-                f"Own counter of {name}: {counted / parameters:.2f} bits per parameter, "
-                f"within {gap:.1%} of the kernel's"
-            )
+    _measure(entrants, batches, [Link()], _WARM_UP_STEPS, topology)
+    speeds = sorted(set(arguments.link_mbit or ()))
+    if not speeds and topology.nodes > 1:
+        slow = _calibrate(entrants[HSDP], batches, arguments.steps // 4 + 1, topology)
+        speeds = [slow * factor for factor in (1, *(_SWEEP if arguments.sweep else ()))]
+    delays = (0, arguments.delay_ms) if arguments.delay_ms else (0,)
+    links = [Link(mbit, delay) for mbit in (None, *speeds) for delay in delays]
+    results = _measure(entrants, batches, links, arguments.steps, topology)
+    if topology.rank == 0:
+        show(bench_report.text(results, parameters))
+        if arguments.json:
+            bench_report.write_json(arguments.json, results, parameters, arguments)
+        if arguments.plot:
+            bench_report.plot(arguments.plot, results, parameters, topology)
     return 0
 
 
 def _measure(
-    entrants: dict[str, Contender], batches: Callable[[], list[Tensor]], steps: int
-) -> dict[str, Samples]:
-    """The contenders take turns, so that a busy moment on the host falls on all of them."""
-    results = {name: Samples() for name in entrants}
+    entrants: dict[str, Contender],
+    batches: Batches,
+    links: Sequence[Link],
+    steps: int,
+    topology: Topology,
+) -> Results:
+    """Links and contenders take turns, so that a busy moment on the host falls on all of them."""
+    results = {link: {name: Samples() for name in entrants} for link in links}
     for _ in range(steps):
-        step_batches = batches()
-        for name, contender in entrants.items():
-            sent = network.sent_bytes()
-            dist.barrier()
-            started = time.perf_counter()
-            loss = contender.step(step_batches)
-            seconds = time.perf_counter() - started
-            dist.barrier()
-            reports = from_all_ranks((seconds, network.sent_bytes() - sent))
-            if not loss.isfinite():
-                raise RuntimeError(f"the loss under {name} is {loss.item()}")
-            results[name].seconds.append(max(seconds for seconds, _ in reports))
-            results[name].sent_bytes.append(max(sent for _, sent in reports))
+        for link in links:
+            _connect(link, topology)
+            step_batches = batches()
+            for name, contender in entrants.items():
+                _time(name, contender, step_batches, results[link][name])
     return results
 
 
-def _calibrate(
-    hsdp: Contender, free: Samples, batches: Callable[[], list[Tensor]], topology: Topology
-) -> float:
-    """The link speed at which HSDP's step is `_SLOWDOWN` times as long as its `free` one."""
-    target = _SLOWDOWN * free.median_seconds
-    wire_seconds = target - free.median_seconds
+def _time(name: str, contender: Contender, batches: list[Tensor], samples: Samples) -> None:
+    sent = network.sent_bytes()
+    dist.barrier()
+    started = time.perf_counter()
+    loss = contender.step(batches)
+    seconds = time.perf_counter() - started
+    dist.barrier()
+    reports = from_all_ranks((seconds, network.sent_bytes() - sent))
+    if not loss.isfinite():
+        raise RuntimeError(f"the loss under {name} is {loss.item()}")
+    samples.seconds.append(max(seconds for seconds, _ in reports))
+    samples.sent_bytes.append(max(sent for _, sent in reports))
+    if contender.traffic is not None:
+        samples.counted_bytes.append(contender.traffic().total_bytes)
+
+
+def _calibrate(hsdp: Contender, batches: Batches, steps: int, topology: Topology) -> float:
+    """The link speed at which HSDP's step is `_SLOWDOWN` times as long as with no throttle."""
+    free = _measure({HSDP: hsdp}, batches, [Link()], steps, topology)[Link()][HSDP]
+    megabits = 8e-6 * statistics.mean(free.sent_bytes)
+    wire_seconds = (_SLOWDOWN - 1) * free.median_seconds
     for _ in range(_CALIBRATION_ROUNDS):
-        _throttle(free.mean_bits / wire_seconds / 1e6, topology)
-        measured = _measure({HSDP: hsdp}, batches, len(free.seconds) // 4 + 1)[HSDP]
-        wire_seconds = max(wire_seconds + target - measured.median_seconds, wire_seconds / 2)
-    return free.mean_bits / wire_seconds / 1e6
+        links = Link(), Link(megabits / wire_seconds)
+        results = _measure({HSDP: hsdp}, batches, links, steps, topology)
+        free.seconds += results[links[0]][HSDP].seconds
+        short = _SLOWDOWN * free.median_seconds - results[links[1]][HSDP].median_seconds
+        wire_seconds = max(wire_seconds + short, wire_seconds / 2)
+    return round(megabits / wire_seconds, 1)
 
 
-def _throttle(mbit: float, topology: Topology) -> None:
+def _connect(link: Link, topology: Topology) -> None:
     if topology.local_rank == 0:
-        network.throttle(mbit)
-
-
-def _table(title: str, results: dict[str, Samples], parameters: int) -> str:
-    lines = [f"\n{title}", f"{'':<30}{'bits/parameter':>16}{'step (ms)':>12}{'against HSDP':>15}"]
-    for name, samples in results.items():
-        speed = results[HSDP].median_seconds / samples.median_seconds
-        lines.append(
-            f"{name:<30}{samples.mean_bits / parameters:>16.2f}"
-            f"{1000 * samples.median_seconds:>12.0f}{speed:>14.2f}x"
-        )
-    return "\n".join(lines)
+        network.throttle(link.mbit)
+    if topology.rank == 0 and _DIAL in os.environ:
+        relay.set_delay(os.environ[_DIAL], link.delay_ms / 1000)
+    dist.barrier()

@@ -8,7 +8,7 @@ import importlib
 import importlib.util
 import logging
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,9 +20,9 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from zpp_core import Topology, Traffic
 from zpp_train import Config, prepare
 from zpp_train._cli.gpt import GPT
+from zpp_train._cli.options import CONTENDERS
 
-DEEPSPEED = "DeepSpeed ZeRO-3, hpZ"
-HSDP = "HSDP"
+DEEPSPEED, HSDP = CONTENDERS["deepspeed"], CONTENDERS["hsdp"]
 _LEARNING_RATE = 3e-4
 _MAX_GRAD_NORM = 1.0
 
@@ -36,28 +36,30 @@ class Contender:
 
 
 def contenders(
-    build: Callable[[], GPT], topology: Topology, micro_batches: int
+    build: Callable[[], GPT], topology: Topology, micro_batches: int, only: Collection[str] | None
 ) -> dict[str, Contender]:
+    """`only` has keys of `CONTENDERS`. HSDP is always there, as the measure of the others."""
     world = init_device_mesh("cpu", (topology.world_size,))
     shape = (topology.nodes, topology.ranks_per_node)
     hybrid = init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard"))
-    # Resharding to a node of one rank is not resharding.
-    to_node = topology.ranks_per_node if topology.ranks_per_node > 1 else False
-    peers = {
-        "FSDP2, fully sharded": _fsdp(build(), world, reshard=True),
-        "FSDP2, node-local resharding": _fsdp(build(), world, reshard=to_node),
+    # Resharding to a node of one rank, or of all, is not resharding.
+    to_node = topology.ranks_per_node if min(shape) > 1 else False
+    makers: dict[str, Callable[[], Contender]] = {
+        "fsdp2": lambda: _fsdp(build(), world, reshard=True),
+        "fsdp2-local": lambda: _fsdp(build(), world, reshard=to_node),
+        "deepspeed": lambda: _deepspeed(build(), topology, micro_batches),
+        "hsdp": lambda: _fsdp(build(), hybrid, reshard=True),
+        "world": lambda: _zpp(build(), micro_batches, layout="world"),
+        "node": lambda: _zpp(build(), micro_batches),
     }
-    if importlib.util.find_spec("deepspeed"):
-        peers[DEEPSPEED] = _deepspeed(build(), topology, micro_batches)
-    return peers | {
-        HSDP: _fsdp(build(), hybrid, reshard=True),
-        "zpp, world": _zpp(build(), "world", micro_batches),
-        "zpp, node": _zpp(build(), "node", micro_batches),
-    }
+    wanted = {"hsdp", *(only or makers)}
+    if not importlib.util.find_spec("deepspeed"):
+        wanted.discard("deepspeed")
+    return {CONTENDERS[key]: make() for key, make in makers.items() if key in wanted}
 
 
-def _zpp(model: GPT, layout: str, micro_batches: int) -> Contender:
-    config = Config(layout=layout, accumulation_steps=micro_batches, max_grad_norm=_MAX_GRAD_NORM)
+def _zpp(model: GPT, micro_batches: int, **settings: Any) -> Contender:
+    config = Config(accumulation_steps=micro_batches, max_grad_norm=_MAX_GRAD_NORM, **settings)
     _, optimizer = prepare(model, torch.optim.AdamW(model.parameters(), _LEARNING_RATE), config)
 
     def step(batches: Sequence[Tensor]) -> Tensor:

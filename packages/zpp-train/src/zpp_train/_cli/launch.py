@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from zpp_core import Topology
@@ -55,7 +55,7 @@ def launch(
                         [*prefix(rank // topology.ranks_per_node), *command, *argv],
                         env=variables,
                         stdin=subprocess.PIPE,  # closes when this process dies, however it does
-                        preexec_fn=_ignore_ctrl_c,
+                        preexec_fn=lambda: _settle_in(topology.world_size > _usable_cores()),
                     )
                 )
             if passes_on_sigterm:
@@ -110,5 +110,9 @@ def _usable_cores() -> int:
     return os.cpu_count() or 1
 
 
-def _ignore_ctrl_c() -> None:
+def _settle_in(shares_cores: bool) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # gloo's socket thread spins if it wakes and takes the core from the thread with its lock.
+    if shares_cores and hasattr(os, "SCHED_BATCH"):
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

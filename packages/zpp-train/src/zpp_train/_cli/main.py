@@ -235,8 +235,14 @@ def _add_bench(commands: Any) -> None:
     add(
         "--link-mbit",
         type=options.rate,
-        help="the slow link in Mbit/s (default: the speed at which HSDP's step is 4 times as long)",
+        nargs="+",
+        help="speeds in Mbit/s (default: the one at which HSDP's step is 4 times as long)",
     )
+    add("--sweep", action="store_true", help="that speed, and 2, 4 and 16 times it")
+    add("--delay-ms", type=options.positive, help="also time each link with this delay each way")
+    add("--only", nargs="+", choices=options.CONTENDERS, help="these beside HSDP (default: all)")
+    add("--json", type=Path, metavar="FILE", help="write every step's time and bytes")
+    add("--plot", type=Path, metavar="FILE", help="draw step time against link speed")
 
 
 def _lazy(name: str) -> Callable[..., Any]:

@@ -5,9 +5,10 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from zpp_train._cli import relay
 from zpp_train._cli.launch import UsageError, uninterrupted
 
 INTERFACE = "zpp0"
@@ -21,6 +22,29 @@ _QUEUE_BYTES = 32 * 1024 * 1024
 @contextmanager
 def emulated_nodes(count: int) -> Iterator[list[str]]:
     """Yield the nodes' namespaces. Nothing touches the host's own network."""
+    with _namespaces(count) as (switch, nodes):
+        _run(f"ip -n {switch} link add name switch up type bridge")
+        for node, name in enumerate(nodes):
+            _run(f"ip -n {name} link add {INTERFACE} type veth peer name port{node} netns {switch}")
+            _run(f"ip -n {switch} link set dev port{node} master switch up")
+        _bring_up(nodes)
+        yield nodes
+
+
+@contextmanager
+def delayed_nodes(count: int) -> Iterator[tuple[list[str], str]]:
+    """The same through a relay in this process, with the dial for `relay.set_delay`."""
+    with _namespaces(count) as (_, nodes), ExitStack() as stack:
+        try:
+            dial = stack.enter_context(relay.relayed(nodes, INTERFACE))
+        except OSError as error:
+            raise UsageError(f"a delay needs /dev/net/tun ({error})") from None
+        _bring_up(nodes, f"mtu {relay.MTU}")
+        yield nodes, dial
+
+
+@contextmanager
+def _namespaces(count: int) -> Iterator[tuple[str, list[str]]]:
     if sys.platform != "linux" or os.geteuid() != 0:
         raise UsageError("emulating nodes needs root on Linux, to create network namespaces")
     if not (shutil.which("ip") and shutil.which("tc")):
@@ -28,27 +52,30 @@ def emulated_nodes(count: int) -> Iterator[list[str]]:
     switch = f"zpp-{os.getpid()}-switch"
     nodes = [f"zpp-{os.getpid()}-node{node}" for node in range(count)]
     try:
-        _run(f"ip netns add {switch}")
-        _run(f"ip -n {switch} link add name switch up type bridge")
-        for node, name in enumerate(nodes):
+        for name in (switch, *nodes):
             _run(f"ip netns add {name}")
-            _run(f"ip -n {name} link add {INTERFACE} type veth peer name port{node} netns {switch}")
-            _run(f"ip -n {switch} link set dev port{node} master switch up")
-            _run(f"ip -n {name} address add 10.0.0.{node + 1}/24 dev {INTERFACE}")
-            _run(f"ip -n {name} link set dev {INTERFACE} up")
-            _run(f"ip -n {name} link set dev lo up")
         # Fail now, and not in the middle of a run, if the kernel cannot throttle.
         _run(f"ip netns exec {switch} tc qdisc add dev lo root {_token_bucket(1)}")
-        yield nodes
+        yield switch, nodes
     finally:
         with uninterrupted():
             for name in (*nodes, switch):
                 subprocess.run(["ip", "netns", "delete", name], capture_output=True, check=False)
 
 
-def throttle(mbit: float) -> None:
-    """Limit what leaves the node that this process is in."""
-    _run(f"tc qdisc replace dev {INTERFACE} root {_token_bucket(mbit)}")
+def _bring_up(nodes: list[str], options: str = "") -> None:
+    for node, name in enumerate(nodes):
+        _run(f"ip -n {name} address add 10.0.0.{node + 1}/24 dev {INTERFACE}")
+        _run(f"ip -n {name} link set dev {INTERFACE} up {options}")
+        _run(f"ip -n {name} link set dev lo up")
+
+
+def throttle(mbit: float | None) -> None:
+    """Limit what leaves the node that this process is in, or with None lift the limit."""
+    if mbit is None:  # This fails if there is no limit.
+        subprocess.run(["tc", "qdisc", "delete", "dev", INTERFACE, "root"], capture_output=True)
+    else:
+        _run(f"tc qdisc replace dev {INTERFACE} root {_token_bucket(mbit)}")
 
 
 def sent_bytes() -> int:

@@ -3,6 +3,15 @@
 import argparse
 import math
 
+# Of `zpp bench`.
+CONTENDERS = {
+    "fsdp2": "FSDP2, fully sharded",
+    "fsdp2-local": "FSDP2, node-local resharding",
+    "deepspeed": "DeepSpeed ZeRO-3, hpZ",
+    "hsdp": "HSDP",
+    "world": "zpp, world",
+    "node": "zpp, node",
+}
 _SUFFIXES = {"K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}
 
 

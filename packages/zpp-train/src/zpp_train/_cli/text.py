@@ -38,7 +38,7 @@ def read_documents(path: Path | None) -> list[Document]:
     if path.suffix.lower() not in _JSON_SUFFIXES:
         return [Document(1, text)]
     lines = enumerate(text.split("\n"), start=1)
-    records = ((number, parse_json(line, path, number)) for number, line in lines)
+    records = ((number, _parsed(line, number, path)) for number, line in lines)
     return [_document(record, number, path) for number, record in records if record is not None]
 
 
@@ -53,6 +53,13 @@ def read_text(path: Path | None) -> bytes:
     if len(data) < _MIN_BYTES:
         raise ValueError(f"{path} has {len(data)} bytes; at least {_MIN_BYTES} are needed")
     return data
+
+
+def _parsed(line: str, number: int, path: Path) -> Any:
+    try:
+        return parse_json(line, path, number)
+    except ValueError as error:
+        raise ValueError(f"{error}; JSON Lines has one whole object on each line") from None
 
 
 def _document(record: Any, number: int, path: Path) -> Document:

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from zpp_train import _job
 from zpp_train._deepspeed.engine import engines
-from zpp_train._gathering import gathered_in_place
+from zpp_train._gathering import gathered_in_place, names_by_parameter
 
 
 @contextmanager
@@ -28,7 +28,8 @@ def GatheredParameters(
     ranks = dist.get_world_size() if dist.is_initialized() else 1
     if wanted and modifier_rank is not None and modifier_rank not in range(ranks):
         raise ValueError(f"modifier_rank is {modifier_rank!r}; it must be from 0 to {ranks - 1}")
-    owners = [e for e in engines if not set(wanted).isdisjoint(e.module.parameters())]
+    known = ((engine, names_by_parameter(engine._layout.model)) for engine in engines)
+    owners = [engine for engine, names in known if not names.keys().isdisjoint(wanted)]
     is_sharded = any(isinstance(parameter, DTensor) for parameter in wanted)
     if len(owners) > 1 or (is_sharded and not owners):
         raise ValueError(
@@ -38,7 +39,7 @@ def GatheredParameters(
     if owners and not owners[0]._is_in_forward:
         with gathered_in_place(owners[0].optimizer, wanted, modifier_rank):
             yield
-    elif owners and (is_sharded or modifier_rank is not None):
+    elif owners and (is_sharded or modifier_rank is not None or _are_freed(wanted)):
         raise RuntimeError(
             "inside a forward, only the running unit's parameters are whole, and only to read; "
             "choose units= so that one unit holds all that its forward uses"
@@ -50,3 +51,7 @@ def GatheredParameters(
             values = parameter.detach().to(_job.join()).contiguous()
             dist.broadcast(values, modifier_rank)
             parameter.data.copy_(values)
+
+
+def _are_freed(parameters: Iterable[Tensor]) -> bool:
+    return any(p.numel() and not p.untyped_storage().nbytes() for p in parameters)
