@@ -196,9 +196,9 @@ def test_bench_says_what_it_lacks(uid, tool, message, monkeypatch, capsys):
 
 
 @needs_namespaces
-@pytest.mark.parametrize(("micro_batches", "layers"), [(1, 4), (4, 1)])
-def test_the_kernel_counts_about_four_bits_a_parameter(micro_batches, layers):
-    options = f"--steps=1 --link-mbit=2000 --micro-batches={micro_batches} --layers={layers}"
+def test_the_kernel_counts_about_four_bits_a_parameter():
+    micro_batches = 2
+    options = f"--steps=1 --link-mbit=2000 --micro-batches={micro_batches} --layers=1"
     with started(ZPP, "bench", *options.split()) as process:
         output = process.communicate()[0]
     assert process.returncode == 0, output

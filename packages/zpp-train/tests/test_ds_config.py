@@ -152,6 +152,7 @@ def test_tuning_keys_and_their_misspellings_are_listed():
         (zero(zero_quantised_weights=True), "did you mean .*zero_quantized_weights"),
         ({"zero_quantized_weights": True}, "wrong place.*zero_optimization.zero_quantized_w"),
         ({"zpp": {"colour": 1}}, "zpp.colour is unknown; zpp takes"),
+        ({"deepspeed": {"train_batch_size": 4}}, "none of its keys .deepspeed."),
         ({"fp16": True}, "must be an object"),
         ({"fp16": {"enabled": "yes please"}}, "true or false"),
         ({"fp16": {"enabled": 1}, "bf16": {"enabled": 1}}, "both true"),

@@ -3,6 +3,7 @@
 import re
 import shutil
 from pathlib import Path
+from unittest import TestCase, mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ import zpp_train
 from loops import EXACT, weights
 from test_hugging_face import build, peft, transformers, with_lora
 from zpp_train import Config
+from zpp_train._torch_internals import default_timeout
 
 pytest.importorskip("accelerate")
 
@@ -145,6 +147,32 @@ def with_a_ds_config(folder):
 
 def test_training_arguments_fill_auto_and_an_overflow_holds_the_schedule(tmp_path):
     ranks.run(2, 1, with_a_ds_config, tmp_path)
+
+
+def misuse(folder):
+    trainer = trainer_of(folder, None, ddp_timeout=50)
+    trainer.evaluate()
+    assert default_timeout().total_seconds() == 50
+    for name in ("learning_rate", "max_grad_norm"):
+        with mock.patch.object(trainer.args, name, 3), pytest.raises(ValueError, match=name):
+            trainer.train()
+    with pytest.raises(RuntimeError, match=r"call trainer\.save_model"):
+        trainer.model.save_pretrained(folder)
+    with TestCase().assertLogs("zpp") as logged:
+        trainer.model.state_dict()
+    assert "only this rank's shards" in logged.output[0]
+    with pytest.raises(ValueError, match="another Trainer"):
+        zpp_train.Trainer(trainer.model, trainer.args, eval_dataset=samples(2, 0)).evaluate()
+    args = zpp_train.TrainingArguments(str(folder), use_cpu=True, deepspeed=AUTO)
+    with pytest.raises(ValueError, match="import Trainer from zpp_train too"):
+        transformers.Trainer(build("llama"), args)
+    ours, theirs = trainer_of(folder, None), trainer_of(folder, "stock")
+    ours.model.requires_grad_(False)
+    assert ours.evaluate()["eval_loss"] == theirs.evaluate()["eval_loss"]
+
+
+def test_what_would_be_ignored_raises_and_a_frozen_model_evaluates(tmp_path):
+    ranks.run(1, 2, misuse, tmp_path)
 
 
 def resize_and_save(folder):

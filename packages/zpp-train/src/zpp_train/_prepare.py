@@ -20,6 +20,7 @@ from zpp_train._inspection import check_model, check_pairing, check_precision, d
 from zpp_train._optimizer import PreparedOptimizer
 from zpp_train._placeholders import Retired
 from zpp_train._safetensors import Source
+from zpp_train._save_guard import guard_save_pretrained
 from zpp_train._sharding import ShardedModel
 from zpp_train._sources import Sources
 from zpp_train._transport import ShardedTransport
@@ -82,6 +83,7 @@ def prepare(
     sharded = ShardedModel(model, found, parameters, sources, config, Groups(topology, device))
     transport = ShardedTransport(sharded, Watch(model, trained))
     prepared = PreparedOptimizer(optimizer, config, transport)
+    guard_save_pretrained(model, transport.watch)
     for parameter in originals - set(model.parameters()):
         parameter.__class__ = Retired
     if config.precision == "tf32":

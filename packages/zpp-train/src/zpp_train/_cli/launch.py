@@ -13,6 +13,7 @@ from pathlib import Path
 from zpp_core import Topology
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class UsageError(Exception):
@@ -50,14 +51,14 @@ def launch(
                     "WORLD_SIZE": str(topology.world_size),
                     "LOCAL_WORLD_SIZE": str(topology.ranks_per_node),
                 }
-                ranks.append(
-                    subprocess.Popen(
+                with _signals_held():  # or a rank might start, and never reach the list
+                    process = subprocess.Popen(
                         [*prefix(rank // topology.ranks_per_node), *command, *argv],
                         env=variables,
                         stdin=subprocess.PIPE,  # closes when this process dies, however it does
                         preexec_fn=lambda: _settle_in(topology.world_size > _usable_cores()),
                     )
-                )
+                    ranks.append(process)
             if passes_on_sigterm:
                 _pass_on_once(signal.SIGTERM, ranks)
             return _wait(ranks)
@@ -72,13 +73,27 @@ def launch(
 @contextmanager
 def uninterrupted() -> Iterator[None]:
     """Ignore a second Ctrl-C while cleaning up after the first."""
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    handlers = {number: signal.signal(number, signal.SIG_IGN) for number in numbers}
+    handlers = {number: signal.signal(number, signal.SIG_IGN) for number in _ENDING}
     try:
         yield
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
+
+
+@contextmanager
+def _signals_held() -> Iterator[None]:
+    """With handlers, since a mask would leave the signal to another thread."""
+    held: list[int] = []
+    handled = (number for number in _ENDING if callable(signal.getsignal(number)))
+    handlers = {n: signal.signal(n, lambda number, _: held.append(number)) for n in handled}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if held:
+            signal.raise_signal(held[0])
 
 
 def _pass_on_once(number: int, ranks: Sequence[subprocess.Popen[bytes]]) -> None:

@@ -67,7 +67,9 @@ def of_hugging_face(source: str) -> Model:
     def size(*names: str, default: int | None = None) -> int:
         value: Any = next((config[name] for name in names if config.get(name) is not None), default)
         if type(value) is not int or not 0 < value < 2**31:
-            raise ValueError(f"{names[0]} in {path} is {value!r}; it must be a whole number")
+            raise ValueError(
+                f"{names[0]} in {path} is {value!r}; it must be a whole number of at least 1"
+            )
         return value
 
     width, heads = size("hidden_size", "n_embd"), size("num_attention_heads", "n_head")

@@ -1,7 +1,6 @@
 """DeepSpeed's way of driving a prepared model and its optimizer."""
 
 import dataclasses
-import logging
 import os
 import weakref
 from collections.abc import Mapping
@@ -16,8 +15,8 @@ from zpp_train._deepspeed.settings import Batch
 from zpp_train._late_freezing import quantize_frozen
 from zpp_train._optimizer import PreparedOptimizer
 from zpp_train._safetensors import Source
+from zpp_train._save_guard import warn_of_shards
 
-_logger = logging.getLogger("zpp")
 # zero.GatheredParameters gets only parameters, and must find their engine.
 engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
@@ -43,12 +42,12 @@ class Engine(nn.Module):
         self.global_rank, self.world_size = topology.rank, topology.world_size
         self.local_rank = int(os.environ.get("LOCAL_RANK", topology.local_rank))
         self._forced_boundary: bool | None = None
-        self._was_applied = self._is_in_forward = self._has_warned = False
+        self._was_applied = self._is_in_forward = False
         # The micro-batches of this step that have ended, and the backward calls that they made.
         self._position = self._banked = 0
         # The backward calls of this micro-batch, and of the one that ended the step before.
         self._backwards, self._usual_backwards = 0, 1
-        module.register_state_dict_pre_hook(self._warn_of_shards)
+        warn_of_shards(module, self._layout.watch, "engine.save_16bit_model")
         engines.add(self)
 
     def __getattr__(self, name: str) -> Any:
@@ -114,15 +113,6 @@ class Engine(nn.Module):
             raise RuntimeError(
                 "loss.backward() does not divide by gradient_accumulation_steps; call "
                 "engine.backward(loss)"
-            )
-
-    def _warn_of_shards(self, module: nn.Module, prefix: str, keep_vars: bool) -> None:
-        """Below stage 3, DeepSpeed's users save it on one rank. Our own calls set `keep_vars`."""
-        if not (keep_vars or self._layout.watch.is_open or self._has_warned):
-            self._has_warned = True
-            _logger.warning(
-                "state_dict() holds only this rank's shards, in every stage; for whole weights, "
-                "call engine.save_16bit_model or zpp_train.full_state_dict on all ranks"
             )
 
     def is_gradient_accumulation_boundary(self) -> bool:

@@ -68,7 +68,12 @@ class _Reading:
             self._visit(inner, f"{written}.{key}" if path else str(key), value)
 
     def check_types(self) -> None:
-        given = self.config.values
+        given, notes = self.config.values, self.config.notes.values()
+        if not self.problems and notes and all(note == "no effect: unknown" for note in notes):
+            self.problems.append(
+                f"none of its keys ({', '.join(self.config.idle[:3])}) is DeepSpeed's; give the "
+                f"ds_config itself"
+            )
         for part in ("optimizer", "scheduler"):
             keys_there = (key for key in (*given, *self.config.auto) if key.startswith(f"{part}."))
             if f"{part}.type" in self._unread:  # Then its params are no news.

@@ -31,9 +31,11 @@ def GatheredParameters(
     known = ((engine, names_by_parameter(engine._layout.model)) for engine in engines)
     owners = [engine for engine, names in known if not names.keys().isdisjoint(wanted)]
     is_sharded = any(isinstance(parameter, DTensor) for parameter in wanted)
-    if len(owners) > 1 or (is_sharded and not owners):
+    if len(owners) > 1:
+        raise ValueError("params belong to several engines; gather each engine's on their own")
+    if is_sharded and not owners:
         raise ValueError(
-            "params must belong to one engine from initialize(); after prepare(), use "
+            "params must belong to an engine from initialize(); after prepare(), use "
             "zpp_train.gathered(model, optimizer)"
         )
     if owners and not owners[0]._is_in_forward:

@@ -22,6 +22,13 @@ _REFUSED = {
     "fp16_full_eval": "remove it, since evaluation runs in the precision of training",
     "save_on_each_node": "give an output_dir that all nodes share",
 }
+_IS_CLAIMED = "_has_zpp_trainer"
+# Those that are read once: into the Config, and into the optimizer.
+OF_CONFIG = ("max_grad_norm", "bf16", "fp16", "ddp_timeout")
+OF_OPTIMIZER = (
+    *("learning_rate", "weight_decay", "optim", "optim_args"),
+    *("adam_beta1", "adam_beta2", "adam_epsilon"),
+)
 
 
 @dataclasses.dataclass
@@ -36,12 +43,28 @@ class TrainingArguments(transformers.TrainingArguments):  # type: ignore[misc]
         is_json = isinstance(source, str) and source.lstrip().startswith("{")
         self.deepspeed = parse_json(source, Path("--deepspeed")) if is_json else source
 
+    @property
+    def deepspeed_plugin(self) -> Any:
+        """Every Trainer reads this as it starts, and the original would then drop the config."""
+        if self.deepspeed and not vars(self).get(_IS_CLAIMED):
+            raise ValueError(
+                "only zpp's Trainer reads deepspeed= from zpp_train.TrainingArguments; import "
+                "Trainer from zpp_train too"
+            )
+        return vars(self).get("deepspeed_plugin")
+
+    @deepspeed_plugin.setter
+    def deepspeed_plugin(self, plugin: Any) -> None:
+        vars(self)["deepspeed_plugin"] = plugin
+
 
 def source_in(args: Any) -> Any:
     return args.deepspeed or None if isinstance(args, TrainingArguments) else None
 
 
 def check_arguments(args: Any, ranks: int) -> None:
+    if source_in(args):
+        vars(args)[_IS_CLAIMED] = True
     for name, fix in _REFUSED.items():
         if getattr(args, name, None) and not (name == "deepspeed" and source_in(args)):
             raise ValueError(f"zpp's Trainer cannot use TrainingArguments.{name}; {fix}")
@@ -75,6 +98,13 @@ def own_config(config: Config | None, args: Any) -> Config:
                 f"TrainingArguments alone"
             )
     return dataclasses.replace(config, max_grad_norm=norm, accumulation_steps=None)
+
+
+def with_timeout(config: Config, args: Any) -> Config:
+    """The default `ddp_timeout` leaves a process group that the script has started as it is."""
+    if config.timeout is not None or args.ddp_timeout == transformers.TrainingArguments.ddp_timeout:
+        return config
+    return dataclasses.replace(config, timeout=args.ddp_timeout)
 
 
 def with_arguments(file: DsConfig, args: Any) -> DsConfig:

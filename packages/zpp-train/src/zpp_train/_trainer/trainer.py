@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 
 from zpp_core import Topology
 from zpp_train import _job
@@ -24,6 +25,7 @@ from zpp_train._initialization import Init
 from zpp_train._optimizer import PreparedOptimizer
 from zpp_train._prepare import prepare
 from zpp_train._safetensors import Source
+from zpp_train._save_guard import warn_of_shards
 from zpp_train._state_dict import cast_state, gather_state
 from zpp_train._trainer import arguments
 from zpp_train._units import UnitSpec
@@ -82,9 +84,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 self._file = arguments.with_arguments(reader.read(source), args)
                 self._config = building.build_config(self._file, args.world_size)
                 facts |= dict(sorted(self._file.values.items()))
+            self._config = arguments.with_timeout(self._config, args)
             facts["gradient_accumulation_steps"] = args.gradient_accumulation_steps
         self._sources: dict[str, Any] = {"units": units, "pretrained": pretrained, "init": init}
         super().__init__(model, args, *others, **options)
+        self._settled: dict[str, Any] = {}
+        self._settle(arguments.OF_CONFIG + (arguments.OF_OPTIMIZER if self._file else ()))
         self.accelerator.backward = self._backward
         if self._file is not None:
             optimizer = self.optimizer or self.optimizer_cls_and_kwargs
@@ -92,6 +97,13 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             building.report(self._file, args.world_size, **own)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        with agreement():
+            for name, value in self._settled.items():
+                if getattr(self.args, name) != value:
+                    raise ValueError(
+                        f"TrainingArguments.{name} was changed after zpp had taken {value!r} from "
+                        f"it; set it before the Trainer is built"
+                    )
         if resume_from_checkpoint is True:
             with agreement() as facts:
                 resume_from_checkpoint = _newest_whole(Path(self.args.output_dir))
@@ -99,7 +111,13 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        self._shard()
+        parameters = list(self.model.parameters())
+        if self.optimizer is not None or any(p.requires_grad or p.is_meta for p in parameters):
+            self._shard()
+        else:
+            if self.args.should_log:
+                _logger.warning("nothing is trained, so the model is evaluated whole, as it came")
+            self.model.to(self.args.device)
         return super().evaluation_loop(*args, **kwargs)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
@@ -133,14 +151,24 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
+    def _settle(self, names: Sequence[str]) -> None:
+        self._settled = {name: getattr(self.args, name) for name in names} | self._settled
+
     def _shard(self) -> PreparedOptimizer:
         model = self.model
         if not isinstance(self.optimizer, PreparedOptimizer):
             with agreement():
+                if isinstance(model, FSDPModule):
+                    raise ValueError(
+                        "the model is sharded already, perhaps by another Trainer; go on with "
+                        "that one, or call its save_model and open the result with from_pretrained"
+                    )
                 self.create_optimizer()
             self._dtypes = {n: p.dtype for n, p in model.named_parameters(remove_duplicate=False)}
             name = type(model).__name__
             self.optimizer = prepare(model, self.optimizer, self._config, **self._sources)[1]
+            self._settle(arguments.OF_OPTIMIZER)
+            warn_of_shards(model, self.optimizer._layout.watch, "trainer.save_model")
             # FSDP2 has made a subclass. Label smoothing shifts the labels only for names it knows.
             type(model).__name__ = name
         # The accelerator forgets both in every train(). It would move an unknown model.
