@@ -136,20 +136,23 @@ def kernels(session: nox.Session) -> None:
 
 @nox.session
 def convergence(session: nox.Session) -> None:
-    """Compare the demo's held-out loss with its exact run's, for three seeds."""
+    """Compare each wire format's held-out loss with exact training's. Resumable. Needs the Hub."""
+    _install_editable(session, "transformers", "matplotlib")
+    session.run("python", "tools/convergence.py", *session.posargs)
+
+
+@nox.session
+def low_bits(session: nox.Session) -> None:
+    """Simulate ideas for the lowest formats."""
     _install_editable(session)
+    session.run("python", "tools/try_low_bits.py", *session.posargs)
 
-    def held_out_loss(*options: str) -> float:
-        output = session.run("zpp", "train", *session.posargs, *options, silent=True)
-        return float(re.findall(r"Held-out loss: (\S+)", str(output))[0])
 
-    for seed in range(3):
-        default = held_out_loss(f"--seed={seed}")
-        exact = held_out_loss(f"--seed={seed}", "--weights=exact", "--gradients=exact")
-        change = default / exact - 1
-        session.log(f"seed {seed}: default {default:.4f}, exact {exact:.4f}, change {change:+.2%}")
-        if not abs(change) <= 0.01:
-            session.error("the default run is not within 1% of the exact one")
+@nox.session
+def scaling(session: nox.Session) -> None:
+    """Measure a step at ten times the parameters, and bytes on up to eight nodes. Needs root."""
+    _install_editable(session)
+    session.run("python", "tools/measure_scaling.py", *session.posargs)
 
 
 @nox.session

@@ -8,18 +8,23 @@ import tempfile
 import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 TIMEOUT = timedelta(seconds=60)
+PATIENCE = 3 * TIMEOUT.total_seconds()  # for a whole run, or None
 
 _context = multiprocessing.get_context("forkserver")
 # Importing these takes each rank longer than most tests do. Missing ones are passed over.
 _PRELOADED = ["torch._dynamo", "torch.distributed.fsdp", "pytest", "peft", "bitsandbytes"]
 _PRELOADED += [f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama", "t5")]
 _PRELOADED += ["zpp_quant", "zpp_optim", "zpp_train._deepspeed.initialize", "transformers.trainer"]
-_context.set_forkserver_preload(_PRELOADED)
+_context.set_forkserver_preload([*_PRELOADED, "hypothesis", "frozen_heap"])
+# The fork server does not get this process's sys.path.
+_PATHS = os.environ.get("PYTHONPATH"), str(Path(__file__).parent)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATHS))
 
 
 def run(nodes, ranks_per_node, function, *args, backend="gloo", **kwargs):
@@ -42,7 +47,7 @@ def run(nodes, ranks_per_node, function, *args, backend="gloo", **kwargs):
                 processes.append(process)
                 pending[ours] = rank
             while pending:
-                ready = wait(list(pending), 3 * TIMEOUT.total_seconds())
+                ready = wait(list(pending), PATIENCE)
                 assert ready, f"ranks {sorted(pending.values())} hang"
                 for connection in ready:
                     rank = pending.pop(connection)

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import ranks
 import zpp_comm
-from zpp_comm import Groups, WorldExchange, _chunks, _route
+from zpp_comm import Groups, WorldExchange, _chunks, _route, _transfer
 from zpp_core import Topology, predict_world_traffic
 from zpp_quant import quantize
 
@@ -115,13 +115,13 @@ def test_a_part_crosses_once_to_each_other_node(nodes):
 
 
 def record_launches():
-    groups, launches, launch = start(), [], dist.all_gather
+    groups, launches, launch = start(), [], _transfer._start
 
-    def recorded(*args, group, **kwargs):
+    def recorded(group, *messages):
         launches.append("cross" if group is groups.cross else "node")
-        return launch(*args, group=group, **kwargs)
+        return launch(group, *messages)
 
-    dist.all_gather = recorded
+    _transfer._start = recorded
     zpp_comm.all_gather(torch.empty(4, 1536), torch.ones(1536), "int8", groups=groups, check=False)
     return launches
 
@@ -182,7 +182,7 @@ def test_chunks_cover_each_shard_once_and_no_block_spans_two(sizes, format):
     row = (torch.arange(1 + 2 * sum(sizes)) % 251).to(torch.uint8)
     copy = torch.zeros_like(row)
     for chunk in chunks:
-        chunk.put(chunk.take(row), copy)
+        chunk.put(chunk.take(row, lambda shape, dtype: torch.empty(shape, dtype=dtype)), copy)
     spans = [span for chunk in chunks for span in chunk.spans]
     assert torch.equal(copy, row)
     assert sum(span.size for span in spans) == sum(sizes)

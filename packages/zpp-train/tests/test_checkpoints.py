@@ -361,7 +361,8 @@ def open_the_fixture(layout):
     optimizer.backward(loss := model(torch.ones(2, 32)))
     optimizer.step()
     assert loss.item() == pytest.approx(extra["next_loss"], rel=0.03)
-    assert optimizer.weight_norm() == pytest.approx(extra["next_weight_norm"], rel=1e-4)
+    # Other rotations move it by 2e-4, and lost moments by over 2e-3.
+    assert optimizer.weight_norm() == pytest.approx(extra["next_weight_norm"], rel=5e-4)
 
 
 @pytest.mark.parametrize(("nodes", "layout"), [(1, "node"), (2, "node"), (3, "world")])

@@ -204,9 +204,11 @@ def test_the_kernel_counts_about_four_bits_a_parameter():
     assert process.returncode == 0, output
     assert namespaces(process) == []
     assert 4.25 < figure("\nzpp, node", output) <= 4.6
+    assert 2.25 < figure("node, rot2", output) <= 2.6
+    assert 1.25 < figure("node, rot1", output) <= 1.5
     # With hpZ, only the first micro-batch gathers weights across nodes.
     assert 1 < figure("\nzpp, world", output) / (4.125 + 2.125 * micro_batches) <= 6.7 / 6.25
-    assert [float(gap) <= 5 for gap in re.findall(r"within ([\d.]+)%", output)] == [True] * 2
+    assert [float(gap) <= 5 for gap in re.findall(r"within ([\d.]+)%", output)] == [True] * 4
     assert figure("\nHSDP", output) == pytest.approx(16, rel=0.05)
     assert figure("fully sharded", output) == pytest.approx(48 * micro_batches, rel=0.05)
     assert figure("resharding", output) == pytest.approx(36 * micro_batches, rel=0.05)

@@ -102,13 +102,13 @@ def test_an_edit_through_data_on_one_rank_raises_on_all(tmp_path):
 
 def drift(folder):
     model, optimizer = prepared(Recipe(models.Plain, config={"drift_check_steps": 3}))
-    read = _publication._read
+    read = _publication.Publication._read_oldest
 
     def faulty(*args):
         read(*args)
         model.head.bias.data.to_local()[0] += 1
 
-    _publication._read = faulty if dist.get_rank() == 3 else read
+    _publication.Publication._read_oldest = faulty if dist.get_rank() == 3 else read
     take_step(model, optimizer, 0)
     take_step(model, optimizer, 1)
     for action in (lambda: save(folder, model, optimizer), lambda: take_step(model, optimizer, 2)):

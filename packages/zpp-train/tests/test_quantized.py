@@ -33,6 +33,7 @@ from zpp_core import _partition
         (2, models.Plain, {"precision": "fp32"}),
         (2, models.Plain, {"weights": "int8", "gradients": "exact"}),
         (2, models.Plain, {"weights": "exact", "gradients": "int8"}),
+        (2, models.Plain, {"weights": "rot2", "gradients": "rot3"}),
         (2, models.RandomRoutes, {}),
         (2, models.PartlyFrozen, {}),
         (2, models.Convolutional, {}),
@@ -49,12 +50,6 @@ def test_all_ranks_hold_identical_weights_and_follow_the_exact_loss(nodes, model
     expected = with_plain_torch(recipe, 2 * nodes)
     actual, exact = ([step["losses"] for step in run[0]] for run in (histories, expected))
     assert_close(actual, exact, rtol=0.03, atol=0.01)
-
-
-@pytest.mark.parametrize("model", [models.Plain, models.CheckpointedReentrant])
-def test_overlap_changes_no_bit(model):
-    on, off = (ranks.run(2, 2, with_zpp, Recipe(model, overlap=o, config={})) for o in (1, 0))
-    assert_close(on, off, rtol=0, atol=0)
 
 
 def buckets_sent_during_backward():

@@ -6,8 +6,9 @@ from typing import TypeVar
 
 import torch
 
-from zpp_comm._chunks import Encoding, cut
+from zpp_comm._chunks import cut
 from zpp_comm._groups import Groups
+from zpp_comm._messages import Encoding
 from zpp_comm._route import pipeline
 
 T = TypeVar("T")

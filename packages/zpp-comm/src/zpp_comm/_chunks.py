@@ -6,42 +6,16 @@ bytes, because FSDP2 mixes dtypes in one row without aligning them.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from zpp_quant import QuantizedTensor, quantize
+from zpp_comm._buffers import Allocate
+from zpp_comm._messages import Encoding
 
 # Enough chunks for the two hops to overlap, each large enough to repay its launch.
 _MAX_CHUNKS = 8
 _MIN_CHUNK_ELEMENTS = 1 << 18
-
-
-@dataclass(frozen=True)
-class Encoding:
-    """A format, or "exact", with the options of `zpp_quant.quantize`."""
-
-    format: str = "exact"
-    block_size: int = 128
-    rotate: bool | None = None
-    rounding: str = "nearest"
-    seed: int | None = None
-
-    @property
-    def is_exact(self) -> bool:
-        return self.format == "exact"
-
-    @property
-    def rotates(self) -> bool:
-        return self.rotate or always_rotates("format", self.format)
-
-    def options(self, stream: int = 0) -> dict[str, Any]:
-        """Each `stream` of a seeded encoding has its own signs and noise."""
-        seed = self.seed
-        if seed is not None and (self.rotates or self.rounding != "nearest"):
-            seed = (seed + stream) % (1 << 64)
-        return {**vars(self), "seed": seed}
 
 
 @dataclass(frozen=True)
@@ -62,11 +36,11 @@ class Chunk:
     dtype: torch.dtype
     encoding: Encoding
 
-    def take(self, rows: Tensor) -> Tensor:
-        """This chunk's values in each of `rows`, in a new contiguous tensor."""
-        is_padded = sum(span.size for span in self.spans) < self.size
-        allocate = rows.new_zeros if is_padded else rows.new_empty
-        values: Tensor = allocate((*rows.shape[:-1], self.size), dtype=self.dtype)
+    def take(self, rows: Tensor, allocate: Allocate) -> Tensor:
+        """This chunk's values in each of `rows`, in a contiguous tensor of their own."""
+        values = allocate((*rows.shape[:-1], self.size), self.dtype)
+        if sum(span.size for span in self.spans) < self.size:
+            values.zero_()
         for in_chunk, in_row in self._views(values, rows):
             in_chunk.copy_(in_row)
         return values
@@ -75,31 +49,23 @@ class Chunk:
         for in_chunk, in_row in self._views(values, rows):
             in_row.copy_(in_chunk)
 
-    def encode(self, row: Tensor) -> Tensor:
-        """The values themselves as bytes, or their codes followed by their scales."""
-        values = self.take(row)
-        if self.encoding.is_exact:
-            return values.view(torch.uint8)
-        rounded = quantize(values, **self.encoding.options())
-        return torch.cat([rounded.codes, rounded.scales.view(torch.uint8)])
+    @property
+    def message_bytes(self) -> int:
+        return self.encoding.message_bytes(self.size, self.dtype)
 
-    def decode(self, messages: Tensor, rows: Tensor) -> None:
-        encoding = self.encoding
-        if encoding.is_exact:
+    def encode(self, row: Tensor, message: Tensor, allocate: Allocate) -> None:
+        self.encoding.write(message, self.take(row, allocate), self.dtype)
+
+    def decode(self, messages: Tensor, rows: Tensor, allocate: Allocate) -> None:
+        """`messages` has one for each of `rows`, in the order of its leading dimensions."""
+        leading, rows = messages.shape[:-1], rows.view(*messages.shape[:-1], -1)
+        if self.encoding.is_exact:
             self.put(messages, rows)
             return
-        scale_bytes = 4 * -(-self.size // encoding.block_size)
-        codes, scales = messages[:, :-scale_bytes], messages[:, -scale_bytes:]
-        rounded = QuantizedTensor(
-            codes.contiguous(),
-            scales.flatten().clone().view(torch.float32).view(len(messages), -1),
-            format=encoding.format,
-            shape=(len(messages), self.size),
-            block_size=encoding.block_size,
-            rotate=encoding.rotate,
-            seed=encoding.seed if encoding.seed and encoding.rotates else 0,
-        )
-        self.put(rounded.dequantize(self.dtype), rows)
+        parts = self.encoding.parts(messages, self.size)
+        codes, scales = (allocate(part.shape, part.dtype).copy_(part) for part in parts)
+        values = allocate((*leading, self.size), self.dtype)
+        self.put(self.encoding.quantized(codes, scales, self.size).dequantize(out=values), rows)
 
     def _views(self, values: Tensor, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         data, width = values.view(torch.uint8), self.dtype.itemsize
@@ -135,13 +101,3 @@ def cut(
                 spans.append(Span(row_start, low - start, high - low))
         chunks.append(Chunk(tuple(spans), min(step, length - start), dtype, encoding))
     return chunks
-
-
-def always_rotates(name: str, format: str, block_size: int = 128) -> bool:
-    """Raises, naming the setting, unless `format` is one of zpp-quant's or "exact"."""
-    if format == "exact":
-        return False
-    try:
-        return QuantizedTensor.empty((0,), format, block_size).rotate
-    except ValueError as error:
-        raise ValueError(f"{name} is {format!r}, which is not exact, and {error}") from None

@@ -13,8 +13,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from zpp_comm._agreement import agreed
-from zpp_comm._chunks import Encoding, always_rotates, cut
+from zpp_comm._chunks import cut
 from zpp_comm._groups import Groups
+from zpp_comm._messages import Encoding, always_rotates
 from zpp_comm._route import Route, pipeline
 from zpp_quant import quantize
 
@@ -45,7 +46,7 @@ def all_gather(
     route = groups._route()
     with _flat(out) as whole:
         _gather(route, whole, x.detach().reshape(-1), encoding)
-    return route.take_count()
+    return route.take_bytes()
 
 
 def reduce_scatter(
@@ -76,7 +77,7 @@ def reduce_scatter(
     factor, route = agreed(groups, prepare, check), groups._route()
     with _flat(out) as part:
         _reduce(route, part, x.detach().reshape(-1), encoding, factor)
-    return route.take_count()
+    return route.take_bytes()
 
 
 def all_reduce(
@@ -109,7 +110,7 @@ def all_reduce(
             _gather(route, whole, part, encoding)
             if padding:
                 values.copy_(whole[:-padding])
-    return route.take_count()
+    return route.take_bytes()
 
 
 def _gather(route: Route, whole: Tensor, part: Tensor, encoding: Encoding) -> None:

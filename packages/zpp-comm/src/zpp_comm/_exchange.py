@@ -1,17 +1,18 @@
 """One optimizer step of the `node` layout, as the network sees it."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from zpp_comm._chunks import always_rotates
 from zpp_comm._groups import Groups
-from zpp_comm._link import Kind, Link, wait
+from zpp_comm._messages import Encoding, always_rotates
 from zpp_comm._publication import Publication
 from zpp_comm._reduction import Reduction
+from zpp_comm._transfer import Meter, share
 from zpp_core import Partition, Piece, Traffic
 
 
@@ -24,6 +25,8 @@ class NodeExchange:
 
     `gradients` and `weights` are formats of zpp-quant, or "exact". `dtype` is that of the copy.
     `offload` keeps the masters in host memory, and on a single node their gradients too.
+
+    While `defers` is set, `publish` only sends, and a copy is out of date until its `receive`.
     """
 
     def __init__(
@@ -37,21 +40,19 @@ class NodeExchange:
         offload: bool = False,
     ) -> None:
         always_rotates("gradients", gradients, partition.block_size)
-        if always_rotates("weights", weights, partition.block_size):
-            raise ValueError(f"weights is {weights!r}; differences cannot be rotated, so try int4")
+        always_rotates("weights", weights, partition.block_size)
         if dtype not in (torch.float32, torch.bfloat16, torch.float16):
             raise ValueError(f"dtype is {dtype}; it must be torch.float32, bfloat16 or float16")
         if partition.topology != groups.topology:
             raise ValueError(f"the partition has {partition.topology}, not {groups.topology}")
         self._partition = partition
         self._groups = groups
-        self._dtype = dtype
-        self._link = Link(groups)
+        self._dtype, self.defers = dtype, False
+        self._meter = Meter()
         home = torch.device("cpu") if offload else groups.device
         # Gradients that will be sent stay where they can be quantized and sent from.
         gradient_home = home if groups.topology.nodes == 1 else groups.device
-        self._reduction = Reduction(partition, self._link, gradients, gradient_home)
-        self._publication = Publication(partition, self._link, weights, dtype, groups.device)
+        self._reduction = Reduction(partition, groups, self._meter, gradients, gradient_home)
         self._row = torch.zeros(partition.row_size, dtype=torch.float32, device=home)
         self._owned: list[list[Piece]] = [[] for _ in partition.shapes]
         for bucket in partition.buckets:
@@ -62,15 +63,22 @@ class NodeExchange:
         self.masters = self._split(self._row)
         self._gradients = self._split(self._reduction.own_row)
         self._copies: dict[int, Tensor] = {}
+        # A seed of its own, so that differences and gradients never share their signs.
+        rotates = always_rotates("weights", weights)
+        encoding = Encoding(weights, partition.block_size, seed=1 << 63 if rotates else None)
+        self._publication = Publication(
+            partition, groups, self._meter, encoding, dtype, self._row, self._copies
+        )
+        self._is_publishing = False
         self._untracked: set[int] = set()
         self._used = [False] * len(partition.shapes)
-        self._sent: Counter[Kind] = Counter()
+        self._sent: Any = Counter()
         self._may_overlap = False
 
     @property
     def traffic(self) -> Traffic:
-        """The bytes that left this node for the latest `reduce`, and the calls that followed it."""
-        return Traffic(**{str(kind): count for kind, count in self._sent.items()})
+        """Up to the latest `reduce` since the step before, and in the calls that followed it."""
+        return Traffic(**self._sent)
 
     @property
     def applied_steps(self) -> int:
@@ -100,6 +108,7 @@ class NodeExchange:
 
     def untrack(self, tensors: Collection[int]) -> None:
         """Clear the gradients, and never update these again. Buckets of only such stay home."""
+        self.receive()
         if self._any([self._reduction.has_begun])[0]:
             # Nodes may have sent different numbers of buckets, so they finish that round first.
             self._reduction.finish(stale=[False] * len(self._reduction.flush()))
@@ -126,30 +135,59 @@ class NodeExchange:
         count = len(self._used)
         if len(self._copies) < count:
             raise RuntimeError(f"only {len(self._copies)} of {count} tensors are tracked")
+        self.receive()
         stale = self._reduction.flush(may_be_stale=self._may_overlap)
         *flags, self._may_overlap = self._any([*self._used, *stale, self._reduction.has_forecast])
         self._used = flags[:count]
         self._reduction.finish(stale=flags[count:])
-        self._sent = self._link.take_count()
+        self._sent = Counter()
+        self._count()
         return [g if used else None for g, used in zip(self._gradients, self._used, strict=True)]
 
     def sum(self, values: Tensor) -> Tensor:
         """The sum of a few values over all ranks, in float64 and bit-identical on each."""
         mine = values.to(self._groups.device, torch.float64, copy=True).reshape(-1)
         total = self._by_node(mine, dist.ReduceOp.SUM).sum(0).view(values.shape)
-        self._sent += self._link.take_count()
+        self._count()
         return total
+
+    def update_order(self) -> list[int]:
+        """The tensors, in the order in which their masters are sent."""
+        in_buckets = (t for bucket in self._publication.buckets for t in reversed(bucket.tensors))
+        return list(dict.fromkeys((*in_buckets, *range(len(self._used)))))
+
+    def updated(self, tensors: Iterable[int]) -> None:
+        """These masters have their new values, and may leave while others are still updated."""
+        if not self._is_publishing:
+            self._is_publishing = True
+            self.receive()
+            self._publication.begin(self._used, self.applied_steps, holds_all=self.defers)
+        self._publication.send(tensors)
 
     def publish(self) -> None:
         """Bring every node's copies up to date with the masters."""
-        self._publication.run(self._row, self._copies, changed=self._used)
+        self.updated(range(len(self._used)))
+        self._is_publishing = False
+        if not self.defers:
+            self.receive()
         self.applied_steps += 1
-        self._sent += self._link.take_count()
+        self._count()
+
+    def receive(self, tensors: Collection[int] | None = None) -> bool:
+        """Update the copies of `tensors`, by default all. Says whether all are up to date now.
+
+        It needs nothing more of the other ranks, so each calls it when it likes.
+        """
+        self._publication.receive(tensors)
+        return self._publication.is_complete
 
     def clear(self) -> None:
         """Forget this rank's gradients."""
         self._reduction.clear()
         self._used = [False] * len(self._used)
+
+    def _count(self) -> None:
+        self._sent.update(self._meter.take(self._partition.topology.ranks_per_node))
 
     def _any(self, flags: Sequence[bool]) -> list[bool]:
         mine = torch.tensor(flags, dtype=torch.uint8, device=self._groups.device)
@@ -160,8 +198,9 @@ class NodeExchange:
         topology = self._partition.topology
         if topology.ranks_per_node > 1:
             dist.all_reduce(mine, op, group=self._groups.node)
-        rows = mine.repeat(topology.nodes, 1)
-        wait(self._link.gather("control_bytes", rows))
+        rows = self._groups.empty((topology.nodes, len(mine)), mine.dtype)
+        rows[topology.node] = mine
+        share(self._groups.cross, rows, self._meter, "control").wait()
         return rows
 
     def _split(self, row: Tensor) -> list[Tensor]:

@@ -1,9 +1,13 @@
 """The process groups of a topology."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from zpp_comm import _node
+from zpp_comm._buffers import Buffers
 from zpp_comm._route import Route
 from zpp_comm._torch_internals import world_timeout
 from zpp_core import Topology
@@ -27,19 +31,38 @@ class Groups:
         self.node = self._mine_of(ranks)
         self.node_host = self.node if self.device.type == "cpu" else self._mine_of(ranks, "gloo")
         self.cross = self._mine_of(ranks.t())
+        self._buffers = Buffers(self.device)
 
-    def _route(self, size: int | None = None) -> Route:
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """A buffer on the device. On a CPU, its memory is kept for the next one of its size."""
+        return self._buffers.empty(shape, dtype)
+
+    def gather_in_node(self, whole: Tensor, mine: Tensor) -> None:
+        """Fill flat `whole` with the `mine` of this node's ranks, which may be a part of it."""
+        _node.gather(whole, mine, self.node)
+
+    def mean_in_node(self, mine: Tensor, whole: Tensor) -> None:
+        """Fill `mine` with the mean, taken in fp32, of its part of this node's flat `whole`s."""
+        _node.mean(mine, whole, self.node, self.empty)
+
+    def _route(self, size: int | None = None, *, reuses_memory: bool = False) -> Route:
         """Among all ranks, or among runs of `size`. Every rank must ask for a size together."""
+        return Route(*self._hops(size), self.empty if reuses_memory else self._fresh)
+
+    def _fresh(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def _hops(self, size: int | None) -> tuple[dist.ProcessGroup | None, dist.ProcessGroup]:
         world_size, in_node = self.topology.world_size, self.topology.ranks_per_node
         if size is None or size == world_size:
-            return Route(self.cross, self.node)
+            return self.cross, self.node
         ranks = torch.arange(world_size)
         if size == in_node:
-            return Route(None, self.node)
+            return None, self.node
         if size < in_node:
-            return Route(None, self._mine_of(ranks.view(-1, size)))
+            return None, self._mine_of(ranks.view(-1, size))
         columns = ranks.view(-1, size // in_node, in_node).transpose(1, 2)
-        return Route(self._mine_of(columns.flatten(0, 1)), self.node)
+        return self._mine_of(columns.flatten(0, 1)), self.node
 
     def _mine_of(self, rows: Tensor, backend: str | None = None) -> dist.ProcessGroup:
         group: dist.ProcessGroup = dist.new_subgroups_by_enumeration(

@@ -4,99 +4,165 @@ Note [Differences]
 A quantized message holds the difference between the masters and the copy, not the weights. Every
 node, the owner too, adds the same decoded difference, so the copies stay bit-identical. What
 rounding lost remains in the difference, and is sent with the next step.
+
+Buckets fill in the order of backward, so they are published in reverse: what a forward needs first
+arrives first.
 """
 
+import contextlib
+import weakref
 from collections import deque
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 
 import torch
 from torch import Tensor
 
-from zpp_comm._link import BUCKETS_IN_FLIGHT, Link, Pending, wait
-from zpp_core import Bucket, Partition
-from zpp_quant import QuantizedTensor, quantize
+from zpp_comm._groups import Groups
+from zpp_comm._messages import Encoding
+from zpp_comm._reduction import BUCKETS_IN_FLIGHT
+from zpp_comm._transfer import Meter, Transfer, share
+from zpp_core import Bucket, Partition, Piece
 
-# A row for each node.
-_Messages = Tensor | QuantizedTensor
+# A bucket, a message from each node, and their transfer.
+_Sent = tuple[Bucket, Tensor, Transfer]
 
 
 class Publication:
-    """Messages are on `device`. Masters and copies may be there or on the host."""
+    """Messages are on the groups' device. `masters` and `copies` may be there or on the host."""
 
     def __init__(
         self,
         partition: Partition,
-        link: Link,
-        format: str,
+        groups: Groups,
+        meter: Meter,
+        encoding: Encoding,
         dtype: torch.dtype,
-        device: torch.device,
+        masters: Tensor,
+        copies: Mapping[int, Tensor],
     ) -> None:
-        self._partition, self._link = partition, link
-        self._format, self._dtype, self._device = format, dtype, device
+        self._groups, self._meter, self._masters, self._copies = groups, meter, masters, copies
+        self._encoding, self._dtype = encoding, dtype
         self._node, self._nodes = partition.topology.node, partition.topology.nodes
-        self._buckets = list(partition.buckets)
-        self._left_out: Set[int] = set()
+        self.buckets = list(reversed(partition.buckets))
+        self._unsent: deque[Bucket] = deque()
+        self._unread: deque[_Sent] = deque()
+        self._updated: set[int] = set()
+        self._changed: Sequence[bool] = ()
+        self._round, self._holds_all = encoding, False
+        # The other nodes may still need our messages when this job, or the process, ends.
+        weakref.finalize(self, _drain, self._unread)
+
+    @property
+    def is_complete(self) -> bool:
+        return not (self._unsent or self._unread)
 
     def leave_out(self, tensors: Set[int]) -> None:
         """These never change again, and have no copy."""
-        self._left_out = tensors
-        self._buckets = [bucket for bucket in self._buckets if not tensors >= set(bucket.tensors)]
+        self.buckets = [bucket for bucket in self.buckets if not tensors >= set(bucket.tensors)]
 
-    def run(self, masters: Tensor, copies: Mapping[int, Tensor], changed: Sequence[bool]) -> None:
-        """Bring the `changed` tensors of `copies` up to date with every node's row of masters."""
-        in_flight: deque[tuple[Bucket, _Messages, Pending]] = deque()
-        for bucket in self._buckets:
-            messages = self._write(bucket, masters[bucket.in_row], copies)
-            in_flight.append((bucket, messages, self._link.gather("weight_bytes", messages)))
-            if len(in_flight) == BUCKETS_IN_FLIGHT:
-                _read(*in_flight.popleft(), copies, changed)
-        while in_flight:
-            _read(*in_flight.popleft(), copies, changed)
+    def begin(self, changed: Sequence[bool], step: int, *, holds_all: bool) -> None:
+        """Without `holds_all`, the oldest messages are read to make room for new ones."""
+        self._unsent, self._changed, self._holds_all = deque(self.buckets), changed, holds_all
+        self._updated = {tensor for tensor, is_changed in enumerate(changed) if not is_changed}
+        self._round = self._encoding.for_stream(step)
 
-    def _write(self, bucket: Bucket, masters: Tensor, copies: Mapping[int, Tensor]) -> _Messages:
-        shape, block_size = (self._nodes, bucket.chunk_size), self._partition.block_size
-        if self._format != "exact" and not bucket.exact:
-            codes = QuantizedTensor.empty(shape, self._format, block_size, device=self._device)
-            difference = self._difference(bucket, masters, copies)
-            quantize(difference, self._format, block_size, out=codes[self._node])
-            return codes
-        if self._nodes == 1:
-            return masters[None]
-        # Small tensors travel in fp32, and other exact ones in the dtype of the copy.
-        dtype = torch.float32 if bucket.exact else self._dtype
-        values = torch.empty(shape, dtype=dtype, device=self._device)
-        values[self._node].copy_(masters)
+    def send(self, updated: Iterable[int]) -> None:
+        """Every bucket whose turn has come and whose masters are all updated."""
+        self._updated.update(updated)
+        while self._unsent and self._updated.issuperset(self._unsent[0].tensors):
+            if not self._holds_all and len(self._unread) == BUCKETS_IN_FLIGHT:
+                self._read_oldest()
+            bucket = self._unsent.popleft()
+            if self._nodes == 1 and self._is_exact(bucket):
+                self._copy(bucket, self._masters[None, bucket.in_row])
+                continue
+            messages = self._write(bucket)
+            transfer = share(self._groups.cross, messages, self._meter, "weight")
+            self._unread.append((bucket, messages, transfer))
+
+    def receive(self, tensors: Collection[int] | None = None) -> None:
+        """Bring the copies of `tensors`, by default all, up to date with what has been sent."""
+        count, wanted = len(self._unread), set(tensors or ())
+        while (
+            tensors is not None and count and wanted.isdisjoint(self._unread[count - 1][0].tensors)
+        ):
+            count -= 1
+        for _ in range(count):
+            self._read_oldest()
+
+    def _is_exact(self, bucket: Bucket) -> bool:
+        return bucket.exact or self._encoding.is_exact
+
+    def _pieces(self, bucket: Bucket) -> list[Piece]:
+        return [piece for piece in bucket.pieces if self._changed[piece.tensor]]
+
+    def _write(self, bucket: Bucket) -> Tensor:
+        if self._is_exact(bucket):
+            # Small tensors travel in fp32, and other exact ones in the dtype of the copy.
+            dtype = torch.float32 if bucket.exact else self._dtype
+            rows = self._groups.empty((self._nodes, bucket.chunk_size), dtype)
+            rows[self._node].copy_(self._masters[bucket.in_row])
+            return rows
+        nbytes = self._encoding.message_bytes(bucket.chunk_size, torch.float32)
+        messages = self._groups.empty((self._nodes, nbytes), torch.uint8)
+        messages[self._node].zero_()  # The gaps are sent too.
+        parts = self._encoding.parts(messages, bucket.chunk_size)
+        for piece in self._pieces(bucket):
+            if piece.node == self._node:
+                difference = self._widened(piece)
+                values, masters = difference[: piece.size], self._masters[piece.in_row]
+                torch.sub(masters.to(values.device), values, out=values)
+                encoding, codes, scales = self._place(bucket, piece, parts)
+                encoding.encode(difference, codes, scales)
+        return messages
+
+    def _read_oldest(self) -> None:
+        bucket, messages, transfer = self._unread[0]
+        transfer.wait()
+        self._unread.popleft()
+        if self._is_exact(bucket):
+            self._copy(bucket, messages)
+            return
+        parts = self._encoding.parts(messages, bucket.chunk_size)
+        for piece in self._pieces(bucket):
+            encoding, codes, scales = self._place(bucket, piece, parts)
+            difference = encoding.quantized(codes, scales, self._padded(piece))
+            copy = self._copies[piece.tensor][piece.in_shard]
+            if self._padded(piece) == piece.size and copy.device == messages.device:
+                difference.add_to(copy)
+            else:
+                copy.copy_(difference.add_to(self._widened(piece))[: piece.size])
+
+    def _copy(self, bucket: Bucket, rows: Tensor) -> None:
+        for piece in self._pieces(bucket):
+            values = rows[piece.node].narrow(0, piece.row_start - bucket.row_start, piece.size)
+            self._copies[piece.tensor][piece.in_shard].copy_(values)
+
+    def _padded(self, piece: Piece) -> int:
+        """To whole blocks. A rotation would pass over a short end, whose error could then grow."""
+        return piece.size + -piece.size % self._encoding.block_size
+
+    def _widened(self, piece: Piece) -> Tensor:
+        """The copy in fp32, and zeros after it."""
+        values = self._groups.empty((self._padded(piece),), torch.float32)
+        values[: piece.size].copy_(self._copies[piece.tensor][piece.in_shard])
+        if values.numel() > piece.size:
+            values[piece.size :].zero_()
         return values
 
-    def _difference(self, bucket: Bucket, masters: Tensor, copies: Mapping[int, Tensor]) -> Tensor:
-        # The masters' padding is zero, so it has no say in any scale.
-        difference = masters.to(self._device, copy=True)
-        for piece in bucket.pieces:
-            if piece.node == self._node:
-                part = difference.narrow(0, piece.row_start - bucket.row_start, piece.size)
-                if piece.tensor in self._left_out:
-                    part.zero_()
-                else:
-                    part.sub_(copies[piece.tensor][piece.in_shard].to(self._device))
-        return difference
+    def _place(
+        self, bucket: Bucket, piece: Piece, parts: tuple[Tensor, Tensor]
+    ) -> tuple[Encoding, Tensor, Tensor]:
+        """Each piece is encoded on its own, so that it can be decoded straight into its copy."""
+        encoding = self._round.for_stream(piece.row_start * self._nodes + piece.node)
+        codes, scales = parts
+        start = piece.row_start - bucket.row_start
+        stop, block = start + self._padded(piece), encoding.block_size
+        own_codes = codes[piece.node, encoding.code_bytes(start) : encoding.code_bytes(stop)]
+        return encoding, own_codes, scales[piece.node, start // block : stop // block]
 
 
-def _read(
-    bucket: Bucket,
-    messages: _Messages,
-    pending: Pending,
-    copies: Mapping[int, Tensor],
-    changed: Sequence[bool],
-) -> None:
-    wait(pending)
-    rows = list(messages)
-    for piece in bucket.pieces:
-        if changed[piece.tensor]:
-            start = piece.row_start - bucket.row_start
-            part = rows[piece.node][start : start + piece.size]
-            copy = copies[piece.tensor][piece.in_shard]
-            if isinstance(part, QuantizedTensor):
-                part.add_to(updated := copy.to(part.device))
-                copy.copy_(updated)  # which does nothing if they are one tensor
-            else:
-                copy.copy_(part)
+def _drain(unread: Iterable[_Sent]) -> None:
+    with contextlib.suppress(RuntimeError):  # A node that has ended needs nothing more.
+        for *_, transfer in unread:
+            transfer.wait()

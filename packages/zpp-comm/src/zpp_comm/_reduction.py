@@ -19,44 +19,51 @@ from collections.abc import Sequence, Set
 import torch
 from torch import Tensor
 
-from zpp_comm._link import BUCKETS_IN_FLIGHT, Link, Pending, wait
-from zpp_core import Partition, Piece
+from zpp_comm._groups import Groups
+from zpp_comm._messages import Encoding, Scatter
+from zpp_comm._transfer import Meter
+from zpp_core import Partition
 from zpp_quant import quantize
+
+# Enough to keep the link busy. The step's scratch memory is that of so many buckets.
+BUCKETS_IN_FLIGHT = 4
 
 
 class Reduction:
     """Sums gradients in fp32, in one row for each node. After `finish`, our row is their mean."""
 
-    def __init__(self, partition: Partition, link: Link, format: str, device: torch.device) -> None:
-        self._partition = partition
-        self._link = link
+    def __init__(
+        self, partition: Partition, groups: Groups, meter: Meter, format: str, device: torch.device
+    ) -> None:
+        self._partition, self._groups, self._meter = partition, groups, meter
         self._nodes = partition.topology.nodes
         self._rows = torch.zeros(
             self._nodes, partition.row_size, dtype=torch.float32, device=device
         )
         self.own_row = self._rows[partition.topology.node]
-        self._pieces: defaultdict[int, list[Piece]] = defaultdict(list)
+        self._places: defaultdict[int, list[tuple[slice, Tensor]]] = defaultdict(list)
         self._buckets_of: defaultdict[int, list[int]] = defaultdict(list)
         for index, bucket in enumerate(partition.buckets):
             for piece in bucket.pieces:
-                self._pieces[piece.tensor].append(piece)
+                place = self._rows[piece.node, piece.in_row]
+                self._places[piece.tensor].append((piece.in_shard, place))
             for tensor in bucket.tensors:
                 self._buckets_of[tensor].append(index)
         self._formats = ["exact" if bucket.exact else format for bucket in partition.buckets]
         self._left_out: Set[int] = set()
         self.applied_steps = 0
-        self._in_flight: list[Pending] = []
+        self._in_flight: list[Scatter | None] = []
         self._stale: set[int] = set()
         self._forecast: Counter[int] | None = None
         self._arrivals: Counter[int] | None = None
-        self._is_zero = True
+        # The rest still have an earlier step's values, which saves a pass to zero them.
+        self._begun: set[int] = set()
 
     def add(self, tensor: int, gradient: Tensor) -> None:
-        self._is_zero = False
-        gradient = gradient.to(self._rows.device)
-        for piece in self._pieces[tensor]:
-            target = self._rows[piece.node, piece.in_row]
-            target.add_(gradient[piece.in_shard], alpha=1 / self._nodes)
+        gradient, is_first = gradient.to(self._rows.device), tensor not in self._begun
+        self._begun.add(tensor)
+        for in_shard, target in self._places[tensor]:
+            (target.copy_ if is_first else target.add_)(gradient[in_shard])
         self._stale.update(i for i in self._buckets_of[tensor] if i < len(self._in_flight))
         if self._arrivals is not None:
             self._arrivals[tensor] += 1
@@ -85,9 +92,7 @@ class Reduction:
             self._arrivals = None
         for index in range(len(self._in_flight), len(self._formats)):
             if not may_be_stale and (oldest := index - BUCKETS_IN_FLIGHT) >= 0:
-                self._is_zero = False
-                wait(self._in_flight[oldest])
-                self._in_flight[oldest] = None
+                self._sum(oldest)
             self._in_flight.append(self._send(index))
         return [index in self._stale for index in range(len(self._formats))]
 
@@ -95,11 +100,11 @@ class Reduction:
         """Send again the buckets that are `stale` on any node, and sum what has come."""
         for index, is_stale in enumerate(stale):
             if is_stale:
-                # What nobody waits for is never summed.
+                if (sent := self._in_flight[index]) is not None:
+                    sent.transfer.wait()
                 self._in_flight[index] = self._send(index)
-        self._is_zero = False
-        for index, pending in enumerate(self._in_flight):
-            wait(pending)
+        for index in range(len(self._in_flight)):
+            self._sum(index)
             if self._nodes == 1 and self._formats[index] != "exact":
                 self._round_alone(index)
         self._in_flight.clear()
@@ -107,11 +112,16 @@ class Reduction:
 
     def clear(self) -> None:
         """Forget all gradients. What has left cannot be called back, so it becomes stale."""
-        if not self._is_zero:
-            self._rows.zero_()
-            self._is_zero = True
+        self._begun.clear()
         self._stale.update(range(len(self._in_flight)))
         self._arrivals = None
+
+    def _sum(self, index: int) -> None:
+        if (sent := self._in_flight[index]) is not None:
+            total = self.own_row[self._partition.buckets[index].in_row]
+            sent.add_to(total)
+            total.div_(self._nodes)
+            self._in_flight[index] = None
 
     def _next_is_ready(self) -> bool:
         index, forecast, arrivals = len(self._in_flight), self._forecast, self._arrivals
@@ -120,12 +130,21 @@ class Reduction:
         tensors = self._partition.buckets[index].tensors
         return all(arrivals[t] >= forecast[t] or t in self._left_out for t in tensors)
 
-    def _send(self, index: int) -> Pending:
-        if all(tensor in self._left_out for tensor in self._partition.buckets[index].tensors):
+    def _send(self, index: int) -> Scatter | None:
+        bucket, format = self._partition.buckets[index], self._formats[index]
+        if all(tensor in self._left_out for tensor in bucket.tensors):
             return None
-        rows, format = self._rows[:, self._partition.buckets[index].in_row], self._formats[index]
-        block_size, seed = self._partition.block_size, self._seed(index)
-        return self._link.reduce("gradient_bytes", rows, format, block_size, seed)
+        for tensor in set(bucket.tensors) - self._begun:
+            self._begun.add(tensor)
+            for _, target in self._places[tensor]:
+                target.zero_()
+        if self._nodes == 1:
+            return None
+        encoding, groups = Encoding(), self._groups
+        if format != "exact":
+            encoding = Encoding(format, self._partition.block_size, True, seed=self._seed(index))
+        rows = self._rows[:, bucket.in_row]
+        return Scatter(groups.cross, rows, encoding, torch.float32, groups.empty, self._meter)
 
     def _round_alone(self, index: int) -> None:
         """A lone node has nothing to send. Whoever names a format there wants to see its effect."""
@@ -133,7 +152,10 @@ class Reduction:
         rounded = quantize(
             total, format, self._partition.block_size, rotate=True, seed=self._seed(index)
         )
-        rounded.dequantize(out=total)
+        decoded, bucket = rounded.dequantize(), self._partition.buckets[index]
+        for piece in bucket.pieces:  # The padding stays zero.
+            start = piece.row_start - bucket.row_start
+            self.own_row[piece.in_row] = decoded[start : start + piece.size]
 
     def _seed(self, index: int) -> int:
         """A different rotation for every step and bucket, so that rounding errors do not add up."""

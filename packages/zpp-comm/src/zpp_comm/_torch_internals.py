@@ -12,3 +12,12 @@ def world_timeout(device: torch.device) -> timedelta | None:
     world: Any = dist.group.WORLD
     options = getattr(world._get_backend(device), "options", None)
     return getattr(options, "_timeout", None)
+
+
+# torch 2.13 renamed it.
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
+
+def is_held_elsewhere(storage: torch.UntypedStorage) -> bool:
+    """Whether a tensor refers to it, in Python or inside torch."""
+    return torch._C._storage_Use_Count(storage._cdata) > 1

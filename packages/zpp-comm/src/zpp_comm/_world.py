@@ -8,16 +8,18 @@ Frozen weights have chunks of their own, whose copies stay.
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from zpp_comm._chunks import Chunk, Encoding, always_rotates, cut
+from zpp_comm._chunks import Chunk, cut
 from zpp_comm._groups import Groups
-from zpp_comm._route import pipeline
+from zpp_comm._messages import Encoding, always_rotates
+from zpp_comm._route import Gather, advance, pipeline
 from zpp_core import Traffic, travels_exact
 
 _Copies = WeakKeyDictionary[Chunk, Tensor]
@@ -51,11 +53,15 @@ class WorldExchange:
             Encoding() if gradients == "exact" else Encoding(gradients, rotate=True, seed=0)
         )
         self._rank = topology.rank
-        self._gathers, self._reductions = groups._route(), groups._route()
-        self._in_group = None if hpz in (None, topology.world_size) else groups._route(hpz)
+        self._gathers, self._reductions = (groups._route(reuses_memory=True) for _ in range(2))
+        self._in_group = (
+            None if hpz in (None, topology.world_size) else groups._route(hpz, reuses_memory=True)
+        )
         # Weak, so that a unit's copies go with it.
         self._copies: _Copies = WeakKeyDictionary()
         self._frozen_copies: _Copies = WeakKeyDictionary()
+        self._is_one_node = topology.nodes == 1
+        self._ahead: dict[Chunk, Gather] = {}
         self.applied_steps = self._reduced_chunks = 0
 
     def unit(self, parameters: Sequence[Tensor]) -> "UnitExchange":
@@ -65,31 +71,61 @@ class WorldExchange:
     def end_step(self, *, applied: bool) -> None:
         """Call when gradients are used up or discarded. `applied` says that weights changed."""
         self._reduced_chunks = 0
+        self.drop_prefetched()
         if applied:
             self._copies.clear()
             self.applied_steps += 1
 
     def drop_copies(self) -> None:
         """Call after any other change to the weights, frozen ones included."""
+        self.drop_prefetched()
         self._copies.clear()
         self._frozen_copies.clear()
 
+    def drop_prefetched(self) -> None:
+        """Forget what `prefetch` has sent and no gather has used."""
+        pipeline(self._ahead.values())
+        self._ahead.clear()
+
     def take_traffic(self) -> Traffic:
-        """The bytes that have left this node since the last call."""
-        in_group = 0 if self._in_group is None else self._in_group.take_count()
-        return Traffic(self._reductions.take_count(), self._gathers.take_count() + in_group)
+        """The bytes that have left this node, and this rank's waits, since the last call."""
+        fields: Any = Counter()
+        for route in filter(None, (self._reductions, self._gathers, self._in_group)):
+            fields.update(route.take_traffic())
+        return Traffic(**fields)
+
+    def _prefetch(self, chunks: Sequence[Chunk], shards: Callable[[], Tensor]) -> None:
+        wanted = [c for c in chunks if c not in self._ahead and c not in self._copies]
+        if wanted and not self._is_one_node:
+            row = shards().view(torch.uint8)
+            for chunk in wanted:
+                self._ahead[chunk] = self._gathers.spread_chunk(chunk, row)
+                next(self._ahead[chunk])
 
     def _gather(self, chunk: Chunk, rows: Tensor, row: Tensor, frozen: bool) -> Iterator[None]:
         group, copies = self._in_group, self._frozen_copies if frozen else self._copies
+        allocate = self._gathers.allocate
         if group is not None and chunk in copies:
-            shares = yield from group.spread(copies[chunk].view(-1))
-            messages = shares.view(group.size, len(copies[chunk]), -1).transpose(0, 1).flatten(0, 1)
+            room, mine = group.messages(copies[chunk].numel())
+            mine.copy_(copies[chunk].view(-1))
+            shares = yield from group.spread(room)
+            messages = shares.unflatten(2, copies[chunk].shape).movedim(2, 0)
         else:
-            messages = yield from self._gathers.spread(chunk.encode(row))
+            job = self._ahead.pop(chunk, None) or self._gathers.spread_chunk(chunk, row)
+            messages = yield from job
             if group is not None:
-                share = messages[self._rank % group.size :: group.size]
-                copies[chunk] = share.clone(memory_format=torch.contiguous_format)
-        chunk.decode(messages, rows)
+                copies[chunk] = self._share_of(messages, group.size)
+        chunk.decode(messages, rows, allocate)
+
+    def _share_of(self, messages: Tensor, size: int) -> Tensor:
+        """The messages of the ranks that have this one's place in their runs of `size`."""
+        in_node, place = messages.shape[1], self._rank % size
+        if size <= in_node:
+            share = messages[:, place::size]
+        else:
+            share = messages[place // in_node :: size // in_node, place % in_node]
+        kept = self._gathers.allocate(share.shape, torch.uint8).copy_(share)
+        return kept.view(-1, messages.shape[2])
 
     def _reduce(self, chunk: Chunk, row: Tensor, rows: Tensor, factor: float) -> Iterator[None]:
         # A different rotation every time, so that rounding errors do not add up.
@@ -120,6 +156,23 @@ class UnitExchange:
         rows, row = self._as_rows(whole, shards, self._gradient_bytes)
         factor = 1 / self._ranks if factor is None else factor
         pipeline(self._exchange._reduce(chunk, row, rows, factor) for chunk, _ in self._gradients)
+
+    def prefetch(self, shards: Callable[[], Tensor]) -> None:
+        """Start the trainable weights of the next `gather` on their way between nodes."""
+        # Frozen ones may be edited at any time.
+        self._exchange._prefetch([chunk for chunk, frozen in self._weights if not frozen], shards)
+
+    def reduce_in_stages(self, shards: Tensor, whole: Tensor) -> Iterator[None]:
+        """`reduce`, which yields once it is done with `whole`, and again while data crosses."""
+        rows, row = self._as_rows(whole, shards, self._gradient_bytes)
+        factor = 1 / self._ranks
+        jobs = [self._exchange._reduce(chunk, row, rows, factor) for chunk, _ in self._gradients]
+        del rows, whole
+        jobs = advance(advance(jobs))
+        yield
+        jobs = advance(jobs)
+        yield
+        pipeline(jobs)
 
     def _cut(
         self, parameters: Sequence[Tensor], encoding: Encoding, *, raw: bool

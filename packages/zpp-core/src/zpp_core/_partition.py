@@ -24,7 +24,7 @@ from zpp_core._topology import Topology
 SMALL_ELEMENTS = 1024
 # Enough buckets to keep the link busy during backward, each large enough to repay its latency.
 _BUCKET_COUNT = 16
-_MIN_BUCKET_ELEMENTS = 1 << 18
+_MIN_BUCKET_ELEMENTS = 1 << 19
 _MAX_BUCKET_ELEMENTS = 1 << 24
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from zpp_core._partition import Partition, travels_exact
 from zpp_core._topology import Topology
@@ -15,11 +15,17 @@ _BLOCK_SIZE = 128
 
 @dataclass(frozen=True)
 class Traffic:
-    """Payload that one node sends to all the others in one step, without network headers."""
+    """Payload that one node sends to all the others in one step, without network headers.
+
+    The seconds are those that one rank's host waited for such messages. Comparisons ignore them.
+    """
 
     gradient_bytes: int = 0
     weight_bytes: int = 0
     control_bytes: int = 0
+    gradient_wait_seconds: float = field(default=0.0, compare=False)
+    weight_wait_seconds: float = field(default=0.0, compare=False)
+    control_wait_seconds: float = field(default=0.0, compare=False)
 
     @property
     def total_bytes(self) -> int:

@@ -13,6 +13,7 @@ from zpp_optim._elementwise import ELEMENTWISE
 from zpp_optim._fused import multiply, runs
 from zpp_optim._guards import absent_gradient
 from zpp_optim._torch_internals import foreach_copy, step_hooks
+from zpp_optim._transport import Streaming
 
 # These update each parameter on its own, from one evaluation of the loss.
 _SEPARABLE = (*ELEMENTWISE, optim.Adafactor, optim.Muon, optim.SparseAdam)
@@ -22,6 +23,8 @@ _FUSED_ON = {
     optim.SGD: {"cpu", "cuda"},
     optim.Adagrad: {"cpu"},
 }
+# Each part costs a pass over all parameters in Python.
+_STREAMED_PARTS = 4
 
 
 class InnerOptimizer:
@@ -72,13 +75,25 @@ class InnerOptimizer:
         kind = type(self.optimizer)
         return kind not in _SEPARABLE and len(inspect.signature(kind.step).parameters) > 1
 
-    def step(self, gradients: Sequence[Tensor | None], factor: float, limit: int) -> None:
+    def step(
+        self,
+        gradients: Sequence[Tensor | None],
+        factor: float,
+        limit: int,
+        stream: Streaming | None,
+    ) -> None:
         """Apply `factor` times `gradients`, to about `limit` elements at a time where possible."""
         # Another class, or a hook, may count steps or look at all gradients together.
         is_separable = type(self.optimizer) in _SEPARABLE and len(step_hooks(self.optimizer)) == 1
-        parts = list(runs(self._sizes, limit)) if is_separable else [slice(0, len(self._masters))]
+        order = stream.update_order() if stream is not None and is_separable else None
+        if order is None:
+            stream, order = None, range(len(self._masters))
+        else:
+            limit = min(limit, sum(self._sizes) // _STREAMED_PARTS)
+        cuts = runs([self._sizes[at] for at in order], limit) if is_separable else [slice(None)]
+        parts = [order[cut] for cut in cuts]
         with self._stepping():
-            _detach(self._masters[parts[0].stop :])
+            self._detach(order[len(parts[0]) :])
             for part in parts:
                 self._attach(part, gradients, factor, in_place=True)
                 for number in self._fused:
@@ -86,7 +101,9 @@ class InnerOptimizer:
                     group["fused"] = self._can_fuse_now(group)
                 self.optimizer.step()
                 if part is not parts[-1]:
-                    _detach(self._masters[part])
+                    self._detach(part)
+                if stream is not None:
+                    stream.updated(part)
 
     def step_with(self, prepare: Callable[[], object], closure: Callable[[], Any]) -> Any:
         """Both functions call `set_gradients`. If anything raises, the step is undone."""
@@ -107,15 +124,20 @@ class InnerOptimizer:
 
     def set_gradients(self, gradients: Sequence[Tensor | None], factor: float) -> None:
         # The closure may add to the model's gradients, so they must stay scaled.
-        self._attach(slice(None), gradients, factor, in_place=False)
+        self._attach(range(len(self._masters)), gradients, factor, in_place=False)
 
     def _attach(
-        self, part: slice, gradients: Sequence[Tensor | None], factor: float, *, in_place: bool
+        self,
+        part: Sequence[int],
+        gradients: Sequence[Tensor | None],
+        factor: float,
+        *,
+        in_place: bool,
     ) -> None:
         """Each master gets `factor` times its gradient, in its own dtype, device and layout."""
         attached, targets, sources = [], [], []
-        places = zip(self._masters[part], self._kinds[part], gradients[part], strict=True)
-        for master, kind, gradient in places:
+        for at in part:
+            master, kind, gradient = self._masters[at], self._kinds[at], gradients[at]
             if gradient is None or kind is None:
                 master.grad = None
                 continue
@@ -130,6 +152,10 @@ class InnerOptimizer:
         if targets:
             foreach_copy(targets, sources)
         multiply(attached, factor)
+
+    def _detach(self, part: Sequence[int]) -> None:
+        for at in part:
+            self._masters[at].grad = None
 
     @contextmanager
     def _stepping(self, *, has_closure: bool = False) -> Iterator[None]:
@@ -169,11 +195,6 @@ def is_wrapped(optimizer: optim.Optimizer) -> bool:
     """Whether `optimizer` is either side of a wrapping."""
     owners = [getattr(hook, "__self__", None) for hook in step_hooks(optimizer)]
     return any(isinstance(x, InnerOptimizer) for x in (*owners, *vars(optimizer).values()))
-
-
-def _detach(masters: Sequence[Tensor]) -> None:
-    for master in masters:
-        master.grad = None
 
 
 def _kind(tensor: Tensor) -> object:

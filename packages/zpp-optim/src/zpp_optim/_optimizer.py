@@ -24,7 +24,7 @@ from zpp_optim._scalers import DynamicLossScaler, LossScaler, StaticLossScaler
 from zpp_optim._schedule import TiedScheduler
 from zpp_optim._sharded import ShardedTransport
 from zpp_optim._torch_internals import foreach_copy, holds_hooks, passes_through_fp16
-from zpp_optim._transport import Transport
+from zpp_optim._transport import Streaming, Transport
 
 _logger = logging.getLogger("zpp")
 _OwnTransport = LocalTransport | ShardedTransport
@@ -84,6 +84,7 @@ class MixedPrecisionOptimizer(Optimizer):
             self._transport.add(self._parameters)
         # Whoever gave a transport may replace the parameters afterwards.
         self._shapes = [parameter.shape for parameter in self._parameters]
+        self._stream = transport if isinstance(transport, Streaming) else None
         self._inner = InnerOptimizer(optimizer, self)
         self._inner.move_onto(self._transport.masters)
         self._needs_scaler = loss_scaler is None and not has_fp16(self._parameters)
@@ -201,7 +202,7 @@ class MixedPrecisionOptimizer(Optimizer):
         self._adopt_edits()
         gradients, factor = self._measure()
         if self.step_applied:
-            self._inner.step(gradients, factor, self._bucket_elements)
+            self._inner.step(gradients, factor, self._bucket_elements, self._stream)
             self._transport.publish()
 
     @torch.no_grad()

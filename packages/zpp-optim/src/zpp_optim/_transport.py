@@ -1,7 +1,7 @@
 """How gradients reach the masters, and how the masters reach the model."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -30,3 +30,14 @@ class Transport(Protocol):
 
     def clear(self) -> None:
         """Forget the gradients gathered so far."""
+
+
+@runtime_checkable
+class Streaming(Protocol):
+    """A transport that starts to publish some masters while others are still being updated."""
+
+    def update_order(self) -> Sequence[int] | None:
+        """The indices of all masters, those first that it wants first; or None for no streaming."""
+
+    def updated(self, indices: Sequence[int]) -> None:
+        """These masters have their new values. `publish` still follows."""

@@ -41,6 +41,17 @@ def check_buffer(
     shape: Sequence[int],
     device: torch.device,
 ) -> None:
+    # The usual case in one expression, since a step of training comes here hundreds of times.
+    if (
+        not _hides_layout()
+        and type(tensor) is Tensor
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.requires_grad)
+        and (tensor.shape, tensor.device) == (shape, device)
+        and tensor.dtype in dtypes
+        and tensor.is_contiguous()
+    ):
+        return
     check_dense(name, tensor, dtypes)
     if tensor.shape != tuple(shape):
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}; it must have {tuple(shape)}")
@@ -53,7 +64,8 @@ def check_buffer(
 
 
 def check_parts(scheme: Scheme, shape: Sequence[int], codes: Tensor, scales: Tensor) -> None:
-    check_dense("codes", codes, (torch.uint8,))
+    if not isinstance(codes, Tensor):
+        check_dense("codes", codes, (torch.uint8,))
     check_buffer("codes", codes, (torch.uint8,), scheme.codes_shape(shape), codes.device)
     check_buffer("scales", scales, (torch.float32,), scheme.scales_shape(shape), codes.device)
 

@@ -9,7 +9,7 @@ import torch
 from zpp_core import Topology
 from zpp_optim import DynamicLossScaler, StaticLossScaler
 from zpp_quant import QuantizedTensor
-from zpp_train._choices import LAYOUTS, PRECISIONS, WIRE_FORMATS
+from zpp_train._choices import LAYOUTS, NODE_ONLY_FORMATS, PRECISIONS, WIRE_FORMATS
 
 DTYPES = {
     "bf16": torch.bfloat16,
@@ -42,6 +42,9 @@ class Config:
         frozen_embeddings: another format for embeddings, and the layers tied to them.
         accumulation_steps: the number of `optimizer.backward` calls in a step. If given, the
             gradients of "node" leave the node during the last of them.
+        overlap: False waits for each message where it is sent. True also lets the new weights of
+            "node" arrive during the next forward. None does that on CPUs, given
+            `accumulation_steps`.
         max_grad_norm: the global norm to which gradients are clipped.
         count_zero_gradients: whether each step finds `optimizer.zero_gradient_count`.
         timeout: the seconds that a rank waits for others, in every process group. By default that
@@ -62,6 +65,7 @@ class Config:
     frozen: str | None = None
     frozen_embeddings: str | None = None
     accumulation_steps: int | None = None
+    overlap: bool | None = None
     max_grad_norm: float | None = None
     count_zero_gradients: bool = False
     timeout: float | None = None
@@ -73,6 +77,14 @@ class Config:
         _check_choice("precision", self.precision, PRECISIONS)
         _check_choice("weights", self.weights, WIRE_FORMATS)
         _check_choice("gradients", self.gradients, WIRE_FORMATS)
+        for name in ("weights", "gradients"):
+            if self.layout == "world" and getattr(self, name) in NODE_ONLY_FORMATS:
+                raise ValueError(
+                    f"{name} is {getattr(self, name)!r}, which only layout='node' supports; "
+                    f"'world' takes 'int8', 'int4' or 'exact'"
+                )
+        if self.overlap is not None:
+            check_flag("overlap", self.overlap)
         _check_choice("stage", self.stage, (1, 2, 3))
         for name in ("offload_optimizer", "offload_parameters", "count_zero_gradients"):
             check_flag(name, getattr(self, name))

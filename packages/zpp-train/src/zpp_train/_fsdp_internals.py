@@ -17,6 +17,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam, ParamModu
 from torch.distributed.tensor import DTensor
 
 from zpp_comm import NodeExchange
+from zpp_train._arrivals import Arrivals
 from zpp_train._links import Link
 from zpp_train._placeholders import Placeholder, Placeholders
 from zpp_train._slots import Slot, find_slots
@@ -41,20 +42,22 @@ class Unit:
         name: str,
         tensors: Mapping[Slot, int],
         exchange: NodeExchange,
+        arrivals: Arrivals,
         connect: Callable[[Sequence[Tensor]], Link],
         keeps_weights: bool,
     ) -> None:
         self.module, self.name = module, name
         self.backwards = 0
         self._keeps_weights = keeps_weights
-        self._exchange = exchange
+        self._exchange, self._arrivals = exchange, arrivals
         self._connect = connect
         self._group = module._get_fsdp_state()._fsdp_param_group
         self._members = self._group.fsdp_params
         self._index_members(tensors)
         self._reduce = self._group.post_backward
         self._group.post_backward = self._post_backward
-        self._group.unshard = _outside_inference_mode(self._group.unshard)
+        self._start_gather = _outside_inference_mode(self._group.unshard)
+        self._group.unshard = self._unshard
         self._finish_gather = _outside_inference_mode(self._group.wait_for_unshard)
         self._group.wait_for_unshard = self._wait_for_unshard
         self._free = self._group._to_sharded
@@ -141,6 +144,7 @@ class Unit:
 
     def gather_input(self) -> Tensor:
         """What this rank puts into the unit's all-gather, as bytes."""
+        self._arrivals.receive(self._tensors.values())
         parts = [member._sharded_param_data.view(torch.uint8) for member in self._members]
         return torch.cat(parts).to(self._group.device)
 
@@ -180,8 +184,14 @@ class Unit:
             if hasattr(member, "_unsharded_param"):
                 yield position, member._unsharded_param
 
+    def _unshard(self, *args: object, **kwargs: object) -> None:
+        self._arrivals.receive(self._tensors.values())
+        with self._arrivals.unguarded():
+            self._start_gather(*args, **kwargs)
+
     def _wait_for_unshard(self) -> None:
-        self._finish_gather()
+        with self._arrivals.unguarded():
+            self._finish_gather()
         self._show()
 
     def _show(self) -> None:

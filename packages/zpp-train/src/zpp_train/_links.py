@@ -4,13 +4,10 @@ import logging
 from collections.abc import Sequence
 from typing import Protocol
 
-import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from zpp_comm import Groups, WorldExchange
 from zpp_train._config import Config, gradient_format, hpz_size, weight_format
-from zpp_train._torch_internals import all_gather_single
 
 _logger = logging.getLogger("zpp")
 
@@ -27,23 +24,16 @@ class NodeLink:
     """Exact, inside the node. All units can share one."""
 
     def __init__(self, groups: Groups) -> None:
-        self._group = groups.node
+        self._groups = groups
 
     def unit(self, parameters: Sequence[Tensor]) -> Link:
         return self
 
     def gather(self, whole: Tensor, shards: Tensor) -> None:
-        all_gather_single(whole.view(torch.uint8), shards.view(torch.uint8), self._group)
+        self._groups.gather_in_node(whole, shards)
 
     def reduce(self, shards: Tensor, whole: Tensor) -> None:
-        """An all-to-all lets bf16 travel as it is and be summed in fp32."""
-        parts = torch.empty_like(whole)
-        dist.all_to_all_single(parts, whole, group=self._group)
-        first, *others = parts.view(self._group.size(), -1)
-        total = first.float()
-        for part in others:
-            total.add_(part)
-        shards.copy_(total.div_(self._group.size()))
+        self._groups.mean_in_node(shards, whole)
 
 
 def world_exchange(config: Config, groups: Groups) -> WorldExchange:

@@ -24,7 +24,7 @@ class PreparedOptimizer(MixedPrecisionOptimizer):
 
     @property
     def traffic(self) -> Traffic:
-        """The bytes that left this node in the last step."""
+        """The bytes that left this node in the last step, and the time that this rank waited."""
         return self._layout.traffic
 
     @property

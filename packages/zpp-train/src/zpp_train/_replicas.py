@@ -42,6 +42,10 @@ class Replicas:
             self._trained[tensor] = parameter
             self._exchange.track(tensor, self._shard(parameter.detach()))
 
+    @property
+    def tensors(self) -> list[int]:
+        return list(self._trained)
+
     def gradient_stamps(self) -> list[object]:
         return [None if p.grad is None else edit_stamp(p.grad) for p in self._trained.values()]
 

@@ -22,6 +22,7 @@ def guard_save_pretrained(model: nn.Module, watch: Watch) -> None:
 
 def warn_of_shards(model: nn.Module, watch: Watch, saver: str) -> None:
     """Once. Scripts for DDP, or for DeepSpeed below stage 3, save `state_dict()` on one rank."""
+    has_warned = False
 
     def hook(module: nn.Module, prefix: str, keep_vars: bool) -> None:
         nonlocal has_warned
@@ -33,7 +34,6 @@ def warn_of_shards(model: nn.Module, watch: Watch, saver: str) -> None:
                 saver,
             )
 
-    has_warned = False
     model.register_state_dict_pre_hook(hook)
 
 

@@ -16,6 +16,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from zpp_comm import Groups, NodeExchange
 from zpp_core import Partition, Topology
 from zpp_quant import FrozenLayer
+from zpp_train._arrivals import Arrivals
 from zpp_train._config import DTYPES, Config, gradient_format, weight_format
 from zpp_train._fsdp_internals import Unit, fill_shards
 from zpp_train._links import NodeLink, world_exchange
@@ -64,6 +65,7 @@ class ShardedModel:
         self.tensors = [index.get(parameter) for parameter in optimized]
         shapes = [(1, p.numel()) if p in replicated else p.shape for p in order]
         self.exchange = self._new_exchange(shapes)
+        self.arrivals = Arrivals(self.exchange, groups.device)
         self.replicas = Replicas(self.groups, self.exchange)
 
         sharded, formats = set(model.parameters()) - replicated, frozen_formats(model, config)
@@ -91,6 +93,7 @@ class ShardedModel:
                     names[module],
                     self.index_by_slot,
                     self.exchange,
+                    self.arrivals,
                     links.unit,
                     config.stage < 3,
                 )

@@ -1,11 +1,13 @@
 """The private names of tensors and autograd that this package relies on."""
 
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.distributed.utils import _apply_to_tensors
 from torch.utils import _pytree
 
@@ -14,8 +16,6 @@ from zpp_quant import FrozenLayer
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
 map_tensors = _apply_to_tensors  # It looks into dataclasses too.
-# torch 2.13 renamed it.
-all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
 def default_timeout() -> timedelta | None:
@@ -39,6 +39,18 @@ def local(parameter: Any) -> Tensor:
     """A sharded parameter's own part. Unlike `to_local()`, it is the very tensor FSDP2 reads."""
     shard: Tensor = getattr(parameter, "_local_tensor", parameter)
     return shard
+
+
+def guarded_dtensor_class(before_access: Callable[[], None]) -> type:
+    """A class for a `DTensor` to take on. Every way to its values leads through one attribute."""
+    slot = vars(DTensor)["_local_tensor"]
+
+    def get(tensor: DTensor) -> Any:
+        before_access()
+        return slot.__get__(tensor)
+
+    members = {"__slots__": (), "_local_tensor": property(get, slot.__set__)}
+    return type("DTensor", (DTensor,), members)
 
 
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:

@@ -1,11 +1,13 @@
 """A layout as the optimizer sees it: a gradient's way from backward to the new weight."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.profiler import record_function
 
 from zpp_core import Traffic
 from zpp_train._agreement import from_all_ranks
@@ -32,7 +34,10 @@ class ShardedTransport:
         self.watch, self.background = watch, Background()
         self.damaged: set[Path] = set()  # checkpoints that resume() has passed over
         self._edited: str | None = None
-        self._lockstep = Lockstep(model.groups, model.units, model.world)
+        self._lockstep = Lockstep(model)
+        self._arrivals = model.arrivals
+        self._arrivals.watch = watch
+        self._knows_last = False
         self._side_exits = SideExits(model.units)
         self.accumulation_steps = model.config.accumulation_steps
         self.backwards = 0
@@ -75,7 +80,9 @@ class ShardedTransport:
 
     def begin_last_backward(self) -> None:
         """Only a hint: a later backward costs bytes, and changes no result."""
-        self._exchange.begin_last_backward()
+        self._knows_last = True
+        if self.model.config.overlap is not False:
+            self._exchange.begin_last_backward()
 
     def has_plain_gradients(self) -> bool:
         units = self.model.units
@@ -83,10 +90,13 @@ class ShardedTransport:
         return self._had_plain or is_waiting or self._gradient_stamps() != self._stamps
 
     @waiting_for("the other ranks' gradients")
+    @record_function("zpp::exchange_gradients")
     def reduce(self) -> list[Tensor | None]:
         self._settle(Phase.STEP)
         self._withdraw_placeholders()
         self._is_in_step = True
+        self._arrivals.receive()
+        self._exchange.defers = self._defers()
         # A unit that stayed gathered, as the root does after a forward, would keep its old weights.
         for unit in self.model.units:
             unit.release()
@@ -97,8 +107,11 @@ class ShardedTransport:
         if self.model.world is not None:
             topology = self.model.topology
             pairs = topology.ranks_per_node * (topology.world_size - topology.ranks_per_node)
+            sent, waited = self._lockstep.take_costs()
             self._world_traffic = dataclasses.replace(
-                self.model.world.take_traffic(), control_bytes=pairs * self._lockstep.take_count()
+                self.model.world.take_traffic(),
+                control_bytes=pairs * sent,
+                control_wait_seconds=waited if pairs else 0.0,
             )
         every = self.model.config.drift_check_steps
         if every and (self._exchange.applied_steps + 1) % every == 0:
@@ -106,6 +119,7 @@ class ShardedTransport:
         return [None if tensor is None else gradients[tensor] for tensor in self.model.tensors]
 
     @waiting_for("the global norm")
+    @record_function("zpp::global_norm")
     def sum(self, values: Tensor) -> Tensor:
         """An edit that only some shards show travels with it, and raises on all ranks."""
         edited, self._edited = self._edited, None
@@ -115,15 +129,41 @@ class ShardedTransport:
             raise RuntimeError(changed_after_prepare(next(filter(None, from_all_ranks(edited)))))
         return total[:-1]
 
+    def update_order(self) -> list[int] | None:
+        if self.model.groups.topology.nodes == 1 or self.model.config.overlap is False:
+            return None
+        places = {tensor: at for at, tensor in enumerate(self.model.tensors)}
+        frozen = [at for at, tensor in enumerate(self.model.tensors) if tensor is None]
+        return [*(places[tensor] for tensor in self._exchange.update_order()), *frozen]
+
     @waiting_for("the other ranks' updated weights")
+    @record_function("zpp::send_weights")
+    def updated(self, indices: Sequence[int]) -> None:
+        tensors = (self.model.tensors[at] for at in indices)
+        self._exchange.updated(tensor for tensor in tensors if tensor is not None)
+
+    @waiting_for("the other ranks' updated weights")
+    @record_function("zpp::send_weights")
     def publish(self) -> None:
+        defers = self._exchange.defers = self._exchange.defers and self._is_in_step
         self._exchange.publish()
+        if replicated := self.model.replicas.tensors:
+            self._exchange.receive(replicated)
         self.model.replicas.spread()
         if self.model.world is not None:
             self.model.world.end_step(applied=True)
         if self._guard is not None:
             self._guard.accept_update()
-        self.watch.accept_weights()
+        if replicated or not defers:
+            self.watch.accept_weights()
+        if defers:
+            self._arrivals.expect(self.watch.trained)
+
+    def _defers(self) -> bool:
+        """See Note [Arriving weights]. It holds all messages, as overlapping with backward does."""
+        groups, overlap = self.model.groups, self.model.config.overlap
+        by_default = groups.device.type == "cpu" and self._knows_last
+        return groups.topology.nodes > 1 and (by_default if overlap is None else overlap)
 
     def clear(self) -> None:
         if not self._is_in_step:
@@ -132,7 +172,7 @@ class ShardedTransport:
             if self.holds_gradients():
                 self.model.free_kept_weights()
             self._withdraw_placeholders(check=False)
-        self._is_in_step = self._had_plain = False
+        self._is_in_step = self._had_plain = self._knows_last = False
         self.model.replicas.clear()
         self._exchange.clear()
         if self.model.world is not None:
@@ -143,6 +183,7 @@ class ShardedTransport:
     def wait_for_forwards(self) -> None:
         self._refuse_if_open()
         self._lockstep.wait_for(Phase.ZERO_GRAD)
+        self._arrivals.receive()
 
     def pause(self) -> None:
         """Bring all ranks to where the modules hold shards, and nothing else holds weights."""
@@ -211,6 +252,7 @@ class ShardedTransport:
             root.reshard()
             self.model.free_kept_weights()
         self._lockstep.wait_for(Phase.FORWARD)
+        self._arrivals.receive()
 
     def _settle(self, phase: Phase) -> None:
         """Bring every gradient that this node has computed into the exchange."""

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from zpp_train._checksums import checksums
+from zpp_train._checksums import bits_of, sums_of
 from zpp_train._inspection import refuse_gradient_hooks
 from zpp_train._slots import Slot
 from zpp_train._torch_internals import edit_stamp, local, own_tensors
@@ -45,20 +45,27 @@ class Watch:
             for name, parameter, requires_grad in self._flags
             if requires_grad and name in self._trained
         }
+        self._bits = [bits_of(local(parameter)) for parameter in self._watched.values()]
         self.accept_weights()
 
-    def accept_weights(self) -> None:
+    @property
+    def trained(self) -> Collection[Tensor]:
+        return self._watched.values()
+
+    def accept_weights(self, *, despite: str | None = None) -> None:
+        """`despite` names a parameter that is to count as edited all the same."""
+        self._edited = despite
         self._stamps = {name: edit_stamp(p) for name, p in self._watched.items()}
-        self._sums = checksums(map(local, self._watched.values()))
+        self._sums = sums_of(self._bits)
 
     def first_edited(self) -> str | None:
         """A write through `.data` leaves no trace but in the values."""
         current = dict(self._model.named_parameters())
-        sums = checksums(map(local, self._watched.values()))
+        sums = sums_of(self._bits)
         for (name, stamp), before, now in zip(self._stamps.items(), self._sums, sums, strict=True):
             if name not in current or edit_stamp(current[name]) != stamp or before != now:
                 return name
-        return None
+        return self._edited
 
     def check_weights(self) -> None:
         if name := self.first_edited():

@@ -23,7 +23,8 @@ from zpp_train._cli.text import Corpus, read_text
 
 _WIDTH = 384
 _WINDOWS_PER_RANK = 2
-_WARM_UP_STEPS = 2
+_WARM_UP_STEPS = 1  # after the one that leads every burst in
+_BURST_STEPS = 3
 _SLOWDOWN = 4
 _CALIBRATION_ROUNDS = 2
 # Times the speed of the slow link.
@@ -96,7 +97,7 @@ def run_rank(arguments: argparse.Namespace) -> int:
     _measure(entrants, batches, [Link()], _WARM_UP_STEPS, topology)
     speeds = sorted(set(arguments.link_mbit or ()))
     if not speeds and topology.nodes > 1:
-        slow = _calibrate(entrants[HSDP], batches, arguments.steps // 4 + 1, topology)
+        slow = _calibrate(entrants[HSDP], batches, min(arguments.steps, _BURST_STEPS), topology)
         speeds = [slow * factor for factor in (1, *(_SWEEP if arguments.sweep else ()))]
     delays = (0, arguments.delay_ms) if arguments.delay_ms else (0,)
     links = [Link(mbit, delay) for mbit in (None, *speeds) for delay in delays]
@@ -119,27 +120,30 @@ def _measure(
 ) -> Results:
     """Links and contenders take turns, so that a busy moment on the host falls on all of them."""
     results = {link: {name: Samples() for name in entrants} for link in links}
-    for _ in range(steps):
+    for done in range(0, steps, _BURST_STEPS):
         for link in links:
             _connect(link, topology)
-            step_batches = batches()
+            burst = [batches() for _ in range(1 + min(_BURST_STEPS, steps - done))]
             for name, contender in entrants.items():
-                _time(name, contender, step_batches, results[link][name])
+                _time(name, contender, burst, results[link][name])
     return results
 
 
-def _time(name: str, contender: Contender, batches: list[Tensor], samples: Samples) -> None:
-    sent = network.sent_bytes()
+def _time(name: str, contender: Contender, burst: list[list[Tensor]], samples: Samples) -> None:
+    """The first step is not timed. A step may leave work to the next, so each must inherit some."""
+    sent, ends = network.sent_bytes(), []
     dist.barrier()
-    started = time.perf_counter()
-    loss = contender.step(batches)
-    seconds = time.perf_counter() - started
+    for batches in burst:
+        loss = contender.step(batches)
+        ends.append(time.monotonic())  # One host, so one clock.
+    contender.finish()
     dist.barrier()
-    reports = from_all_ranks((seconds, network.sent_bytes() - sent))
+    reports = from_all_ranks((ends[0], ends[-1], network.sent_bytes() - sent))
     if not loss.isfinite():
         raise RuntimeError(f"the loss under {name} is {loss.item()}")
-    samples.seconds.append(max(seconds for seconds, _ in reports))
-    samples.sent_bytes.append(max(sent for _, sent in reports))
+    first, last, sent = map(max, zip(*reports, strict=True))
+    samples.seconds.append((last - first) / (len(burst) - 1))
+    samples.sent_bytes.append(sent // len(burst))
     if contender.traffic is not None:
         samples.counted_bytes.append(contender.traffic().total_bytes)
 

@@ -28,7 +28,7 @@ class Link:
 
 @dataclass
 class Samples:
-    """For each step: the slowest rank's time, and the bytes that left the busiest node."""
+    """For each burst of steps: a step's mean time, and its bytes from the busiest node."""
 
     seconds: list[float] = field(default_factory=list)
     sent_bytes: list[int] = field(default_factory=list)

@@ -29,10 +29,14 @@ _MAX_GRAD_NORM = 1.0
 
 @dataclass(frozen=True)
 class Contender:
-    """`step` takes the step's micro-batches, and returns the loss of the last."""
+    """`step` takes the step's micro-batches, and returns the loss of the last.
+
+    `finish` waits for what the last step has left on its way.
+    """
 
     step: Callable[[Sequence[Tensor]], Tensor]
     traffic: Callable[[], Traffic] | None = None
+    finish: Callable[[], None] = lambda: None
 
 
 def contenders(
@@ -51,6 +55,8 @@ def contenders(
         "hsdp": lambda: _fsdp(build(), hybrid, reshard=True),
         "world": lambda: _zpp(build(), micro_batches, layout="world"),
         "node": lambda: _zpp(build(), micro_batches),
+        "rot2": lambda: _zpp(build(), micro_batches, weights="rot2", gradients="rot2"),
+        "rot1": lambda: _zpp(build(), micro_batches, weights="rot1", gradients="rot1"),
     }
     wanted = {"hsdp", *(only or makers)}
     if not importlib.util.find_spec("deepspeed"):
@@ -70,7 +76,7 @@ def _zpp(model: GPT, micro_batches: int, **settings: Any) -> Contender:
         optimizer.zero_grad()
         return loss.detach()
 
-    return Contender(step, lambda: optimizer.traffic)
+    return Contender(step, lambda: optimizer.traffic, optimizer._layout.wait_for_forwards)
 
 
 def _fsdp(model: Any, mesh: DeviceMesh, reshard: bool | int) -> Contender:

@@ -40,6 +40,10 @@ class Job:
         return _BACKWARD_SHARE * self.compute_seconds / self.micro_batches
 
     @property
+    def first_forward_seconds(self) -> float:
+        return (1 - _BACKWARD_SHARE) * self.compute_seconds / self.micro_batches
+
+    @property
     def gathered_bytes(self) -> int:
         """The model's own unit and one block, with their gradients."""
         return 2 * self.model.gathered_parameters * self.bits // 8
@@ -66,9 +70,11 @@ def zpp(job: Job, settings: Mapping[str, Any]) -> Cost:
         **{key: settings[key] for key in _MEMORY_SETTINGS.split() if key in settings},
     )
     weights, gradients = (settings.get(kind, "auto") for kind in ("weights", "gradients"))
-    if settings.get("layout") == "world":
+    is_node, is_gloo = settings.get("layout") != "world", job.backend == "gloo"
+    overlap = settings.get("overlap")
+    if not is_node:
         traffic = _world_traffic(job, settings, weights, gradients)
-        hidden = 0.0
+        beside_gradients = _BACKWARD_SHARE * job.compute_seconds * is_gloo
     else:
         traffic = predict_node_traffic(
             shapes,
@@ -76,7 +82,12 @@ def zpp(job: Job, settings: Mapping[str, Any]) -> Cost:
             gradient_bits=(WIRE_BITS | {"auto": 4, "exact": 32})[gradients],
             weight_bits=(WIRE_BITS | {"auto": 4, "exact": job.bits})[weights],
         )
-        hidden = min(job.last_backward_seconds, job.wire_seconds(traffic.gradient_bytes))
+        beside_gradients = job.last_backward_seconds
+    beside_weights = job.first_forward_seconds * (is_gloo or (is_node and overlap is True))
+    hidden = (overlap is not False) * (
+        min(beside_gradients, job.wire_seconds(traffic.gradient_bytes))
+        + min(beside_weights, job.wire_seconds(traffic.weight_bytes))
+    )
     seconds = job.compute_seconds + job.wire_seconds(traffic.total_bytes) - hidden
     return Cost(memory.device_bytes + job.gathered_bytes, traffic.total_bytes, seconds)
 

@@ -241,7 +241,7 @@ def _add_bench(commands: Any) -> None:
     add("--sweep", action="store_true", help="that speed, and 2, 4 and 16 times it")
     add("--delay-ms", type=options.positive, help="also time each link with this delay each way")
     add("--only", nargs="+", choices=options.CONTENDERS, help="these beside HSDP (default: all)")
-    add("--json", type=Path, metavar="FILE", help="write every step's time and bytes")
+    add("--json", type=Path, metavar="FILE", help="write all times and bytes")
     add("--plot", type=Path, metavar="FILE", help="draw step time against link speed")
 
 

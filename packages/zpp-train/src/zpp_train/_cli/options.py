@@ -11,6 +11,8 @@ CONTENDERS = {
     "hsdp": "HSDP",
     "world": "zpp, world",
     "node": "zpp, node",
+    "rot2": "zpp, node, rot2",
+    "rot1": "zpp, node, rot1",
 }
 _SUFFIXES = {"K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}
 

@@ -49,7 +49,7 @@ _OWN = {
     "precision": one_of(PRECISIONS),
     "stage": whole(1, 3),
     "hpz": flag_or_size,
-    "count_zero_gradients": flag,
+    **_each("count_zero_gradients overlap", flag),
     "timeout": number,
     **_each("weights gradients", one_of(WIRE_FORMATS)),
     **_each("frozen frozen_embeddings", name),

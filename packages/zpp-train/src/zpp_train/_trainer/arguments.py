@@ -55,7 +55,7 @@ class TrainingArguments(transformers.TrainingArguments):  # type: ignore[misc]
 
     @deepspeed_plugin.setter
     def deepspeed_plugin(self, plugin: Any) -> None:
-        vars(self)["deepspeed_plugin"] = plugin
+        self.__dict__["deepspeed_plugin"] = plugin
 
 
 def source_in(args: Any) -> Any:
