@@ -11,6 +11,8 @@ import nox
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
 nox.options.sessions = ["lint", "types", "tests"]
+# Compile only the files that are imported, and each of them once.
+os.environ.update(PIP_COMPILE="0", PYTHONDONTWRITEBYTECODE="")
 
 ROOT = Path(__file__).parent
 # Each package, after the packages of ours that it needs.
@@ -52,7 +54,6 @@ def tests(session: nox.Session) -> None:
     oracles = ("ml_dtypes", "bitsandbytes", "transformers", "peft", "accelerate")
     _install_editable(session, "pytest", "pytest-timeout", "pytest-xdist", "hypothesis", *oracles)
     session.env["OMP_WAIT_POLICY"] = "passive"  # Idle threads would spin on the ranks' cores.
-    session.env["PYTHONDONTWRITEBYTECODE"] = ""  # Hundreds of processes import the same files.
     session.run("pytest", "--numprocesses=2", "--dist=loadfile", *session.posargs)
 
 

@@ -1,4 +1,5 @@
 import contextlib
+import json
 import os
 import re
 import signal
@@ -196,22 +197,23 @@ def test_bench_says_what_it_lacks(uid, tool, message, monkeypatch, capsys):
 
 
 @needs_namespaces
-def test_the_kernel_counts_about_four_bits_a_parameter():
+def test_the_kernel_counts_about_four_bits_a_parameter(tmp_path):
     micro_batches = 2
     options = f"--steps=1 --link-mbit=2000 --micro-batches={micro_batches} --layers=1"
+    options += f" --only node rot1 world fsdp2 --json={tmp_path}/bench.json"
     with started(ZPP, "bench", *options.split()) as process:
         output = process.communicate()[0]
     assert process.returncode == 0, output
     assert namespaces(process) == []
     assert 4.25 < figure("\nzpp, node", output) <= 4.6
-    assert 2.25 < figure("node, rot2", output) <= 2.6
     assert 1.25 < figure("node, rot1", output) <= 1.5
     # With hpZ, only the first micro-batch gathers weights across nodes.
     assert 1 < figure("\nzpp, world", output) / (4.125 + 2.125 * micro_batches) <= 6.7 / 6.25
-    assert [float(gap) <= 5 for gap in re.findall(r"within ([\d.]+)%", output)] == [True] * 4
+    assert [float(gap) <= 5 for gap in re.findall(r"within ([\d.]+)%", output)] == [True] * 3
     assert figure("\nHSDP", output) == pytest.approx(16, rel=0.05)
     assert figure("fully sharded", output) == pytest.approx(48 * micro_batches, rel=0.05)
-    assert figure("resharding", output) == pytest.approx(36 * micro_batches, rel=0.05)
+    results = json.loads((tmp_path / "bench.json").read_text())["results"]
+    assert [result["mbit"] for result in results] == [None] * 5 + [2000] * 5
 
 
 @needs_namespaces

@@ -23,6 +23,7 @@ from loops import (
 )
 from models import Place
 from zpp_core import _partition
+from zpp_train import Config
 
 
 @pytest.mark.parametrize(
@@ -50,6 +51,11 @@ def test_all_ranks_hold_identical_weights_and_follow_the_exact_loss(nodes, model
     expected = with_plain_torch(recipe, 2 * nodes)
     actual, exact = ([step["losses"] for step in run[0]] for run in (histories, expected))
     assert_close(actual, exact, rtol=0.03, atol=0.01)
+
+
+def test_the_rot_formats_are_refused_in_the_world_layout():
+    with pytest.raises(ValueError, match="gradients is 'rot2', which only layout='node'"):
+        Config(layout="world", gradients="rot2")
 
 
 def buckets_sent_during_backward():

@@ -1,10 +1,12 @@
 """Arguments, signals and exit codes."""
 
 import argparse
+import gc
 import importlib
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -248,7 +250,24 @@ def _add_bench(commands: Any) -> None:
 def _lazy(name: str) -> Callable[..., Any]:
     """Most commands import torch, which takes longer than all of `zpp plan` may."""
     module, _, function = f"zpp_train._cli.{name}".rpartition(".")
-    return lambda *args: getattr(importlib.import_module(module), function)(*args)
+
+    def call(*args: Any) -> Any:
+        with lasting_objects():
+            imported = importlib.import_module(module)
+        return getattr(imported, function)(*args)
+
+    return call
+
+
+@contextmanager
+def lasting_objects() -> Iterator[None]:
+    """For imports. Searching torch's objects for garbage, again and again, takes a second."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 class _Version(argparse.Action):

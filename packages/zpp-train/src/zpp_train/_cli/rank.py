@@ -4,10 +4,11 @@ import os
 import sys
 import threading
 
-import torch
-import torch.distributed as dist
+from zpp_train._cli.main import lasting_objects, parse
 
-from zpp_train._cli.main import parse
+with lasting_objects():
+    import torch
+    import torch.distributed as dist
 
 
 def _follow_launcher() -> None:
