@@ -15,6 +15,7 @@ from loops import Recipe, both_layouts, loss_at, prepared, sgd, take_step, weigh
 from models import Place
 from zpp_comm import _buffers, _transfer
 from zpp_train import Config, full_state_dict
+from zpp_train._torch_internals import local
 
 
 class LateTransfer:
@@ -147,19 +148,53 @@ def test_whoever_reads_a_parameter_after_the_step_finds_the_new_weights():
     assert_close(*(ranks.run(2, 1, reads_after_a_step, o) for o in (True, False)), rtol=0, atol=0)
 
 
-def edit_while_weights_arrive(through_old_view):
-    model, optimizer = prepared(Recipe(models.Plain, micro_batches=1, config={}))
-    view = model.head.weight.to_local().data
-    take_step(model, optimizer, 0)
-    if dist.get_rank():
-        (view if through_old_view else model.head.weight.data).mul_(2)
-    with pytest.raises(RuntimeError, match=r"head\.weight was changed after prepare"):
+def keep_a_view():
+    for take in (
+        lambda model: model.state_dict()["blocks.2.up.weight"],
+        lambda model: model.blocks[2].up.weight.data,
+        lambda model: model.blocks[2].up.weight.to_local(),
+        torch.no_grad()(lambda model: model.blocks[2].up.weight.to_local()),
+    ):
+        model, optimizer = prepared(Recipe(models.Plain, micro_batches=1, config={}))
+        view = take(model) if dist.get_rank() else None
+        take_step(model, optimizer, 0)
+        if dist.get_rank():
+            assert torch.equal(local(view).clone(), local(model.blocks[2].up.weight))
+        del view
         take_step(model, optimizer, 1)
+        assert optimizer._layout._arrivals._is_pending
 
 
-@pytest.mark.parametrize("through_old_view", [False, True])
-def test_an_edit_while_weights_arrive_raises_on_all_ranks(through_old_view):
-    ranks.run(2, 1, edit_while_weights_arrive, through_old_view)
+def test_a_view_from_before_the_step_never_lags():
+    ranks.run(2, 1, keep_a_view)
+
+
+def edit_while_weights_arrive():
+    for name in ("three", "scalar"):
+        model, optimizer = prepared(Recipe(models.TinyParameters, micro_batches=1, config={}))
+        take_step(model, optimizer, 0)
+        if dist.get_rank():
+            model.get_parameter(name).data.mul_(2)
+        with pytest.raises(RuntimeError, match=f"{name} was changed after prepare"):
+            take_step(model, optimizer, 1)
+
+
+def test_an_edit_while_weights_arrive_raises_on_all_ranks():
+    ranks.run(2, 1, edit_while_weights_arrive)
+
+
+def profile_short_windows():
+    model, optimizer = prepared(Recipe(models.Plain, micro_batches=1, config={}))
+    schedule, windows = torch.profiler.schedule(wait=1, warmup=1, active=1), []
+    with torch.profiler.profile(schedule=schedule, on_trace_ready=windows.append) as profile:
+        for step in range(18):
+            take_step(model, optimizer, step)
+            profile.step()
+    return len(windows)
+
+
+def test_a_profile_may_end_while_weights_arrive():
+    assert ranks.run(2, 1, profile_short_windows) == [6, 6]
 
 
 def steady_steps(layout):
@@ -170,8 +205,8 @@ def steady_steps(layout):
         take_step(model, optimizer, step, 2)
     count = len(made)
     with torch.profiler.profile() as profile:
-        for step in range(3, 6):
-            take_step(model, optimizer, step, 2)
+        take_step(model, optimizer, 3, 1)
+    take_step(model, optimizer, 4, 2)
     assert len(made) == count > 0
     names = {event.name for event in profile.events() if event.name.startswith("zpp::")}
     phases = "lockstep gather_unit reduce_unit exchange_gradients global_norm send_weights"

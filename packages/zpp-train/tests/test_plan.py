@@ -68,6 +68,9 @@ def test_a_config_is_explained_key_by_key_and_gets_a_row(tmp_path, capsys):
     assert rows(output)["this config"][1] == pytest.approx(2 * (8.25 + 8.25 + 16) / 2, abs=0.05)
     with pytest.raises(UsageError, match="= 2, but --micro-batches is 3"):
         run("plan", "--config", tmp_path / "a.json", "--micro-batches", 3)
+    (tmp_path / "a.json").write_text(json.dumps(config | {"zpp": {"weights": "rot2"}}))
+    with pytest.raises(UsageError, match="only layout='node' supports"):
+        run("plan", "--config", tmp_path / "a.json", "--parameters", "7B")
 
 
 @pytest.mark.parametrize("count", [1000, 7_200_001, 405 * 10**9, 10**15])

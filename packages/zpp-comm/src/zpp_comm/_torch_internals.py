@@ -1,5 +1,7 @@
 """The private torch names that this package relies on."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -21,3 +23,16 @@ all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_
 def is_held_elsewhere(storage: torch.UntypedStorage) -> bool:
     """Whether a tensor refers to it, in Python or inside torch."""
     return torch._C._storage_Use_Count(storage._cdata) > 1
+
+
+@contextmanager
+def unprofiled() -> Iterator[None]:
+    """torch crashes if a gloo message that began in a profile is waited for after its end."""
+    if not torch._C._autograd._profiler_enabled():
+        yield
+        return
+    torch._C._autograd._enable_record_function(False)
+    try:
+        yield
+    finally:
+        torch._C._autograd._enable_record_function(True)

@@ -14,6 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from zpp_comm._torch_internals import unprofiled
+
 
 @dataclass
 class Meter:
@@ -84,8 +86,9 @@ def _start(
 ) -> list[dist.Work]:
     receives, sends = (list(zip(side, others(group), strict=True)) for side in (incoming, outgoing))
     if incoming[0].is_cpu:
-        works = [group.recv([message], peer, 0) for message, peer in receives]
-        return works + [group.send([message], peer, 0) for message, peer in sends]
+        with unprofiled():
+            works = [group.recv([message], peer, 0) for message, peer in receives]
+            return works + [group.send([message], peer, 0) for message, peer in sends]
     # NCCL runs a batch as one operation. One by one, two ranks would each wait for the other.
     batch = [
         dist.P2POp(operation, message, group=group, group_peer=peer)

@@ -3,7 +3,8 @@
 Note [Arriving weights]
 A unit waits for its own part just before it is gathered. Until all have come, the sharded
 parameters have a class whose values cannot be reached without waiting for the rest. So whoever
-reads or writes a parameter finds the new weights, and only a view taken before the step can lag.
+reads or writes a parameter finds the new weights. A view from before the step would get round that,
+so a rank on which one exists waits in the step.
 """
 
 from collections.abc import Collection, Iterator
@@ -11,34 +12,37 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.profiler import record_function
 
 from zpp_comm import NodeExchange
 from zpp_train._failures import waiting_for
-from zpp_train._torch_internals import guarded_dtensor_class
+from zpp_train._torch_internals import guarded_dtensor_class, holders
 from zpp_train._watch import Watch
 
 
 class Arrivals:
-    """See Note [Arriving weights]. `watch` must be set before the first step."""
-
-    watch: Watch
+    """See Note [Arriving weights]. Call `follow` before the first step."""
 
     def __init__(self, exchange: NodeExchange, device: torch.device) -> None:
         self._exchange, self._device = exchange, device
         self._class = guarded_dtensor_class(self._on_access)
         self._guarded: list[Any] = []
-        self._edited: str | None = None
-        self._is_pending = self._is_unchecked = self._is_ours = False
+        self._is_pending = self._is_ours = False
 
-    def expect(self, parameters: Collection[Tensor]) -> None:
-        """`watch` has accepted the weights as they are now."""
-        self._guarded = [parameter for parameter in parameters if type(parameter) is DTensor]
+    def follow(self, watch: Watch) -> None:
+        """Call this while no user can have a view of the shards."""
+        self._watch = watch
+        self._own_holders = {name: holders(p) for name, p in watch.shards.items()}
+
+    def has_views(self) -> bool:
+        return any(holders(p) > self._own_holders[name] for name, p in self._watch.shards.items())
+
+    def expect(self) -> None:
+        self._guarded = list(self._watch.shards.values())
         for parameter in self._guarded:
             parameter.__class__ = self._class
-        self._is_pending = self._is_unchecked = True
+        self._is_pending = True
 
     def receive(self, tensors: Collection[int] | None = None) -> None:
         """Bring these tensors of the exchange, by default all, up to date."""
@@ -51,14 +55,11 @@ class Arrivals:
             torch.no_grad(),
             self.unguarded(),
         ):
-            if self._is_unchecked:  # An edit through such a view must not pass for our own.
-                self._edited, self._is_unchecked = self._edited or self.watch.first_edited(), False
             if self._exchange.receive(tensors):
                 self._is_pending = False
                 for parameter in self._guarded:
                     parameter.__class__ = DTensor
-                self.watch.accept_weights(despite=self._edited)
-                self._edited = None
+                self._watch.accept_weights(sharded=True)
             if self._device.type != "cpu":  # FSDP2 reads the shards on a stream of its own.
                 torch.accelerator.current_stream().synchronize()
 

@@ -9,7 +9,7 @@ import torch
 from zpp_core import Topology
 from zpp_optim import DynamicLossScaler, StaticLossScaler
 from zpp_quant import QuantizedTensor
-from zpp_train._choices import LAYOUTS, NODE_ONLY_FORMATS, PRECISIONS, WIRE_FORMATS
+from zpp_train._choices import LAYOUTS, PRECISIONS, WIRE_FORMATS, check_formats
 
 DTYPES = {
     "bf16": torch.bfloat16,
@@ -77,14 +77,9 @@ class Config:
         _check_choice("precision", self.precision, PRECISIONS)
         _check_choice("weights", self.weights, WIRE_FORMATS)
         _check_choice("gradients", self.gradients, WIRE_FORMATS)
-        for name in ("weights", "gradients"):
-            if self.layout == "world" and getattr(self, name) in NODE_ONLY_FORMATS:
-                raise ValueError(
-                    f"{name} is {getattr(self, name)!r}, which only layout='node' supports; "
-                    f"'world' takes 'int8', 'int4' or 'exact'"
-                )
-        if self.overlap is not None:
-            check_flag("overlap", self.overlap)
+        check_formats(vars(self))
+        if not isinstance(self.overlap, bool | None):
+            raise ValueError(f"overlap is {self.overlap!r}; it must be True, False or None")
         _check_choice("stage", self.stage, (1, 2, 3))
         for name in ("offload_optimizer", "offload_parameters", "count_zero_gradients"):
             check_flag(name, getattr(self, name))

@@ -1,5 +1,6 @@
 """The private names of tensors and autograd that this package relies on."""
 
+import sys
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -51,6 +52,13 @@ def guarded_dtensor_class(before_access: Callable[[], None]) -> type:
 
     members = {"__slots__": (), "_local_tensor": property(get, slot.__set__)}
     return type("DTensor", (DTensor,), members)
+
+
+def holders(parameter: Tensor) -> int:
+    """Grows with each tensor that shares a parameter's memory, and each reference to its shard."""
+    shard = local(parameter)
+    sharers = torch._C._storage_Use_Count(shard.untyped_storage()._cdata)
+    return sharers + sys.getrefcount(shard)
 
 
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:

@@ -36,7 +36,7 @@ class ShardedTransport:
         self._edited: str | None = None
         self._lockstep = Lockstep(model)
         self._arrivals = model.arrivals
-        self._arrivals.watch = watch
+        self._arrivals.follow(watch)
         self._knows_last = False
         self._side_exits = SideExits(model.units)
         self.accumulation_steps = model.config.accumulation_steps
@@ -147,23 +147,24 @@ class ShardedTransport:
     def publish(self) -> None:
         defers = self._exchange.defers = self._exchange.defers and self._is_in_step
         self._exchange.publish()
-        if replicated := self.model.replicas.tensors:
-            self._exchange.receive(replicated)
+        self._exchange.receive(self.model.replicas.tensors)
         self.model.replicas.spread()
         if self.model.world is not None:
             self.model.world.end_step(applied=True)
         if self._guard is not None:
             self._guard.accept_update()
-        if replicated or not defers:
-            self.watch.accept_weights()
         if defers:
-            self._arrivals.expect(self.watch.trained)
+            self.watch.accept_weights(sharded=False)
+            self._arrivals.expect()
+        else:
+            self.watch.accept_weights()
 
     def _defers(self) -> bool:
         """See Note [Arriving weights]. It holds all messages, as overlapping with backward does."""
         groups, overlap = self.model.groups, self.model.config.overlap
         by_default = groups.device.type == "cpu" and self._knows_last
-        return groups.topology.nodes > 1 and (by_default if overlap is None else overlap)
+        is_wanted = groups.topology.nodes > 1 and (by_default if overlap is None else overlap)
+        return is_wanted and not self._arrivals.has_views()
 
     def clear(self) -> None:
         if not self._is_in_step:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from zpp_train._checksums import bits_of, sums_of
 from zpp_train._inspection import refuse_gradient_hooks
@@ -45,27 +46,30 @@ class Watch:
             for name, parameter, requires_grad in self._flags
             if requires_grad and name in self._trained
         }
-        self._bits = [bits_of(local(parameter)) for parameter in self._watched.values()]
+        self._bits = {name: bits_of(local(p)) for name, p in self._watched.items()}
+        self._stamps: dict[str, tuple[int, int, int]] = {}
+        self._sums: dict[str, int] = {}
         self.accept_weights()
 
     @property
-    def trained(self) -> Collection[Tensor]:
-        return self._watched.values()
+    def shards(self) -> dict[str, Tensor]:
+        """The trained parameters that are sharded."""
+        return {name: p for name, p in self._watched.items() if isinstance(p, DTensor)}
 
-    def accept_weights(self, *, despite: str | None = None) -> None:
-        """`despite` names a parameter that is to count as edited all the same."""
-        self._edited = despite
-        self._stamps = {name: edit_stamp(p) for name, p in self._watched.items()}
-        self._sums = sums_of(self._bits)
+    def accept_weights(self, *, sharded: bool | None = None) -> None:
+        """All of them, or only those that are `sharded` or not."""
+        names = [n for n, p in self._watched.items() if sharded in (None, isinstance(p, DTensor))]
+        self._stamps.update((name, edit_stamp(self._watched[name])) for name in names)
+        self._sums.update(zip(names, sums_of([self._bits[n] for n in names]), strict=True))
 
     def first_edited(self) -> str | None:
         """A write through `.data` leaves no trace but in the values."""
         current = dict(self._model.named_parameters())
-        sums = sums_of(self._bits)
-        for (name, stamp), before, now in zip(self._stamps.items(), self._sums, sums, strict=True):
-            if name not in current or edit_stamp(current[name]) != stamp or before != now:
+        sums = sums_of(list(self._bits.values()))
+        for (name, stamp), now in zip(self._stamps.items(), sums, strict=True):
+            if name not in current or edit_stamp(current[name]) != stamp or self._sums[name] != now:
                 return name
-        return self._edited
+        return None
 
     def check_weights(self) -> None:
         if name := self.first_edited():

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from zpp_core import Topology
+from zpp_train._choices import check_formats
 from zpp_train._cli.costs import Cost, Job, hsdp, zero3, zpp
 from zpp_train._cli.launch import UsageError
 from zpp_train._cli.shapes import Model, of_count, of_hugging_face
@@ -43,6 +44,7 @@ def _report(arguments: argparse.Namespace) -> Iterator[str]:
             file = settings.filled(file, given)
         batch = settings.batch_of(file, topology.world_size)
         own["this config"] = understood = settings.config_arguments(file, topology.world_size)
+        check_formats(understood)
         if precision not in (None, understood["precision"]):
             raise ValueError(
                 f"--precision is {precision}, but {file.name} has {understood['precision']}"
@@ -119,7 +121,7 @@ def _recommendation(job: Job, costs: dict[str, Cost], limit: float) -> str:
         best = min(fitting, key=lambda name: costs[name].seconds)
         chosen = _OWN[best] | ({} if job.precision == "bf16" else {"precision": job.precision})
         code = _as_code(chosen | {"accumulation_steps": job.micro_batches})
-        return f"Recommended: {code}, the fastest of zpp's that fits."
+        return f"Recommended: {code}, the fastest that fits of zpp's with default formats."
     offloaded = zpp(job, _OFFLOADED)
     if offloaded.memory_bytes <= limit:
         return (
