@@ -88,6 +88,8 @@ def zpp(job: Job, settings: Mapping[str, Any]) -> Cost:
         min(beside_gradients, job.wire_seconds(traffic.gradient_bytes))
         + min(beside_weights, job.wire_seconds(traffic.weight_bytes))
     )
+    if not is_node:  # The first units' weights and the last ones' gradients travel alone.
+        hidden *= 1 - job.model.gathered_parameters / job.model.parameters
     seconds = job.compute_seconds + job.wire_seconds(traffic.total_bytes) - hidden
     return Cost(memory.device_bytes + job.gathered_bytes, traffic.total_bytes, seconds)
 
