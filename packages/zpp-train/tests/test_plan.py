@@ -38,10 +38,12 @@ def test_bits_and_seconds_follow_the_design(capsys):
     job = "--parameters 1e9 --ranks-per-node 2 --link-mbit 1000 --compute-seconds 3"
     run("plan", *job.split(), "--backend", "gloo")
     output = capsys.readouterr().out
+    # The link is the limit, so only compute that overlaps with nothing adds to its time.
+    alone = 3 * of_count(10**9).gathered_parameters / 1e9
     assert rows(output) == {
-        "zpp, node": (True, 4.25, pytest.approx(3 + 4.25 - 2, abs=0.01)),
-        "zpp, world": (True, 6.25, pytest.approx(3 + 6.25, abs=0.01)),
-        "zpp, world without hpZ": (True, 10.38, pytest.approx(3 + 10.375, abs=0.01)),
+        "zpp, node": (True, 4.25, pytest.approx(4.25, abs=0.01)),
+        "zpp, world": (True, 6.25, pytest.approx(alone + 6.25, abs=0.01)),
+        "zpp, world without hpZ": (True, 10.38, pytest.approx(alone + 10.375, abs=0.01)),
         "HSDP": (True, 16, 19),
         "ZeRO-3": (True, 48, 51),
     }
