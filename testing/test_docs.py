@@ -31,8 +31,9 @@ def run_alone(folder):
 )
 def test_the_examples_of_a_page_run_as_one_script(page, tmp_path):
     (tmp_path / "example.py").write_text(example(page), "utf-8")
-    # Starting Python takes longer than an example does, so only the first page pays for it.
-    if page != PAGES[0] and not torch.cuda.is_available():
+    # Starting Python takes longer than an example does, so most run in a fork.
+    needs_own_process = page == PAGES[0] or "multiprocessing" in example(page)
+    if not (needs_own_process or torch.cuda.is_available()):
         ranks.run(1, 1, run_alone, tmp_path, backend=None)
         return
     environ = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
