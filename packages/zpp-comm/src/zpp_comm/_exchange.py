@@ -40,7 +40,7 @@ class NodeExchange:
         offload: bool = False,
     ) -> None:
         always_rotates("gradients", gradients, partition.block_size)
-        always_rotates("weights", weights, partition.block_size)
+        rotates = always_rotates("weights", weights, partition.block_size)
         if dtype not in (torch.float32, torch.bfloat16, torch.float16):
             raise ValueError(f"dtype is {dtype}; it must be torch.float32, bfloat16 or float16")
         if partition.topology != groups.topology:
@@ -64,7 +64,6 @@ class NodeExchange:
         self._gradients = self._split(self._reduction.own_row)
         self._copies: dict[int, Tensor] = {}
         # A seed of its own, so that differences and gradients never share their signs.
-        rotates = always_rotates("weights", weights)
         encoding = Encoding(weights, partition.block_size, seed=1 << 63 if rotates else None)
         self._publication = Publication(
             partition, groups, self._meter, encoding, dtype, self._row, self._copies

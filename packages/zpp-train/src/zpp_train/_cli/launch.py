@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from zpp_core import Topology
@@ -70,30 +70,34 @@ def launch(
                     process.communicate()
 
 
-@contextmanager
-def uninterrupted() -> Iterator[None]:
+def uninterrupted() -> AbstractContextManager[None]:
     """Ignore a second Ctrl-C while cleaning up after the first."""
-    handlers = {number: signal.signal(number, signal.SIG_IGN) for number in _ENDING}
-    try:
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+    return _handled(_ENDING, signal.SIG_IGN)
 
 
 @contextmanager
 def _signals_held() -> Iterator[None]:
     """With handlers, since a mask would leave the signal to another thread."""
     held: list[int] = []
-    handled = (number for number in _ENDING if callable(signal.getsignal(number)))
-    handlers = {n: signal.signal(n, lambda number, _: held.append(number)) for n in handled}
+    numbers = [number for number in _ENDING if callable(signal.getsignal(number))]
+    try:
+        with _handled(numbers, lambda number, _: held.append(number)):
+            yield
+    finally:
+        if held:
+            signal.raise_signal(held[0])
+
+
+@contextmanager
+def _handled(
+    numbers: Sequence[int], handler: signal.Handlers | Callable[[int, object], None]
+) -> Iterator[None]:
+    before = {number: signal.signal(number, handler) for number in numbers}
     try:
         yield
     finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        if held:
-            signal.raise_signal(held[0])
+        for number, earlier in before.items():
+            signal.signal(number, earlier)
 
 
 def _pass_on_once(number: int, ranks: Sequence[subprocess.Popen[bytes]]) -> None:
