@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 TIMEOUT = timedelta(seconds=60)
-PATIENCE = 3 * TIMEOUT.total_seconds()  # for a whole run, or None
+_PATIENCE = 3 * TIMEOUT.total_seconds()
 
 _context = multiprocessing.get_context("forkserver")
 # Importing these takes each rank longer than most tests do. Missing ones are passed over.
@@ -27,10 +27,11 @@ _PATHS = os.environ.get("PYTHONPATH"), str(Path(__file__).parent)
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATHS))
 
 
-def run(nodes, ranks_per_node, function, *args, backend="gloo", **kwargs):
+def run(nodes, ranks_per_node, function, *args, backend="gloo", patience=_PATIENCE, **kwargs):
     """Call `function` on every rank, with torchrun's variables set. Return each rank's result.
 
-    With `backend=None`, starting the process group is left to `function`.
+    With `backend=None`, starting the process group is left to `function`. `patience` is the
+    seconds to wait for a rank, or None for no limit.
     """
     world_size = nodes * ranks_per_node
     processes, pending, results = [], {}, [None] * world_size
@@ -47,7 +48,7 @@ def run(nodes, ranks_per_node, function, *args, backend="gloo", **kwargs):
                 processes.append(process)
                 pending[ours] = rank
             while pending:
-                ready = wait(list(pending), PATIENCE)
+                ready = wait(list(pending), patience)
                 assert ready, f"ranks {sorted(pending.values())} hang"
                 for connection in ready:
                     rank = pending.pop(connection)
@@ -62,6 +63,12 @@ def run(nodes, ranks_per_node, function, *args, backend="gloo", **kwargs):
                 process.kill()
                 process.join()
     return results
+
+
+def patch(owner, name, value):
+    """Replace a function on this rank. Unlike an assignment, it fails if there is no such name."""
+    getattr(owner, name)
+    setattr(owner, name, value)
 
 
 def take_turns():

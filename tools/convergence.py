@@ -101,7 +101,9 @@ def run_study(name: str, options: argparse.Namespace) -> Curves:
         for variant in study.variants:
             path = options.folder / f"{name}-{variant}-{seed}-{digest}.json"
             if not path.exists():
-                curve = ranks.run(study.nodes, 1, train, study, variant, seed, steps, text)[0]
+                curve = ranks.run(
+                    study.nodes, 1, train, study, variant, seed, steps, text, patience=None
+                )[0]
                 path.with_suffix(".part").write_text(json.dumps(curve))
                 path.with_suffix(".part").replace(path)
             curve = {int(step): loss for step, loss in json.loads(path.read_text()).items()}
@@ -167,7 +169,6 @@ def main() -> int:
     except ValueError as error:
         parser.error(str(error))
     options.folder.mkdir(parents=True, exist_ok=True)
-    ranks.PATIENCE = None
     results = {name: run_study(name, options) for name in options.only}
     if "two-nodes" in results:
         plot(options.folder / "loss.svg", results["two-nodes"])

@@ -45,7 +45,7 @@ def per_parameter(layout: str, layers: int) -> tuple[int, float, float]:
 def sizes() -> None:
     for layout in ("node", "world"):
         for layers in (4, 41):
-            results = ranks.run(2, 2, per_parameter, layout, layers)
+            results = ranks.run(2, 2, per_parameter, layout, layers, patience=None)
             count, nanoseconds, nbytes = map(max, zip(*results, strict=True))
             print(f"{layout}, {count:,} parameters: {nanoseconds:.1f} ns, {nbytes:.2f} bytes each")
 
@@ -69,6 +69,5 @@ def nodes() -> None:
 
 
 if __name__ == "__main__":
-    ranks.PATIENCE = None
     for part in sys.argv[1:] or ("sizes", "nodes"):
         {"sizes": sizes, "nodes": nodes}[part]()

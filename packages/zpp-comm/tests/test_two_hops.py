@@ -18,8 +18,7 @@ TOPOLOGIES = [(1, 1), (1, 2), (2, 1), (2, 2), (3, 2)]
 
 def start():
     """Chunks are small, so that tensors span several."""
-    _chunks._MIN_CHUNK_ELEMENTS = 512
-    return Groups(Topology.from_env())
+    return Groups(Topology.from_env(), chunk_elements=512)
 
 
 def values(rank, size, dtype=torch.float32):
@@ -121,7 +120,7 @@ def record_launches():
         launches.append("cross" if group is groups.cross else "node")
         return launch(group, *messages)
 
-    _transfer._start = recorded
+    ranks.patch(_transfer, "_start", recorded)
     zpp_comm.all_gather(torch.empty(4, 1536), torch.ones(1536), "int8", groups=groups, check=False)
     return launches
 
@@ -176,9 +175,7 @@ def test_one_ranks_mistake_raises_on_all_and_writes_nothing():
 def test_chunks_cover_each_shard_once_and_no_block_spans_two(sizes, format):
     starts = [1 + 2 * sum(sizes[:index]) for index in range(len(sizes))]  # not aligned
     shards = list(zip(starts, sizes, strict=True))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_chunks, "_MIN_CHUNK_ELEMENTS", 300)
-        chunks = _chunks.cut(shards, torch.bfloat16, _chunks.Encoding(format), pad=True)
+    chunks = _chunks.cut(shards, torch.bfloat16, _chunks.Encoding(format), 300, pad=True)
     row = (torch.arange(1 + 2 * sum(sizes)) % 251).to(torch.uint8)
     copy = torch.zeros_like(row)
     for chunk in chunks:

@@ -1,6 +1,5 @@
 """One training recipe, run by zpp on every rank and by plain PyTorch in one process."""
 
-import functools
 from dataclasses import dataclass, field
 
 import pytest
@@ -11,11 +10,12 @@ from torch.testing import assert_close
 
 import ranks
 from models import Place, batch
-from zpp_comm import _chunks
-from zpp_core import Partition
-from zpp_train import Config, _sharding, prepare
+from zpp_train import Config
+from zpp_train._prepare import prepare_with
+from zpp_train._sizes import Sizes
 
 EXACT = {"precision": "fp32", "weights": "exact", "gradients": "exact"}
+SMALL = Sizes(bucket_elements=1024, chunk_elements=512)
 both_layouts = pytest.mark.parametrize("layout", ["node", "world"])
 
 
@@ -50,8 +50,6 @@ class Recipe:
 
 def prepared(recipe):
     """Every rank starts from its own seed. Buckets and chunks are small, so tensors span them."""
-    _sharding.Partition = functools.partial(Partition, bucket_elements=1024)
-    _chunks._MIN_CHUNK_ELEMENTS = 512
     torch.manual_seed(dist.get_rank())
     model = recipe.model()
     config = Config(
@@ -60,7 +58,7 @@ def prepared(recipe):
         accumulation_steps=recipe.micro_batches if recipe.overlap else None,
         **recipe.config,
     )
-    return prepare(model, recipe.optimizer(model), config)
+    return prepare_with(model, recipe.optimizer(model), config, SMALL)
 
 
 def loss_at(model, place):

@@ -253,7 +253,6 @@ def test_a_bad_checkpoint_raises_on_all_ranks_and_changes_nothing(tmp_path):
 
 
 def bad_saves(folder):
-    saving._VISIBLE_WITHIN_SECONDS = 0.2
     model, optimizer = prepared(Recipe(models.Plain, config={}))
     take_step(model, optimizer, 0)
     save(folder, model, optimizer)
@@ -315,7 +314,7 @@ def test_keep_deletes_only_what_the_newest_checkpoint_replaces(tmp_path):
 
 def save_while_training(folder):
     write, go_on = saving.write_tensors, threading.Event()
-    saving.write_tensors = lambda *args: go_on.wait(30) and write(*args)
+    ranks.patch(saving, "write_tensors", lambda *args: go_on.wait(30) and write(*args))
     model, optimizer = prepared(Recipe(models.Plain, config={}))
     take_step(model, optimizer, 0)
     then, future = everything(model, optimizer), save(folder, model, optimizer, background=True)

@@ -108,7 +108,7 @@ def drift(folder):
         read(*args)
         model.head.bias.data.to_local()[0] += 1
 
-    _publication.Publication._read_oldest = faulty if dist.get_rank() == 3 else read
+    ranks.patch(_publication.Publication, "_read_oldest", faulty if dist.get_rank() == 3 else read)
     take_step(model, optimizer, 0)
     take_step(model, optimizer, 1)
     for action in (lambda: save(folder, model, optimizer), lambda: take_step(model, optimizer, 2)):

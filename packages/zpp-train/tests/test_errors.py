@@ -106,7 +106,7 @@ def test_one_ranks_mistake_raises_on_all_before_anything_changes():
 
 
 def prepare_on(hosts, local_world_sizes=None):
-    socket.gethostname = lambda: hosts[dist.get_rank()]
+    ranks.patch(socket, "gethostname", lambda: hosts[dist.get_rank()])
     del os.environ["LOCAL_WORLD_SIZE"]
     if local_world_sizes:
         os.environ["LOCAL_WORLD_SIZE"] = local_world_sizes[dist.get_rank()]

@@ -14,7 +14,9 @@ import ranks
 import zpp_quant
 from loops import EXACT, both_layouts, sgd, take_step
 from memory import memory_samples
-from zpp_train import Config, _sources, full_state_dict, prepare
+from zpp_train import Config, full_state_dict, prepare
+from zpp_train._prepare import prepare_with
+from zpp_train._sizes import Sizes
 
 
 class Model(models.Tied):
@@ -58,14 +60,14 @@ def stored_state():
 
 
 def trained(model, config, **source):
-    model, optimizer = prepare(model, sgd(model), Config(**config), **source)
+    sizes = Sizes(piece_elements=200)
+    model, optimizer = prepare_with(model, sgd(model), Config(**config), sizes, **source)
     start = full_state_dict(model)
     take_step(model, optimizer, 0)
     return start, full_state_dict(model)
 
 
 def load_both_ways(folder, config):
-    _sources._PIECE_ELEMENTS = 200
     whole = Model()
     whole.load_state_dict(stored_state())
     return trained(empty(), config, pretrained=folder), trained(whole, config)

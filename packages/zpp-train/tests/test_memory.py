@@ -1,7 +1,5 @@
 """zpp-core's prediction against the tensors that a rank really holds."""
 
-import functools
-
 import pytest
 import torch
 from torch import nn
@@ -9,8 +7,10 @@ from torch import nn
 import ranks
 from loops import both_layouts
 from memory import scratch_bytes, tensor_bytes
-from zpp_core import Partition, Topology, predict_memory
-from zpp_train import Config, _sharding, prepare
+from zpp_core import Topology, predict_memory
+from zpp_train import Config, prepare
+from zpp_train._prepare import prepare_with
+from zpp_train._sizes import Sizes
 
 SETTINGS = [
     {},
@@ -64,10 +64,10 @@ BUCKET_ELEMENTS = 1 << 16
 
 
 def scratch(layout, settings):
-    _sharding.Partition = functools.partial(Partition, bucket_elements=BUCKET_ELEMENTS)
     model = build(512, 64)
     config = Config(layout=layout, max_grad_norm=1e-3, **settings)
-    model, optimizer = prepare(model, torch.optim.AdamW(model.parameters()), config)
+    sizes = Sizes(bucket_elements=BUCKET_ELEMENTS)
+    model, optimizer = prepare_with(model, torch.optim.AdamW(model.parameters()), config, sizes)
     for _ in range(2):
         optimizer.backward(model(torch.ones(1, 512)).float().square().mean())
         used = scratch_bytes(optimizer.step)

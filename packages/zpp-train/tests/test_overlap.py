@@ -50,8 +50,8 @@ def delay_every_hand_over():
         (buffer := empty(*args)).view(-1).view(torch.uint8).fill_(255)
         return buffer
 
-    _transfer._start = lambda *args: [LateTransfer(start, *args, pause)]
-    _buffers.Buffers.empty = poisoned
+    ranks.patch(_transfer, "_start", lambda *args: [LateTransfer(start, *args, pause)])
+    ranks.patch(_buffers.Buffers, "empty", poisoned)
 
 
 def run(recipe):
@@ -106,8 +106,12 @@ def in_flight_at_each_block(layout, overlap):
         note("forward")
         output.register_hook(lambda _: note("backward"))
 
-    _transfer.Transfer.__init__ = started
-    _transfer.Transfer.wait = lambda transfer: (open_transfers.pop(transfer, None), wait(transfer))
+    ranks.patch(_transfer.Transfer, "__init__", started)
+    ranks.patch(
+        _transfer.Transfer,
+        "wait",
+        lambda transfer: (open_transfers.pop(transfer, None), wait(transfer)),
+    )
     config = {"overlap": overlap}
     model, optimizer = prepared(Recipe(models.Plain, micro_batches=1, layout=layout, config=config))
     model.blocks[0].up.register_forward_hook(after_forward)
@@ -200,7 +204,7 @@ def test_a_profile_may_end_while_weights_arrive():
 def steady_steps(layout):
     model, optimizer = prepared(Recipe(models.Plain, sgd, layout=layout, config={}))
     made, storage = [], torch.UntypedStorage
-    _buffers._new_block = lambda size: made.append(size) or storage(size)
+    ranks.patch(_buffers, "_new_block", lambda size: made.append(size) or storage(size))
     for step in range(3):
         take_step(model, optimizer, step, 2)
     count = len(made)

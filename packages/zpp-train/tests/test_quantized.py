@@ -22,7 +22,6 @@ from loops import (
     with_zpp,
 )
 from models import Place
-from zpp_core import _partition
 from zpp_train import Config
 
 
@@ -74,33 +73,34 @@ def test_gradients_leave_during_the_last_backward_and_no_earlier():
         assert first == 0 < last
 
 
-class Linear5x7(torch.nn.Linear):
+class SevenRows(torch.nn.Linear):
+    columns = 5
+
     def __init__(self):
-        super().__init__(5, 7)
+        super().__init__(self.columns, 7)
 
     def forward(self, x, place):
-        return models.error(super().forward(x[..., :5]))
+        return models.error(super().forward(x.flatten(1)[:, : self.columns]))
+
+
+class SevenQuantizedRows(SevenRows):
+    columns = 147  # the fewest at which the matrix is no longer a small tensor
 
 
 def unit_sgd(model):
     return torch.optim.SGD(model.parameters(), lr=1)
 
 
-def quantize_even_small_matrices(recipe):
-    _partition.SMALL_ELEMENTS = 1
-    return with_zpp(recipe)
-
-
-@pytest.mark.parametrize(("loop", "bound"), [(with_zpp, 0), (quantize_even_small_matrices, 0.14)])
+@pytest.mark.parametrize(("model", "bound"), [(SevenRows, 0), (SevenQuantizedRows, 0.14)])
 @both_layouts
-def test_a_tiny_layer_on_3x2_gets_the_mean_gradient_over_all_ranks(loop, bound, layout):
+def test_a_tiny_layer_on_3x2_gets_the_mean_gradient_over_all_ranks(model, bound, layout):
     config = {"precision": "fp32", "weights": "exact"}
-    recipe = Recipe(Linear5x7, unit_sgd, steps=1, max_grad_norm=None, layout=layout, config=config)
+    recipe = Recipe(model, unit_sgd, steps=1, max_grad_norm=None, layout=layout, config=config)
     torch.manual_seed(0)
-    start = Linear5x7().weight.detach()
+    start = model().weight.detach()
     actual, exact = (
         start - run[0][0]["weights"]["weight"]
-        for run in (ranks.run(3, 2, loop, recipe), with_plain_torch(recipe, 6))
+        for run in (ranks.run(3, 2, with_zpp, recipe), with_plain_torch(recipe, 6))
     )
     assert bound / 20 <= (actual - exact).norm() / exact.norm() < bound + 1e-5
 

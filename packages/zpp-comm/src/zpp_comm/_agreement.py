@@ -45,6 +45,6 @@ def _differences(groups: Groups, text: str) -> list[str]:
 def _from_all(groups: Groups, data: bytes) -> list[bytes]:
     route, row = groups._route(), torch.tensor(list(data), dtype=torch.uint8, device=groups.device)
     rows = row.new_empty(route.size, len(data))
-    chunks = cut([(0, len(data))], torch.uint8, Encoding(), pad=False)
+    chunks = cut([(0, len(data))], torch.uint8, Encoding(), route.chunk_elements, pad=False)
     pipeline(route.gather(chunk, rows, row) for chunk in chunks)
     return [bytes(each) for each in rows.tolist()]

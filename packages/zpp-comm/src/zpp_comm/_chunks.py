@@ -15,7 +15,7 @@ from zpp_comm._messages import Encoding
 
 # Enough chunks for the two hops to overlap, each large enough to repay its launch.
 _MAX_CHUNKS = 8
-_MIN_CHUNK_ELEMENTS = 1 << 18
+CHUNK_ELEMENTS = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,12 @@ class Chunk:
 
 
 def cut(
-    shards: Sequence[tuple[int, int]], dtype: torch.dtype, encoding: Encoding, *, pad: bool
+    shards: Sequence[tuple[int, int]],
+    dtype: torch.dtype,
+    encoding: Encoding,
+    least_elements: int,
+    *,
+    pad: bool,
 ) -> list[Chunk]:
     """Chunks for `shards`, each given as its first byte in the row and its number of elements.
 
@@ -89,7 +94,7 @@ def cut(
     for row_start, size in shards:
         line.append(Span(row_start, length, size))
         length += size + (-size % block if pad else 0)
-    step = max(_MIN_CHUNK_ELEMENTS, -(-length // _MAX_CHUNKS))
+    step = max(least_elements, -(-length // _MAX_CHUNKS))
     step += -step % block
     chunks = []
     for start in range(0, length, step):

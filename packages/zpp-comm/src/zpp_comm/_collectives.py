@@ -116,14 +116,16 @@ def all_reduce(
 def _gather(route: Route, whole: Tensor, part: Tensor, encoding: Encoding) -> None:
     if len(part):
         rows, row = _bytes(whole).view(route.size, -1), _bytes(part)
-        chunks = cut([(0, len(part))], part.dtype, encoding, pad=False)
+        chunks = cut([(0, len(part))], part.dtype, encoding, route.chunk_elements, pad=False)
         pipeline(route.gather(chunk, rows, row) for chunk in chunks)
 
 
 def _reduce(route: Route, part: Tensor, whole: Tensor, encoding: Encoding, factor: float) -> None:
     if len(part):
         rows, row = _bytes(whole).view(route.size, -1), _bytes(part)
-        chunks = enumerate(cut([(0, len(part))], part.dtype, encoding, pad=False))
+        chunks = enumerate(
+            cut([(0, len(part))], part.dtype, encoding, route.chunk_elements, pad=False)
+        )
         pipeline(route.reduce(chunk, row, rows, factor, stream) for stream, chunk in chunks)
 
 

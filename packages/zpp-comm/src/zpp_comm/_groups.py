@@ -8,6 +8,7 @@ from torch import Tensor
 
 from zpp_comm import _node
 from zpp_comm._buffers import Buffers
+from zpp_comm._chunks import CHUNK_ELEMENTS
 from zpp_comm._route import Route
 from zpp_comm._torch_internals import world_timeout
 from zpp_core import Topology
@@ -17,10 +18,20 @@ class Groups:
     """This rank's groups, for tensors on `device`. Every rank of the job must build this together.
 
     `node` is the ranks of this node, and `node_host` the same ranks for CPU tensors. `cross` is
-    the ranks with this local rank, one on each node.
+    the ranks with this local rank, one on each node. A two-hop collective is cut into messages of
+    at least `chunk_elements`, so that its hops overlap.
     """
 
-    def __init__(self, topology: Topology, device: torch.device | str = "cpu") -> None:
+    def __init__(
+        self,
+        topology: Topology,
+        device: torch.device | str = "cpu",
+        *,
+        chunk_elements: int | None = None,
+    ) -> None:
+        self._chunk_elements = CHUNK_ELEMENTS if chunk_elements is None else chunk_elements
+        if type(self._chunk_elements) is not int or self._chunk_elements < 1:
+            raise ValueError(f"chunk_elements is {chunk_elements!r}; it must be at least 1")
         if (topology.rank, topology.world_size) != (dist.get_rank(), dist.get_world_size()):
             raise ValueError(
                 f"{topology} does not describe rank {dist.get_rank()} of {dist.get_world_size()}"
@@ -47,7 +58,8 @@ class Groups:
 
     def _route(self, size: int | None = None, *, reuses_memory: bool = False) -> Route:
         """Among all ranks, or among runs of `size`. Every rank must ask for a size together."""
-        return Route(*self._hops(size), self.empty if reuses_memory else self._fresh)
+        allocate = self.empty if reuses_memory else self._fresh
+        return Route(*self._hops(size), allocate, self._chunk_elements)
 
     def _fresh(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)

@@ -29,10 +29,14 @@ class Route:
     """Consecutive ranks: `node` within a node, and `cross` between nodes unless there is one."""
 
     def __init__(
-        self, cross: dist.ProcessGroup | None, node: dist.ProcessGroup, allocate: Allocate
+        self,
+        cross: dist.ProcessGroup | None,
+        node: dist.ProcessGroup,
+        allocate: Allocate,
+        chunk_elements: int,
     ) -> None:
         self._cross = cross if cross is not None and cross.size() > 1 else None
-        self._node, self.allocate = node, allocate
+        self._node, self.allocate, self.chunk_elements = node, allocate, chunk_elements
         self._nodes, self._index = (1, 0) if cross is None else (cross.size(), cross.rank())
         self.size = self._nodes * node.size()
         self._meter = Meter()

@@ -195,7 +195,7 @@ class UnitExchange:
         chunks = [
             (chunk, frozen)
             for (own, dtype, frozen), shards in kinds.items()
-            for chunk in cut(shards, dtype, own, pad=True)
+            for chunk in cut(shards, dtype, own, self._exchange._gathers.chunk_elements, pad=True)
         ]
         return chunks, row_bytes
 

@@ -22,6 +22,7 @@ from zpp_train._placeholders import Retired
 from zpp_train._safetensors import Source
 from zpp_train._save_guard import guard_save_pretrained
 from zpp_train._sharding import ShardedModel
+from zpp_train._sizes import Sizes
 from zpp_train._sources import Sources
 from zpp_train._transport import ShardedTransport
 from zpp_train._units import UnitSpec, find_units
@@ -31,7 +32,6 @@ _logger = logging.getLogger("zpp")
 Model = TypeVar("Model", bound=nn.Module)
 
 
-@waiting_for("the other ranks in prepare()")
 def prepare(
     model: Model,
     optimizer: Optimizer,
@@ -54,6 +54,19 @@ def prepare(
     safetensors files, or a list of such. Each rank reads only its shards. What no file has is
     filled by `init`, which rank 0 calls on each module, children first and one unit at a time.
     """
+    return prepare_with(model, optimizer, config, Sizes(), units, pretrained, init)
+
+
+@waiting_for("the other ranks in prepare()")
+def prepare_with(
+    model: Model,
+    optimizer: Optimizer,
+    config: Config | None,
+    sizes: Sizes,
+    units: UnitSpec | None = None,
+    pretrained: Source | Sequence[Source] | None = None,
+    init: Init | None = None,
+) -> tuple[Model, PreparedOptimizer]:
     config = Config() if config is None else config
     device = _job.join(config.timeout if isinstance(config, Config) else None)
     hosts = _job.host_names()
@@ -67,7 +80,7 @@ def prepare(
         check_precision(model, config.precision)
         found = find_units(model, units)
         hpz_size(config, topology)  # which checks it
-        sources = Sources(model, found, pretrained, init)
+        sources = Sources(model, found, pretrained, init, sizes.piece_elements)
         facts.update((f"Config.{k}", v) for k, v in vars(config).items())
         facts["Config.max_grad_norm"] = config.max_grad_norm and float(config.max_grad_norm)
         facts["Config.timeout"] = config.timeout and float(config.timeout)
@@ -80,7 +93,8 @@ def prepare(
     trainable = {parameter for parameter in parameters if parameter.requires_grad}
     trained = {name for name, parameter in model.named_parameters() if parameter in trainable}
     originals = set(model.parameters())
-    sharded = ShardedModel(model, found, parameters, sources, config, Groups(topology, device))
+    groups = Groups(topology, device, chunk_elements=sizes.chunk_elements)
+    sharded = ShardedModel(model, found, parameters, sources, config, groups, sizes)
     transport = ShardedTransport(sharded, Watch(model, trained))
     prepared = PreparedOptimizer(optimizer, config, transport)
     guard_save_pretrained(model, transport.watch)

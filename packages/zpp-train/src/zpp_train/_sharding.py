@@ -23,6 +23,7 @@ from zpp_train._links import NodeLink, world_exchange
 from zpp_train._outputs import protect_output
 from zpp_train._replicas import Replicas, find_replicated
 from zpp_train._shards import Shards
+from zpp_train._sizes import Sizes
 from zpp_train._slots import find_slots, like, put
 from zpp_train._sources import Sources
 from zpp_train._stand_ins import frozen_formats, install_stand_ins
@@ -48,6 +49,7 @@ class ShardedModel:
         sources: Sources,
         config: Config,
         groups: Groups,
+        sizes: Sizes,
     ) -> None:
         self.root, self.config, self.dtype = model, config, DTYPES[config.precision]
         self.topology = topology = groups.topology
@@ -64,7 +66,7 @@ class ShardedModel:
         index = {parameter: tensor for tensor, parameter in enumerate(order)}
         self.tensors = [index.get(parameter) for parameter in optimized]
         shapes = [(1, p.numel()) if p in replicated else p.shape for p in order]
-        self.exchange = self._new_exchange(shapes)
+        self.exchange = self._new_exchange(shapes, sizes)
         self.arrivals = Arrivals(self.exchange, groups.device)
         self.replicas = Replicas(self.groups, self.exchange)
 
@@ -124,10 +126,10 @@ class ShardedModel:
     def _cast_inputs(self, module: nn.Module, args: object, kwargs: object) -> Any:
         return self.cast((args, kwargs))
 
-    def _new_exchange(self, shapes: Sequence[Sequence[int]]) -> NodeExchange:
+    def _new_exchange(self, shapes: Sequence[Sequence[int]], sizes: Sizes) -> NodeExchange:
         is_exact = self.world is not None
         return NodeExchange(
-            Partition(shapes, self.groups.topology),
+            Partition(shapes, self.groups.topology, bucket_elements=sizes.bucket_elements),
             self.groups,
             gradients="exact" if is_exact else gradient_format(self.config, self.topology),
             weights="exact" if is_exact else weight_format(self.config, self.topology),

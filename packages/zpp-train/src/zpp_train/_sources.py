@@ -20,8 +20,6 @@ NEW_ADAPTERS = (
     "one, add its folder to pretrained="
 )
 _NAMES_SHOWN = 10
-# Values are read and sent in pieces, so that no rank needs room for a whole tensor.
-_PIECE_ELEMENTS = 1 << 20
 
 # The first row of each piece, and its values.
 Pieces = Iterator[tuple[int, Tensor]]
@@ -40,7 +38,10 @@ class Sink(Protocol):
 
 
 class Sources:
-    """Building it checks everything that can be checked without reading the values."""
+    """Building it checks everything that can be checked without reading the values.
+
+    Values are read and sent in pieces, so that no rank needs room for a whole tensor.
+    """
 
     def __init__(
         self,
@@ -48,8 +49,9 @@ class Sources:
         units: Collection[nn.Module],
         pretrained: Source | Sequence[Source] | None,
         init: Init | None,
+        piece_elements: int,
     ) -> None:
-        self._units = units
+        self._units, self._piece_elements = units, piece_elements
         self._tensors = [*model.parameters(), *model.buffers()]
         for name, given in (("pretrained", pretrained), ("init", init)):
             if given is not None and not any(tensor.is_meta for tensor in self._tensors):
@@ -100,10 +102,10 @@ class Sources:
                 if groups.topology.rank == 0:
                     values = self._initialization.run(unit, groups.device)
             for tensor in self._initialization.tensors(unit):
-                _from_rank_zero(tensor, values.pop(tensor, tensor), sink, groups)
+                self._from_rank_zero(tensor, values.pop(tensor, tensor), sink, groups)
         for tensor in self._tensors:
             if tensor not in self._stored and tensor not in self._missing:
-                _from_rank_zero(tensor, tensor, sink, groups)
+                self._from_rank_zero(tensor, tensor, sink, groups)
             sink.release(tensor)
 
     def _read_files(self, sink: Sink, groups: Groups, shards: int) -> None:
@@ -111,7 +113,7 @@ class Sources:
 
         def read(stored: Stored, rows: range) -> Pieces:
             nonlocal checksum
-            for piece in _cut(rows, stored.shape):
+            for piece in self._cut(rows, stored.shape):
                 values = stored.read(piece).contiguous()
                 checksum = zlib.crc32(values.view(-1).view(torch.uint8).numpy().data, checksum)
                 yield piece.start, values
@@ -133,24 +135,22 @@ class Sources:
         for tensor, values in wholes.items():
             sink.add_whole(tensor, groups.broadcast(values))
 
+    def _from_rank_zero(self, tensor: Tensor, values: Tensor, sink: Sink, groups: Groups) -> None:
+        def broadcast(part: Tensor) -> Tensor:
+            return groups.broadcast(torch.empty_like(part, device="cpu") if part.is_meta else part)
 
-def _from_rank_zero(tensor: Tensor, values: Tensor, sink: Sink, groups: Groups) -> None:
-    def broadcast(part: Tensor) -> Tensor:
-        return groups.broadcast(torch.empty_like(part, device="cpu") if part.is_meta else part)
+        def mine(rows: range) -> Pieces:
+            for piece in self._cut(range(len(tensor)), tensor.shape):
+                received = broadcast(values.detach()[piece])
+                start, stop = max(rows.start, piece.start), min(rows.stop, piece.stop)
+                if start < stop:
+                    yield start, received[start - piece.start : stop - piece.start]
 
-    def mine(rows: range) -> Pieces:
-        for piece in _cut(range(len(tensor)), tensor.shape):
-            received = broadcast(values.detach()[piece])
-            start, stop = max(rows.start, piece.start), min(rows.stop, piece.stop)
-            if start < stop:
-                yield start, received[start - piece.start : stop - piece.start]
+        if (rows := sink.rows(tensor)) is None:
+            sink.add_whole(tensor, broadcast(values))
+        else:
+            sink.add_rows(tensor, mine(rows))
 
-    if (rows := sink.rows(tensor)) is None:
-        sink.add_whole(tensor, broadcast(values))
-    else:
-        sink.add_rows(tensor, mine(rows))
-
-
-def _cut(rows: range, shape: tuple[int, ...]) -> Iterator[slice]:
-    step = max(1, _PIECE_ELEMENTS // torch.Size(shape[1:]).numel())
-    return (slice(start, min(start + step, rows.stop)) for start in rows[::step])
+    def _cut(self, rows: range, shape: tuple[int, ...]) -> Iterator[slice]:
+        step = max(1, self._piece_elements // torch.Size(shape[1:]).numel())
+        return (slice(start, min(start + step, rows.stop)) for start in rows[::step])
