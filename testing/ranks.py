@@ -20,7 +20,12 @@ _context = multiprocessing.get_context("forkserver")
 # Importing these takes each rank longer than most tests do. Missing ones are passed over.
 _PRELOADED = ["torch._dynamo", "torch.distributed.fsdp", "pytest", "peft", "bitsandbytes"]
 _PRELOADED += [f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama", "t5")]
-_PRELOADED += ["zpp_quant", "zpp_optim", "zpp_train._deepspeed.initialize", "transformers.trainer"]
+_PRELOADED += [
+    "zpp_quant",
+    "zpp_optim",
+    "zpp_train._frontends.deepspeed.initialize",
+    "transformers.trainer",
+]
 _context.set_forkserver_preload([*_PRELOADED, "hypothesis", "frozen_heap"])
 # The fork server does not get this process's sys.path.
 _PATHS = os.environ.get("PYTHONPATH"), str(Path(__file__).parent)

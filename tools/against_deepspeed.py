@@ -18,7 +18,7 @@ import torch.distributed as dist
 import zpp_optim
 import zpp_train
 from zpp_optim import _patch
-from zpp_train._cli.gpt import CONTEXT, GPT
+from zpp_train._cli.train.gpt import CONTEXT, GPT
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "testing"))
 import ranks

@@ -21,11 +21,11 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from zpp_core import Topology
 from zpp_train import Config, prepare
-from zpp_train._cli.hugging_face import download, fine_tuning
 from zpp_train._cli.main import parse
-from zpp_train._cli.task import demo
-from zpp_train._cli.text import read_text
-from zpp_train._cli.train import _rate, evaluate
+from zpp_train._cli.train.command import _rate, evaluate
+from zpp_train._cli.train.hugging_face import download, fine_tuning
+from zpp_train._cli.train.task import demo
+from zpp_train._cli.train.text import read_text
 
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT / "testing"))

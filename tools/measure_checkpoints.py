@@ -14,7 +14,7 @@ from torch import nn
 
 import zpp_train
 from zpp_train._checkpoint.export import export
-from zpp_train._checkpoint.stored import Checkpoint, newest_in
+from zpp_train._checkpoint.format import Checkpoint, newest_in
 
 ROOT = Path(__file__).parents[1]
 sys.path[:0] = [str(ROOT / "testing"), str(ROOT / "packages" / "zpp-train" / "tests")]

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from zpp_core import Topology, predict_node_traffic, predict_world_traffic
 from zpp_train import Config, prepare
-from zpp_train._cli.gpt import CONTEXT, GPT
+from zpp_train._cli.train.gpt import CONTEXT, GPT
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "testing"))
 import ranks

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from zpp_core import travels_exact
 from zpp_quant import quantize
-from zpp_train._cli.gpt import CONTEXT, GPT
-from zpp_train._cli.text import Corpus, read_text
-from zpp_train._cli.train import _rate
+from zpp_train._cli.train.command import _rate
+from zpp_train._cli.train.gpt import CONTEXT, GPT
+from zpp_train._cli.train.text import Corpus, read_text
 
 # The factor that turns an unbiased estimate of a Gaussian into the one with the least error.
 SHRINK = {"rot1": 0.6366, "rot2": 0.8825}

@@ -11,8 +11,8 @@ from torch.testing import assert_close
 import ranks
 from models import Place, batch
 from zpp_train import Config
-from zpp_train._prepare import prepare_with
-from zpp_train._sizes import Sizes
+from zpp_train._base.sizes import Sizes
+from zpp_train._runtime.prepare import prepare_with
 
 EXACT = {"precision": "fp32", "weights": "exact", "gradients": "exact"}
 SMALL = Sizes(bucket_elements=1024, chunk_elements=512)

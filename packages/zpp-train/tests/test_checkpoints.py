@@ -20,7 +20,7 @@ from models import Place
 from zpp_optim import DynamicLossScaler
 from zpp_train import full_state_dict, load, resume, save
 from zpp_train._checkpoint import save as saving
-from zpp_train._checkpoint.stored import Checkpoint, newest_in
+from zpp_train._checkpoint.format import Checkpoint, newest_in
 
 EXACTLY = {"rtol": 0, "atol": 0}
 
@@ -163,7 +163,7 @@ def freeze_later(folder):
         model, optimizer = prepared(recipe)
         model.blocks[0].requires_grad_(False)
         zpp_train.quantize_frozen(model, optimizer)
-        optimizer._layout.model.changed_frozen.clear()  # as if it had been frozen from the start
+        optimizer._runtime.model.changed_frozen.clear()  # as if it had been frozen from the start
         load(folder, model, optimizer)
         assert_close(full_state_dict(model), expected, **EXACTLY)
 

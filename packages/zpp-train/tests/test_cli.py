@@ -10,8 +10,9 @@ import time
 import pytest
 
 from commands import ZPP, members, needs_namespaces, output_of, started
-from zpp_train._cli import main, network
-from zpp_train._cli.text import read_text
+from zpp_train._cli import main
+from zpp_train._cli.bench import network
+from zpp_train._cli.train.text import read_text
 
 TEXT = "Größe zählt — 大小 is a line of text.\n" * 40
 

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 
 from zpp_optim import DynamicLossScaler, StaticLossScaler
 from zpp_train import Config
-from zpp_train._deepspeed import keys
-from zpp_train._deepspeed.building import build_config, build_optimizer, build_schedule
-from zpp_train._deepspeed.reader import read
-from zpp_train._deepspeed.settings import Batch, batch_of, filled, remarks
-from zpp_train._files import parse_json
+from zpp_train._base.files import parse_json
+from zpp_train._frontends.ds_config import keys
+from zpp_train._frontends.ds_config.building import build_config, build_optimizer, build_schedule
+from zpp_train._frontends.ds_config.reader import read
+from zpp_train._frontends.ds_config.settings import Batch, batch_of, filled, remarks
 
 CLEAN = {
     "train_batch_size": 500_000_000,

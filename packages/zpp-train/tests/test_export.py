@@ -13,7 +13,7 @@ import ranks
 from loops import Recipe, prepared, take_step
 from zpp_train import Config, full_state_dict, load, prepare, save
 from zpp_train._checkpoint.export import export
-from zpp_train._checkpoint.stored import Checkpoint
+from zpp_train._checkpoint.format import Checkpoint
 from zpp_train._cli import main
 from zpp_train._cli.launch import UsageError
 

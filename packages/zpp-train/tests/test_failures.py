@@ -16,7 +16,7 @@ import models
 import ranks
 from commands import ZPP, members, needs_namespaces, output_of, started
 from loops import Recipe, prepared
-from zpp_train._cli.network import INTERFACE, emulated_nodes
+from zpp_train._cli.bench.network import INTERFACE, emulated_nodes
 
 TIMEOUT = 8
 SMALL = ("train", "--batch-size=1", "--precision=fp32")

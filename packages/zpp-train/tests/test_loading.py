@@ -15,8 +15,8 @@ import zpp_quant
 from loops import EXACT, both_layouts, sgd, take_step
 from memory import memory_samples
 from zpp_train import Config, full_state_dict, prepare
-from zpp_train._prepare import prepare_with
-from zpp_train._sizes import Sizes
+from zpp_train._base.sizes import Sizes
+from zpp_train._runtime.prepare import prepare_with
 
 
 class Model(models.Tied):

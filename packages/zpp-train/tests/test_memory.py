@@ -9,8 +9,8 @@ from loops import both_layouts
 from memory import scratch_bytes, tensor_bytes
 from zpp_core import Topology, predict_memory
 from zpp_train import Config, prepare
-from zpp_train._prepare import prepare_with
-from zpp_train._sizes import Sizes
+from zpp_train._base.sizes import Sizes
+from zpp_train._runtime.prepare import prepare_with
 
 SETTINGS = [
     {},

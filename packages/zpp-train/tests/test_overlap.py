@@ -15,7 +15,7 @@ from loops import Recipe, both_layouts, loss_at, prepared, sgd, take_step, weigh
 from models import Place
 from zpp_comm import _buffers, _transfer
 from zpp_train import Config, full_state_dict
-from zpp_train._torch_internals import local
+from zpp_train._base.torch_internals import local
 
 
 class LateTransfer:
@@ -142,7 +142,7 @@ def reads_after_a_step(overlap):
     for step, read in enumerate(2 * reads):
         take_step(model, optimizer, step)
         assert weight.device.type == "cpu"
-        assert optimizer._layout._arrivals._is_pending == overlap
+        assert optimizer._runtime._arrivals._is_pending == overlap
         with torch.set_grad_enabled(step < len(reads)):
             results.append(read().detach().clone())
     return results
@@ -166,7 +166,7 @@ def keep_a_view():
             assert torch.equal(local(view).clone(), local(model.blocks[2].up.weight))
         del view
         take_step(model, optimizer, 1)
-        assert optimizer._layout._arrivals._is_pending
+        assert optimizer._runtime._arrivals._is_pending
 
 
 def test_a_view_from_before_the_step_never_lags():

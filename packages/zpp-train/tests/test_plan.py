@@ -11,7 +11,7 @@ import ranks
 from commands import ZPP, output_of
 from zpp_train._cli.launch import UsageError
 from zpp_train._cli.main import parse
-from zpp_train._cli.shapes import _MLP_MATRICES, of_count, of_hugging_face
+from zpp_train._cli.plan.shapes import _MLP_MATRICES, of_count, of_hugging_face
 
 
 def run(*argv):

@@ -16,7 +16,7 @@ import zpp_train
 from loops import EXACT, weights
 from test_hugging_face import build, peft, transformers, with_lora
 from zpp_train import Config
-from zpp_train._torch_internals import default_timeout
+from zpp_train._base.torch_internals import default_timeout
 
 pytest.importorskip("accelerate")
 

@@ -2,7 +2,7 @@ import pytest
 from torch import nn
 
 import models
-from zpp_train._units import find_units
+from zpp_train._base.units import find_units
 
 
 def unit_names(model, given=None):

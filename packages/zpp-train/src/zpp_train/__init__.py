@@ -5,16 +5,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from zpp_train import zero
+    from zpp_train._base.config import Config
     from zpp_train._checkpoint.load import load, resume
     from zpp_train._checkpoint.save import save
-    from zpp_train._config import Config
-    from zpp_train._deepspeed.initialize import add_config_arguments, init_distributed, initialize
-    from zpp_train._gathering import gathered
-    from zpp_train._late_freezing import quantize_frozen
-    from zpp_train._prepare import prepare
-    from zpp_train._state_dict import full_state_dict
-    from zpp_train._trainer.arguments import TrainingArguments as TrainingArguments
-    from zpp_train._trainer.trainer import Trainer as Trainer
+    from zpp_train._frontends.deepspeed.initialize import (
+        add_config_arguments,
+        init_distributed,
+        initialize,
+    )
+    from zpp_train._frontends.trainer.arguments import TrainingArguments as TrainingArguments
+    from zpp_train._frontends.trainer.trainer import Trainer as Trainer
+    from zpp_train._runtime.prepare import prepare
+    from zpp_train._weights.gathering import gathered
+    from zpp_train._weights.late_freezing import quantize_frozen
+    from zpp_train._weights.state_dict import full_state_dict
 
 # Without Trainer and TrainingArguments, so that `import *` needs no transformers.
 __all__ = [
@@ -34,17 +38,17 @@ __all__ = [
 
 # Each is imported on first use, which lets `zpp plan` start without torch.
 _HOMES = {
-    "Config": "_config",
-    "Trainer": "_trainer.trainer",
-    "TrainingArguments": "_trainer.arguments",
-    "add_config_arguments": "_deepspeed.initialize",
-    "full_state_dict": "_state_dict",
-    "gathered": "_gathering",
-    "init_distributed": "_deepspeed.initialize",
-    "initialize": "_deepspeed.initialize",
+    "Config": "_base.config",
+    "Trainer": "_frontends.trainer.trainer",
+    "TrainingArguments": "_frontends.trainer.arguments",
+    "add_config_arguments": "_frontends.deepspeed.initialize",
+    "full_state_dict": "_weights.state_dict",
+    "gathered": "_weights.gathering",
+    "init_distributed": "_frontends.deepspeed.initialize",
+    "initialize": "_frontends.deepspeed.initialize",
     "load": "_checkpoint.load",
-    "prepare": "_prepare",
-    "quantize_frozen": "_late_freezing",
+    "prepare": "_runtime.prepare",
+    "quantize_frozen": "_weights.late_freezing",
     "resume": "_checkpoint.load",
     "save": "_checkpoint.save",
     "zero": "zero",

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from zpp_train._failures import waiting_for
-from zpp_train._torch_internals import default_timeout
+from zpp_train._base.torch_internals import default_timeout
+from zpp_train._job.failures import waiting_for
 
 _logger = logging.getLogger("zpp")
 Write = Callable[[dist.ProcessGroup], Path]

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from zpp_quant import QuantizedTensor
-from zpp_train._checkpoint.stored import Checkpoint
-from zpp_train._safetensors import read_headers
+from zpp_train._checkpoint.format import Checkpoint
+from zpp_train._hf.tensor_files import read_headers
 
 Read = Callable[[], Tensor]
 Contents = dict[str, Read]

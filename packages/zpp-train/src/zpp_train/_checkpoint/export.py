@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zpp_train._adapters import ADAPTER_CONFIG, ADAPTER_FILE
 from zpp_train._checkpoint.contents import Contents, adapter, lacking, merged, whole_model
 from zpp_train._checkpoint.folder import sync
-from zpp_train._checkpoint.stored import Checkpoint, dtype_name, write_tensors
+from zpp_train._checkpoint.format import Checkpoint, dtype_name, write_tensors
+from zpp_train._hf.adapters import ADAPTER_CONFIG, ADAPTER_FILE
 
 SHARD_BYTES = 2_000_000_000
 _STAGING = "export.partial"

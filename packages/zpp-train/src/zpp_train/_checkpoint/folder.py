@@ -67,7 +67,7 @@ def delete(checkpoint: Path) -> None:
     _remove(checkpoint.rename(_partial(checkpoint)))
 
 
-def strangers(folder: Path) -> list[str]:
+def foreign_entries(folder: Path) -> list[str]:
     """What is neither a checkpoint nor the remains of one."""
     names = [path.name for path in folder.iterdir()] if folder.exists() else []
     return sorted(name for name in names if not (_NAME.fullmatch(name) or _PARTIAL.fullmatch(name)))

@@ -10,10 +10,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from zpp_train._agreement import agreement, from_all_ranks
-from zpp_train._catalog import Entry, catalog
-from zpp_train._checkpoint import hugging_face
-from zpp_train._checkpoint.folder import checked_path, is_checkpoint, published, strangers
+from zpp_train._base.config import check_flag
+from zpp_train._checkpoint.folder import checked_path, foreign_entries, is_checkpoint, published
+from zpp_train._checkpoint.format import Checkpoint, DamagedError, Ranges, named_dtype, newest_in
 from zpp_train._checkpoint.rank_state import (
     buffers_of,
     set_model_state,
@@ -21,11 +20,12 @@ from zpp_train._checkpoint.rank_state import (
     stateful_modules,
 )
 from zpp_train._checkpoint.snapshot import describe
-from zpp_train._checkpoint.stored import Checkpoint, DamagedError, Ranges, named_dtype, newest_in
-from zpp_train._config import check_flag
-from zpp_train._failures import waiting_for
-from zpp_train._optimizer import PreparedOptimizer, checked_pair
-from zpp_train._safetensors import Source
+from zpp_train._hf import export_facts
+from zpp_train._hf.tensor_files import Location
+from zpp_train._job.agreement import agreement, from_all_ranks
+from zpp_train._job.failures import waiting_for
+from zpp_train._runtime.optimizer import PreparedOptimizer, checked_pair
+from zpp_train._weights.catalog import Entry, catalog
 
 _logger = logging.getLogger("zpp")
 # They say how this job computes an update, and not what it is.
@@ -35,7 +35,7 @@ _WEIGHTS_ONLY = "load(..., weights_only=True) loads the weights alone"
 
 @waiting_for("every rank to load the checkpoint")
 def load(
-    folder: Source, model: nn.Module, optimizer: Optimizer, *, weights_only: bool = False
+    folder: Location, model: nn.Module, optimizer: Optimizer, *, weights_only: bool = False
 ) -> dict[str, Any]:
     """Load a checkpoint, or the newest one in a folder of them, and return its `extra`.
 
@@ -50,7 +50,7 @@ def load(
 
 
 @waiting_for("every rank to load the checkpoint")
-def resume(folder: Source, model: nn.Module, optimizer: Optimizer) -> dict[str, Any] | None:
+def resume(folder: Location, model: nn.Module, optimizer: Optimizer) -> dict[str, Any] | None:
     """`load` the newest whole checkpoint in `folder`. Returns None if nothing was saved there yet.
 
     Damaged ones, and those of weights alone, are passed over with a warning. If all are,
@@ -63,7 +63,7 @@ def resume(folder: Source, model: nn.Module, optimizer: Optimizer) -> dict[str, 
         facts["the list of checkpoints, in a folder that all nodes must share,"] = [
             path.name for path in paths
         ]
-        if not paths and (others := strangers(root)) and dist.get_rank() == 0:
+        if not paths and (others := foreign_entries(root)) and dist.get_rank() == 0:
             _logger.warning(
                 "%s has %s but no zpp checkpoint, so training starts anew", root, others[0]
             )
@@ -72,7 +72,7 @@ def resume(folder: Source, model: nn.Module, optimizer: Optimizer) -> dict[str, 
         try:
             checkpoint = _verified(path)
         except DamagedError as error:
-            prepared._layout.damaged.add(path)
+            prepared._runtime.damaged.add(path)
             problems.append(str(error))
         else:
             if checkpoint.body["optimizer"] is not None:
@@ -87,8 +87,8 @@ def resume(folder: Source, model: nn.Module, optimizer: Optimizer) -> dict[str, 
 
 def _paused(model: nn.Module, optimizer: Optimizer) -> PreparedOptimizer:
     prepared = checked_pair(model, optimizer)
-    prepared._layout.pause()
-    prepared._layout.background.finish()
+    prepared._runtime.pause()
+    prepared._runtime.background.finish()
     return prepared
 
 
@@ -112,11 +112,11 @@ class _Loading:
 
     def __init__(self, saved: Checkpoint, optimizer: PreparedOptimizer, weights_only: bool) -> None:
         self._saved, self._optimizer, self._weights_only = saved, optimizer, weights_only
-        self._model = optimizer._layout.model
+        self._model = optimizer._runtime.model
         self._has_same_ranks = saved.ranks == dist.get_world_size()
         with agreement() as facts:
             facts["the checkpoint, in a folder that all nodes must share,"] = saved.crc32
-            optimizer._layout.watch.check_structure()
+            optimizer._runtime.watch.check_structure()
             self._entries = catalog(self._model)
             self._own = saved.rank_state(dist.get_rank() if self._has_same_ranks else 0)
             self._check_model()
@@ -140,7 +140,7 @@ class _Loading:
             if entry.master is None and (facts.get("changed") or facts["group"] is not None):
                 self._model.changed_frozen.add(entry.parameter)
         set_model_state(self._model.root, self._own)
-        self._optimizer._layout.accept_edits()
+        self._optimizer._runtime.accept_edits()
         if self._has_same_ranks and not self._weights_only:
             set_random_state(self._own["random"], self._model.groups.device)
         from_all_ranks(None)  # A save on a faster rank could otherwise delete these files.
@@ -158,7 +158,7 @@ class _Loading:
             side |= {f"buffer {name}": f"of shape {list(b.shape)}" for name, b in buffers.items()}
             side |= {f"the extra state of {name!r}": "present" for name in modules}
         for side, facts in (
-            (ours, hugging_face.describe(self._model.root)),
+            (ours, export_facts.describe(self._model.root)),
             (theirs, self._saved.body["hugging_face"]),
         ):
             layers = facts.get("lora", {}).items()

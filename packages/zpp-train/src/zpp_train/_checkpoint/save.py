@@ -13,14 +13,14 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from zpp_train._agreement import agreement, from_all_ranks
+from zpp_train._base.config import check_count, check_flag
 from zpp_train._checkpoint import folder as folders
+from zpp_train._checkpoint.format import Checkpoint, rank_file, write_manifest, write_tensors
 from zpp_train._checkpoint.snapshot import Snapshot
-from zpp_train._checkpoint.stored import Checkpoint, rank_file, write_manifest, write_tensors
-from zpp_train._config import check_count, check_flag
-from zpp_train._failures import waiting_for
-from zpp_train._optimizer import checked_pair
-from zpp_train._safetensors import Source
+from zpp_train._hf.tensor_files import Location
+from zpp_train._job.agreement import agreement, from_all_ranks
+from zpp_train._job.failures import waiting_for
+from zpp_train._runtime.optimizer import checked_pair
 
 # A network file system may take a moment to show another host's new folder.
 _VISIBLE_WITHIN_SECONDS = 5
@@ -28,7 +28,7 @@ _VISIBLE_WITHIN_SECONDS = 5
 
 @waiting_for("every rank to call save() and write its file")
 def save(
-    folder: Source,
+    folder: Location,
     model: nn.Module,
     optimizer: Optimizer,
     *,
@@ -52,7 +52,7 @@ def save(
         save that fails raises there, and in the next `save`, `load` or `resume`.
     """
     prepared = checked_pair(model, optimizer)
-    transport = prepared._layout
+    transport = prepared._runtime
     transport.pause()
     transport.background.finish()
     with agreement() as facts:

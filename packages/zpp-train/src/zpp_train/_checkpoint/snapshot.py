@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from zpp_train._catalog import Entry, catalog
-from zpp_train._checkpoint import hugging_face
+from zpp_train._checkpoint.format import RANK_STATE, Ranges, dtype_name, pack, unpack
 from zpp_train._checkpoint.rank_state import model_state, random_state
-from zpp_train._checkpoint.stored import RANK_STATE, Ranges, dtype_name, pack, unpack
-from zpp_train._optimizer import PreparedOptimizer
+from zpp_train._hf import export_facts
+from zpp_train._runtime.optimizer import PreparedOptimizer
+from zpp_train._weights.catalog import Entry, catalog
 
 
 class Snapshot:
@@ -31,7 +31,7 @@ class Snapshot:
         include_frozen: bool,
         weights_only: bool,
     ) -> None:
-        self._model = model = optimizer._layout.model
+        self._model = model = optimizer._runtime.model
         self.tensors: dict[str, Tensor] = {}
         self.index: dict[str, tuple[str, Ranges]] = {}
         self.scalars: dict[str, dict[str, Any]] = {}
@@ -62,7 +62,7 @@ class Snapshot:
             "parameters": {entry.name: describe(entry, optimizer) for entry in entries},
             "optimizer": None if weights_only else state,
             "extra": sorted(extra),
-            "hugging_face": hugging_face.describe(model.root),
+            "hugging_face": export_facts.describe(model.root),
         }
 
     def _add(self, key: str, values: Tensor, ranges: Ranges) -> None:
@@ -102,7 +102,7 @@ _SETTINGS = ("layout", "stage", "precision", "weights", "gradients", "frozen")
 def describe(entry: Entry, optimizer: PreparedOptimizer) -> dict[str, Any]:
     group = None if entry.position is None else optimizer._group_numbers[entry.position]
     facts = {"shape": list(entry.parameter.shape), "aliases": entry.aliases, "group": group}
-    if entry.parameter in optimizer._layout.model.changed_frozen:
+    if entry.parameter in optimizer._runtime.model.changed_frozen:
         facts["changed"] = True
     return facts | ({"codes": entry.codes} if entry.codes else {})
 

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from zpp_train._base.config import DTYPES
 from zpp_train._checkpoint.export import export
 from zpp_train._checkpoint.folder import is_checkpoint, published
-from zpp_train._checkpoint.stored import Checkpoint, newest_in
+from zpp_train._checkpoint.format import Checkpoint, newest_in
 from zpp_train._cli.launch import UsageError
-from zpp_train._config import DTYPES
 
 
 def start_export(arguments: argparse.Namespace, argv: Sequence[str]) -> int:

@@ -14,10 +14,10 @@ import torch.distributed as dist
 
 from zpp_comm import Groups
 from zpp_quant import _backends, _core, quantize
-from zpp_train import _job
-from zpp_train._agreement import agreement, from_all_ranks
 from zpp_train._cli.launch import UsageError, under_torchrun
-from zpp_train._failures import LostRankError, waiting_for
+from zpp_train._job import joining
+from zpp_train._job.agreement import agreement, from_all_ranks
+from zpp_train._job.failures import LostRankError, waiting_for
 
 _OURS = ("zpp-core", "zpp-quant", "zpp-comm", "zpp-optim", "zpp-train")
 _OPTIONAL = ("transformers", "peft", "accelerate")
@@ -27,7 +27,7 @@ _FIRST_BYTES, _MOST_BYTES, _ENOUGH_SECONDS = 1 << 16, 1 << 26, 0.5
 
 def start(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
     try:
-        device = _job.join(arguments.timeout)
+        device = joining.join(arguments.timeout)
         with waiting_for("the other ranks of zpp doctor"):
             return _examine(arguments, device)
     except ValueError as error:
@@ -55,9 +55,9 @@ def _examine(arguments: argparse.Namespace, device: torch.device) -> int:
     if not under_torchrun():
         show("network", "run `torchrun ... --no-python zpp doctor` on every node to measure it")
         return status
-    hosts = _job.host_names()
+    hosts = joining.host_names()
     with agreement() as facts:
-        topology = _job.find_topology(arguments.ranks_per_node, hosts)
+        topology = joining.find_topology(arguments.ranks_per_node, hosts)
         facts["the number of ranks in a node"] = size = topology.ranks_per_node
     names = ", ".join(hosts[::size][:8]) + (", ..." if topology.nodes > 8 else "")
     show("topology", f"{topology.nodes} node(s) of {size} rank(s) on {names}; {dist.get_backend()}")

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
-from zpp_train._choices import LAYOUTS, PRECISIONS, WIRE_FORMATS
+from zpp_train._base.choices import LAYOUTS, PRECISIONS, WIRE_FORMATS
 from zpp_train._cli import options
 from zpp_train._cli.launch import UsageError
 
@@ -65,7 +65,9 @@ def _add_train(commands: Any) -> argparse.ArgumentParser:
         "Alone, this starts two logical nodes of two ranks on this host. Under torchrun, it joins "
         "that job.",
     )
-    command.set_defaults(start=_lazy("train.start"), run_rank=_lazy("train.run_rank"))
+    command.set_defaults(
+        start=_lazy("train.command.start"), run_rank=_lazy("train.command.run_rank")
+    )
     add = command.add_argument
     add(
         "text",
@@ -170,7 +172,7 @@ def _add_plan(commands: Any) -> None:
         help="predict memory, bytes and step time, or explain a ds_config.json",
         description="Predict each layout's memory, bytes and step time, and recommend one.",
     )
-    command.set_defaults(start=_lazy("plan.start"))
+    command.set_defaults(start=_lazy("plan.command.start"))
     add = command.add_mutually_exclusive_group().add_argument
     add(
         "--parameters",
@@ -227,7 +229,9 @@ def _add_bench(commands: Any) -> None:
         description="Compare zpp with FSDP2, and DeepSpeed if it is installed, on nodes emulated "
         "by network namespaces. Needs Linux, root and iproute2.",
     )
-    command.set_defaults(start=_lazy("bench.start"), run_rank=_lazy("bench.run_rank"))
+    command.set_defaults(
+        start=_lazy("bench.command.start"), run_rank=_lazy("bench.command.run_rank")
+    )
     add = command.add_argument
     add("--steps", type=options.count, default=12, help="timed steps for each figure (default: 12)")
     add("--micro-batches", type=options.count, default=1, help="micro-batches a step (default: 1)")

@@ -30,7 +30,7 @@ def seed(text: str) -> int:
 
 
 def storage_format(text: str) -> str:
-    from zpp_train._config import check_storage_format
+    from zpp_train._base.config import check_storage_format
 
     try:
         check_storage_format("the format", text)
@@ -50,7 +50,7 @@ def positive(text: str) -> float:
 
 
 def seconds(text: str) -> float:
-    from zpp_train._config import Config
+    from zpp_train._base.config import Config
 
     try:
         return float(Config(timeout=positive(text)).timeout or 0)

@@ -1,0 +1,1 @@
+"""`Config`, and what every other folder needs to know about torch's tensors and modules."""

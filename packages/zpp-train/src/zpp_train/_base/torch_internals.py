@@ -1,0 +1,102 @@
+"""The private names of tensors and autograd that this package relies on."""
+
+import sys
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.distributed.utils import _apply_to_tensors
+from torch.utils import _pytree
+
+from zpp_quant import FrozenLayer
+
+tree_leaves = _pytree.tree_leaves
+tree_map_only = _pytree.tree_map_only
+map_tensors = _apply_to_tensors  # It looks into dataclasses too.
+
+
+def default_timeout() -> timedelta | None:
+    """The default group's, which new groups do not inherit."""
+    world: Any = dist.group.WORLD
+    options = getattr(world._get_backend(world._device_types[0]), "options", None)
+    return getattr(options, "_timeout", None)
+
+
+def set_default_timeout(timeout: timedelta) -> None:
+    dist.distributed_c10d._set_pg_timeout(timeout)
+
+
+def frozen_layout(layer: FrozenLayer) -> dict[str, Any]:
+    """What decoding its codes takes."""
+    scheme, shape = layer._weight_scheme, list(layer._weight_shape)
+    return {"format": scheme.format, "block_size": scheme.block_size, "shape": shape}
+
+
+def local(parameter: Any) -> Tensor:
+    """A sharded parameter's own part. Unlike `to_local()`, it is the very tensor FSDP2 reads."""
+    shard: Tensor = getattr(parameter, "_local_tensor", parameter)
+    return shard
+
+
+def guarded_dtensor_class(before_access: Callable[[], None]) -> type:
+    """A class for a `DTensor` to take on. Every way to its values leads through one attribute."""
+    slot = vars(DTensor)["_local_tensor"]
+
+    def get(tensor: DTensor) -> Any:
+        before_access()
+        return slot.__get__(tensor)
+
+    members = {"__slots__": (), "_local_tensor": property(get, slot.__set__)}
+    return type("DTensor", (DTensor,), members)
+
+
+def reference_count(parameter: Tensor) -> int:
+    """Grows with each tensor that shares a parameter's memory, and each reference to its shard."""
+    shard = local(parameter)
+    sharers = torch._C._storage_Use_Count(shard.untyped_storage()._cdata)
+    return sharers + sys.getrefcount(shard)
+
+
+def own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    both = module._parameters | module._buffers
+    return {name: tensor for name, tensor in both.items() if tensor is not None}
+
+
+def set_tensor(module: nn.Module, name: str, tensor: Tensor) -> None:
+    """Without the hooks and checks of `setattr`."""
+    table: dict[str, Any] = module._parameters if name in module._parameters else module._buffers
+    table[name] = tensor
+
+
+def unsaved_buffers(module: nn.Module) -> list[Tensor]:
+    tensors = own_tensors(module)
+    return [tensors[name] for name in module._non_persistent_buffers_set if name in tensors]
+
+
+def edit_stamp(parameter: Tensor) -> tuple[int, int, int]:
+    """Changes when the parameter is written in place or its memory is replaced."""
+    return parameter._version, local(parameter)._version, local(parameter).data_ptr()
+
+
+def is_differentiable_view(tensor: Tensor) -> bool:
+    return tensor.requires_grad and tensor._base is not None
+
+
+def has_gradient_hooks(parameter: Tensor) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def next_node_number() -> int:
+    return torch._C._autograd._get_sequence_nr()
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())

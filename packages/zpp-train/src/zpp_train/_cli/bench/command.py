@@ -1,0 +1,170 @@
+"""`zpp bench`."""
+
+import argparse
+import importlib.util
+import os
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from zpp_core import Topology
+from zpp_train._cli.bench import network, relay, report
+from zpp_train._cli.bench.contenders import DEEPSPEED, HSDP, Contender, contenders
+from zpp_train._cli.bench.report import Link, Results, Samples
+from zpp_train._cli.launch import UsageError, launch, under_torchrun
+from zpp_train._cli.train.gpt import CONTEXT, GPT
+from zpp_train._cli.train.text import Corpus, read_text
+from zpp_train._job.agreement import from_all_ranks
+
+_WIDTH = 384
+_WINDOWS_PER_RANK = 2
+_WARM_UP_STEPS = 1  # after the one that leads every burst in
+_BURST_STEPS = 3
+_SLOWDOWN = 4
+_CALIBRATION_ROUNDS = 2
+# Times the speed of the slow link.
+_SWEEP = (2, 4, 16)
+_DIAL = "ZPP_DELAY_FILE"
+
+Batches = Callable[[], list[Tensor]]
+
+
+def start(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
+    _check(arguments)
+    topology = Topology(arguments.nodes, arguments.ranks_per_node)
+    environ = {
+        "GLOO_SOCKET_IFNAME": network.INTERFACE,
+        "CUDA_VISIBLE_DEVICES": "",
+        "DS_ACCELERATOR": "cpu",
+    }
+    with ExitStack() as stack:
+        if arguments.delay_ms:
+            names, environ[_DIAL] = stack.enter_context(network.delayed_nodes(topology.nodes))
+        else:
+            names = stack.enter_context(network.emulated_nodes(topology.nodes))
+        return launch(argv, topology, environ, lambda node: ("ip", "netns", "exec", names[node]))
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    if under_torchrun():
+        raise UsageError("this command starts its own ranks; run it without torchrun")
+    if arguments.nodes > network.MAX_NODES:
+        raise UsageError(f"--nodes is {arguments.nodes}; it must be at most {network.MAX_NODES}")
+    if arguments.nodes == 1 and (arguments.link_mbit or arguments.delay_ms or arguments.sweep):
+        raise UsageError("one node has no link, so takes no --link-mbit, --sweep or --delay-ms")
+    if arguments.link_mbit and arguments.sweep:
+        raise UsageError("--sweep chooses the speeds; give it or --link-mbit")
+    if arguments.plot and not (arguments.nodes > 1 and importlib.util.find_spec("matplotlib")):
+        raise UsageError("--plot needs several nodes, and `pip install matplotlib`")
+    if arguments.plot and arguments.plot.suffix.lower() not in (".svg", ".png", ".pdf"):
+        raise UsageError(f"--plot is {arguments.plot}; it must end in .svg, .png or .pdf")
+    if "deepspeed" in (arguments.only or ()) and not importlib.util.find_spec("deepspeed"):
+        raise UsageError("--only names deepspeed, which is not installed")
+    for path in filter(None, (arguments.json, arguments.plot)):
+        if path.is_dir() or not path.parent.is_dir():
+            raise UsageError(f"cannot write {path}; give a file in a folder that exists")
+
+
+def run_rank(arguments: argparse.Namespace) -> int:
+    topology = Topology.from_env()
+    corpus = Corpus.of_bytes(read_text(None), CONTEXT, seed=topology.rank)
+
+    def build() -> GPT:
+        torch.manual_seed(0)
+        return GPT(_WIDTH, arguments.layers)
+
+    def batches() -> list[Tensor]:
+        return [corpus.sample(_WINDOWS_PER_RANK) for _ in range(arguments.micro_batches)]
+
+    def show(text: str) -> None:
+        if topology.rank == 0:
+            print(text, flush=True)
+
+    parameters = sum(parameter.numel() for parameter in build().parameters())
+    show(
+        f"{topology.nodes} emulated node(s) of {topology.ranks_per_node} CPU rank(s), "
+        f"{parameters:,} parameters in bf16, {arguments.micro_batches} micro-batch(es) of "
+        f"{_WINDOWS_PER_RANK * CONTEXT} tokens a rank, {arguments.steps} steps a figure"
+    )
+    entrants = contenders(build, topology, arguments.micro_batches, arguments.only)
+    if DEEPSPEED not in entrants and not arguments.only:
+        show("DeepSpeed is not installed, so it is left out.")
+    _measure(entrants, batches, [Link()], _WARM_UP_STEPS, topology)
+    speeds = sorted(set(arguments.link_mbit or ()))
+    if not speeds and topology.nodes > 1:
+        slow = _calibrate(entrants[HSDP], batches, min(arguments.steps, _BURST_STEPS), topology)
+        speeds = [slow * factor for factor in (1, *(_SWEEP if arguments.sweep else ()))]
+    delays = (0, arguments.delay_ms) if arguments.delay_ms else (0,)
+    links = [Link(mbit, delay) for mbit in (None, *speeds) for delay in delays]
+    results = _measure(entrants, batches, links, arguments.steps, topology)
+    if topology.rank == 0:
+        show(report.text(results, parameters))
+        if arguments.json:
+            report.write_json(arguments.json, results, parameters, arguments)
+        if arguments.plot:
+            report.plot(arguments.plot, results, parameters, topology)
+    return 0
+
+
+def _measure(
+    entrants: dict[str, Contender],
+    batches: Batches,
+    links: Sequence[Link],
+    steps: int,
+    topology: Topology,
+) -> Results:
+    """Links and contenders take turns, so that a busy moment on the host falls on all of them."""
+    results = {link: {name: Samples() for name in entrants} for link in links}
+    for done in range(0, steps, _BURST_STEPS):
+        for link in links:
+            _connect(link, topology)
+            burst = [batches() for _ in range(1 + min(_BURST_STEPS, steps - done))]
+            for name, contender in entrants.items():
+                _time(name, contender, burst, results[link][name])
+    return results
+
+
+def _time(name: str, contender: Contender, burst: list[list[Tensor]], samples: Samples) -> None:
+    """The first step is not timed. A step may leave work to the next, so each must inherit some."""
+    sent, ends = network.sent_bytes(), []
+    dist.barrier()
+    for batches in burst:
+        loss = contender.step(batches)
+        ends.append(time.monotonic())  # One host, so one clock.
+    contender.finish()
+    dist.barrier()
+    reports = from_all_ranks((ends[0], ends[-1], network.sent_bytes() - sent))
+    if not loss.isfinite():
+        raise RuntimeError(f"the loss under {name} is {loss.item()}")
+    first, last, sent = map(max, zip(*reports, strict=True))
+    samples.seconds.append((last - first) / (len(burst) - 1))
+    samples.sent_bytes.append(sent // len(burst))
+    if contender.traffic is not None:
+        samples.counted_bytes.append(contender.traffic().total_bytes)
+
+
+def _calibrate(hsdp: Contender, batches: Batches, steps: int, topology: Topology) -> float:
+    """The link speed at which HSDP's step is `_SLOWDOWN` times as long as with no throttle."""
+    free = _measure({HSDP: hsdp}, batches, [Link()], steps, topology)[Link()][HSDP]
+    megabits = 8e-6 * statistics.mean(free.sent_bytes)
+    wire_seconds = (_SLOWDOWN - 1) * free.median_seconds
+    for _ in range(_CALIBRATION_ROUNDS):
+        links = Link(), Link(megabits / wire_seconds)
+        results = _measure({HSDP: hsdp}, batches, links, steps, topology)
+        free.seconds += results[links[0]][HSDP].seconds
+        short = _SLOWDOWN * free.median_seconds - results[links[1]][HSDP].median_seconds
+        wire_seconds = max(wire_seconds + short, wire_seconds / 2)
+    return round(megabits / wire_seconds, 1)
+
+
+def _connect(link: Link, topology: Topology) -> None:
+    if topology.local_rank == 0:
+        network.throttle(link.mbit)
+    if topology.rank == 0 and _DIAL in os.environ:
+        relay.set_delay(os.environ[_DIAL], link.delay_ms / 1000)
+    dist.barrier()

@@ -1,0 +1,131 @@
+"""The same training step under zpp's layouts, FSDP2's, and DeepSpeed if it is installed.
+
+All compute with bf16 weights, keep fp32 masters, clip the global norm and use fused AdamW. The
+peers also reduce gradients in bf16, their cheapest setting.
+"""
+
+import importlib
+import importlib.util
+import logging
+import warnings
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+from zpp_core import Topology, Traffic
+from zpp_train import Config, prepare
+from zpp_train._cli.options import CONTENDERS
+from zpp_train._cli.train.gpt import GPT
+
+DEEPSPEED, HSDP = CONTENDERS["deepspeed"], CONTENDERS["hsdp"]
+_LEARNING_RATE = 3e-4
+_MAX_GRAD_NORM = 1.0
+
+
+@dataclass(frozen=True)
+class Contender:
+    """`step` takes the step's micro-batches, and returns the loss of the last.
+
+    `finish` waits for what the last step has left on its way.
+    """
+
+    step: Callable[[Sequence[Tensor]], Tensor]
+    traffic: Callable[[], Traffic] | None = None
+    finish: Callable[[], None] = lambda: None
+
+
+def contenders(
+    build: Callable[[], GPT], topology: Topology, micro_batches: int, only: Collection[str] | None
+) -> dict[str, Contender]:
+    """`only` has keys of `CONTENDERS`. HSDP is always there, as the measure of the others."""
+    world = init_device_mesh("cpu", (topology.world_size,))
+    shape = (topology.nodes, topology.ranks_per_node)
+    hybrid = init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard"))
+    # Resharding to a node of one rank, or of all, is not resharding.
+    to_node = topology.ranks_per_node if min(shape) > 1 else False
+    makers: dict[str, Callable[[], Contender]] = {
+        "fsdp2": lambda: _fsdp(build(), world, reshard=True),
+        "fsdp2-local": lambda: _fsdp(build(), world, reshard=to_node),
+        "deepspeed": lambda: _deepspeed(build(), topology, micro_batches),
+        "hsdp": lambda: _fsdp(build(), hybrid, reshard=True),
+        "world": lambda: _zpp(build(), micro_batches, layout="world"),
+        "node": lambda: _zpp(build(), micro_batches),
+        "rot2": lambda: _zpp(build(), micro_batches, weights="rot2", gradients="rot2"),
+        "rot1": lambda: _zpp(build(), micro_batches, weights="rot1", gradients="rot1"),
+    }
+    wanted = {"hsdp", *(only or makers)}
+    if not importlib.util.find_spec("deepspeed"):
+        wanted.discard("deepspeed")
+    return {CONTENDERS[key]: make() for key, make in makers.items() if key in wanted}
+
+
+def _zpp(model: GPT, micro_batches: int, **settings: Any) -> Contender:
+    config = Config(accumulation_steps=micro_batches, max_grad_norm=_MAX_GRAD_NORM, **settings)
+    _, optimizer = prepare(model, torch.optim.AdamW(model.parameters(), _LEARNING_RATE), config)
+
+    def step(batches: Sequence[Tensor]) -> Tensor:
+        for batch in batches:
+            loss: Tensor = model(batch)
+            optimizer.backward(loss / len(batches))
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return Contender(step, lambda: optimizer.traffic, optimizer._runtime.wait_for_forwards)
+
+
+def _fsdp(model: Any, mesh: DeviceMesh, reshard: bool | int) -> Contender:
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.bfloat16)
+    for block in model.blocks:
+        fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
+    fully_shard(model, mesh=mesh, mp_policy=policy)
+    optimizer = torch.optim.AdamW(model.parameters(), _LEARNING_RATE, fused=True)
+
+    def step(batches: Sequence[Tensor]) -> Tensor:
+        for index, batch in enumerate(batches):
+            model.set_requires_all_reduce(index == len(batches) - 1)  # matters to HSDP alone
+            loss: Tensor = model(batch)
+            (loss / len(batches)).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), _MAX_GRAD_NORM, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return Contender(step)
+
+
+def _deepspeed(model: GPT, topology: Topology, micro_batches: int) -> Contender:
+    """Its quantized switches need a GPU."""
+    deepspeed = importlib.import_module("deepspeed")
+    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
+    # Shared memory would take two minutes to build, and would bypass the emulated link.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": micro_batches,
+        "gradient_clipping": _MAX_GRAD_NORM,
+        "bf16": {"enabled": True},
+        "zero_optimization": {
+            "stage": 3,
+            "zero_hpz_partition_size": topology.ranks_per_node,
+            # The default would allocate a gigabyte on each rank.
+            "reduce_bucket_size": sum(parameter.numel() for parameter in model.parameters()),
+        },
+    }
+    adamw = torch.optim.AdamW(model.parameters(), _LEARNING_RATE, fused=True)
+    engine = deepspeed.initialize(model=model, optimizer=adamw, config=config)[0]
+
+    def step(batches: Sequence[Tensor]) -> Tensor:
+        for batch in batches:
+            loss: Tensor = engine(batch)
+            engine.backward(loss)
+            engine.step()
+        return loss.detach()
+
+    return Contender(step)

@@ -1,0 +1,120 @@
+"""What `zpp bench` measured, as text, as JSON and as a plot."""
+
+import argparse
+import dataclasses
+import importlib
+import json
+import os
+import platform
+import statistics
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from zpp_core import Topology
+from zpp_train._cli.bench.contenders import HSDP
+
+_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Link:
+    """`mbit` is None with no throttle. The delay is each way."""
+
+    mbit: float | None = None
+    delay_ms: float = 0
+
+
+@dataclass
+class Samples:
+    """For each burst of steps: a step's mean time, and its bytes from the busiest node."""
+
+    seconds: list[float] = field(default_factory=list)
+    sent_bytes: list[int] = field(default_factory=list)
+    counted_bytes: list[int] = field(default_factory=list)
+
+    @property
+    def median_seconds(self) -> float:
+        return statistics.median(self.seconds)
+
+
+Results = dict[Link, dict[str, Samples]]
+
+
+def text(results: Results, parameters: int) -> str:
+    free, lines = results[Link()], list[str]()
+    for link, by_name in results.items():
+        title = "Unthrottled" if link.mbit is None else f"Throttled to {link.mbit:g} Mbit/s"
+        title += f", with {link.delay_ms:g} ms of delay each way" if link.delay_ms else ""
+        hsdp = by_name[HSDP].median_seconds
+        if link != Link():
+            title += f", where HSDP's step is {hsdp / free[HSDP].median_seconds:.1f} times as long"
+        row = "{:<30}{:>16}{:>12}{:>15}{:>18}".format
+        last = "round trips lost" if link.delay_ms else ""
+        lines += "", title, row("", "bits/parameter", "step (ms)", "against HSDP", last).rstrip()
+        for name, samples in by_name.items():
+            seconds, bits = samples.median_seconds, 8 * statistics.mean(samples.sent_bytes)
+            lost = 1000 * (seconds - results[Link(link.mbit)][name].median_seconds)
+            last = f"{lost / (2 * link.delay_ms):.1f}" if link.delay_ms else ""
+            figures = f"{bits / parameters:.2f}", f"{1000 * seconds:.0f}", f"{hsdp / seconds:.2f}x"
+            lines.append(row(name, *figures, last).rstrip())
+    lines.append("")
+    for name, samples in free.items():
+        if any(samples.counted_bytes):
+            runs = [by_name[name] for by_name in results.values()]
+            gap = max(abs(sum(run.sent_bytes) / sum(run.counted_bytes) - 1) for run in runs)
+            bits = 8 * statistics.mean(samples.counted_bytes) / parameters
+            lines.append(
+                f"Own counter of {name}: {bits:.2f} bits per parameter, within {gap:.1%} of the "
+                f"kernel's"
+            )
+    return "\n".join(lines)
+
+
+def write_json(path: Path, results: Results, parameters: int, options: argparse.Namespace) -> None:
+    settings = ("nodes", "ranks_per_node", "layers", "micro_batches", "steps")
+    report = {
+        "format": _FORMAT,
+        "host": {
+            "machine": platform.machine(),
+            "cores": os.cpu_count(),
+            "torch": torch.__version__,
+        },
+        "parameters": parameters,
+        **{name: getattr(options, name) for name in settings},
+        "results": [
+            {"contender": name, "median_seconds": samples.median_seconds}
+            | dataclasses.asdict(link)
+            | dataclasses.asdict(samples)
+            for link, by_name in results.items()
+            for name, samples in by_name.items()
+        ],
+    }
+    path.write_text(json.dumps(report, indent=1) + "\n", "utf-8")
+
+
+def plot(path: Path, results: Results, parameters: int, topology: Topology) -> None:
+    figure = importlib.import_module("matplotlib.figure").Figure((7.5, 4.2), layout="constrained")
+    axes = figure.subplots()
+    speeds = sorted(link.mbit for link in results if link.mbit and not link.delay_ms)
+    places = [*speeds, 3 * speeds[-1]]  # The last stands for no throttle.
+    for name in results[Link()]:
+        seconds = [results[Link(mbit)][name].median_seconds for mbit in (*speeds, None)]
+        axes.plot(places, seconds, "o-" if name.startswith("zpp") else "s--", label=name, ms=4)
+    axes.set(xscale="log", yscale="log", xlabel="link (Mbit/s)", ylabel="step (s)")
+    axes.set_xticks(places, [*(f"{mbit:.0f}" for mbit in speeds), "no limit"])
+    axes.xaxis.minorticks_off()
+    axes.yaxis.set_major_locator(
+        importlib.import_module("matplotlib.ticker").LogLocator(subs=(1, 2, 3, 5))
+    )
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_formatter("")
+    axes.set_title(
+        f"{parameters / 1e6:.1f}M parameters on {topology.nodes} emulated nodes of "
+        f"{topology.ranks_per_node} CPU rank(s)"
+    )
+    axes.grid(alpha=0.3)
+    axes.legend(fontsize="small")
+    with importlib.import_module("matplotlib").rc_context({"svg.fonttype": "none"}):
+        figure.savefig(path)

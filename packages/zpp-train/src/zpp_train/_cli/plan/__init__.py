@@ -1,0 +1,1 @@
+"""`zpp plan`. It imports no torch."""

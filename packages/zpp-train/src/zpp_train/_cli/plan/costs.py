@@ -1,0 +1,142 @@
+"""Memory, bytes and time of one step, for `zpp plan`. docs/layouts.md explains the model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from zpp_core import (
+    Topology,
+    Traffic,
+    predict_memory,
+    predict_node_traffic,
+    predict_world_traffic,
+    predict_zero3_traffic,
+)
+from zpp_train._base.choices import WIRE_BITS
+from zpp_train._cli.plan.shapes import Model
+
+_MEMORY_SETTINGS = "layout stage weights gradients hpz offload_optimizer offload_parameters"
+_BACKWARD_SHARE = 2 / 3
+# A master, two moments and a gradient, in fp32.
+_PEER_STATE_BYTES = 16
+
+
+@dataclass(frozen=True)
+class Job:
+    model: Model
+    topology: Topology
+    precision: str
+    micro_batches: int
+    compute_seconds: float
+    link_mbit: float
+    backend: str
+
+    @property
+    def bits(self) -> int:
+        return 16 if self.precision in ("bf16", "fp16") else 32
+
+    @property
+    def last_backward_seconds(self) -> float:
+        return _BACKWARD_SHARE * self.compute_seconds / self.micro_batches
+
+    @property
+    def first_forward_seconds(self) -> float:
+        return (1 - _BACKWARD_SHARE) * self.compute_seconds / self.micro_batches
+
+    @property
+    def gathered_bytes(self) -> int:
+        """The model's own unit and one block, with their gradients."""
+        return 2 * self.model.gathered_parameters * self.bits // 8
+
+    def wire_seconds(self, sent_bytes: float) -> float:
+        return 8 * sent_bytes / (self.link_mbit * 1e6)
+
+
+@dataclass(frozen=True)
+class Cost:
+    memory_bytes: float
+    sent_bytes: float
+    seconds: float
+
+
+def zpp(job: Job, settings: Mapping[str, Any]) -> Cost:
+    """`settings` are arguments of `Config`."""
+    shapes, topology = job.model.shapes, job.topology
+    memory = predict_memory(
+        shapes,
+        topology,
+        precision=job.precision,
+        accumulation_steps=job.micro_batches,
+        **{key: settings[key] for key in _MEMORY_SETTINGS.split() if key in settings},
+    )
+    weights, gradients = (settings.get(kind, "auto") for kind in ("weights", "gradients"))
+    is_node, is_gloo = settings.get("layout") != "world", job.backend == "gloo"
+    overlap = settings.get("overlap")
+    if not is_node:
+        traffic = _world_traffic(job, settings, weights, gradients)
+        beside_gradients = _BACKWARD_SHARE * job.compute_seconds * is_gloo
+    else:
+        traffic = predict_node_traffic(
+            shapes,
+            topology,
+            gradient_bits=(WIRE_BITS | {"auto": 4, "exact": 32})[gradients],
+            weight_bits=(WIRE_BITS | {"auto": 4, "exact": job.bits})[weights],
+        )
+        beside_gradients = job.last_backward_seconds
+    beside_weights = job.first_forward_seconds * (is_gloo or (is_node and overlap is True))
+    hidden = (overlap is not False) * (
+        min(beside_gradients, job.wire_seconds(traffic.gradient_bytes))
+        + min(beside_weights, job.wire_seconds(traffic.weight_bytes))
+    )
+    if not is_node:  # The first units' weights and the last ones' gradients travel alone.
+        hidden *= 1 - job.model.gathered_parameters / job.model.parameters
+    seconds = job.compute_seconds + job.wire_seconds(traffic.total_bytes) - hidden
+    return Cost(memory.device_bytes + job.gathered_bytes, traffic.total_bytes, seconds)
+
+
+def hsdp(job: Job) -> Cost:
+    """FSDP2 inside each node, and one all-reduce between them."""
+    nodes, parameters = job.topology.nodes, job.model.parameters
+    sent = 2 * (nodes - 1) / nodes * parameters * job.bits / 8
+    wire = job.wire_seconds(sent)
+    hidden = 0 if job.backend == "gloo" else min(job.last_backward_seconds, wire)
+    memory = _PEER_STATE_BYTES * parameters / job.topology.ranks_per_node + job.gathered_bytes
+    return Cost(memory, sent, job.compute_seconds + wire - hidden)
+
+
+def zero3(job: Job) -> Cost:
+    """FSDP2 over all ranks. gloo's reduce-scatter sends twice the ideal bytes."""
+    parameters, is_gloo = job.model.parameters, job.backend == "gloo"
+    ideal = predict_zero3_traffic(
+        parameters, job.topology, bits=job.bits, micro_batches=job.micro_batches
+    )
+    sent = ideal.total_bytes + is_gloo * ideal.gradient_bytes
+    times = job.compute_seconds, job.wire_seconds(sent)
+    memory = _PEER_STATE_BYTES * parameters / job.topology.world_size + job.gathered_bytes
+    return Cost(memory, sent, sum(times) if is_gloo else max(times))
+
+
+def _world_traffic(job: Job, settings: Mapping[str, Any], weights: str, gradients: str) -> Traffic:
+    hpz, topology = settings.get("hpz", True), job.topology
+    is_kept = settings.get("stage", 3) < 3 or hpz is True or 1 < hpz <= topology.ranks_per_node
+    gathers = 1 if is_kept else 2 * job.micro_batches
+
+    def predict(where: Topology, gathers: int, reductions: int) -> Traffic:
+        return predict_world_traffic(
+            job.model.shapes,
+            where,
+            gathers=gathers,
+            reductions=reductions,
+            gradient_bits=(WIRE_BITS | {"auto": 4, "exact": job.bits})[gradients],
+            weight_bits=(WIRE_BITS | {"auto": 8, "exact": job.bits})[weights],
+            exact_bits=job.bits,
+        )
+
+    if is_kept or not 1 < hpz < topology.world_size:
+        return predict(topology, gathers, job.micro_batches)
+    # The copy spans several nodes, so the later gathers still cross between those.
+    first = predict(topology, 1, job.micro_batches)
+    later = predict(
+        Topology(hpz // topology.ranks_per_node, topology.ranks_per_node), gathers - 1, 0
+    )
+    return Traffic(first.gradient_bytes, first.weight_bytes + later.weight_bytes)

@@ -1,0 +1,256 @@
+"""`zpp train`."""
+
+import argparse
+import math
+import os
+import signal
+import sys
+import time
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch.optim.lr_scheduler import LambdaLR
+from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+from zpp_core import Topology, Traffic, predict_zero3_traffic
+from zpp_train import Config, prepare
+from zpp_train._base.config import DTYPES
+from zpp_train._base.torch_internals import local
+from zpp_train._cli.checkpoints import check_output
+from zpp_train._cli.launch import LOOPBACK, UsageError, launch, under_torchrun
+from zpp_train._cli.train.hugging_face import download, fine_tuning
+from zpp_train._cli.train.progress import CHECKPOINTS, Progress
+from zpp_train._cli.train.task import Task, demo
+from zpp_train._cli.train.text import read_documents, read_text
+from zpp_train._job import joining
+from zpp_train._job.agreement import agreement
+from zpp_train._job.failures import LostRankError, waiting_for
+from zpp_train._runtime.optimizer import PreparedOptimizer
+
+# These may differ between nodes, or are compared by what they lead to.
+_LOCAL_ARGUMENTS = {"start", "run_rank", "text", "model", "output", "nodes", "ranks_per_node"}
+
+
+def start(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
+    try:
+        if under_torchrun():
+            joining.join(arguments.timeout)
+        elif arguments.model is None:
+            read_text(arguments.text)
+        else:
+            read_documents(arguments.text)
+            download(arguments.model)  # once, and not by each rank
+    except ValueError as error:
+        raise UsageError(error) from None
+    if under_torchrun():
+        return run_rank(arguments)
+    topology = Topology(arguments.nodes or 2, arguments.ranks_per_node or 2)
+    environ = {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK}
+    environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # The download is done.
+    if 0 < (gpus := torch.cuda.device_count()) < topology.world_size:
+        print(f"This host has {gpus} GPU(s) for {topology.world_size} ranks, so they run on CPUs.")
+        environ["CUDA_VISIBLE_DEVICES"] = ""
+    return launch(argv, topology, environ, passes_on_sigterm=arguments.output is not None)
+
+
+def run_rank(arguments: argparse.Namespace) -> int:
+    try:
+        return _run(arguments, joining.join(arguments.timeout))
+    except UsageError as error:
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            print(f"zpp train: error: {error}", file=sys.stderr, flush=True)
+        dist.barrier()  # or the launcher might end that rank before it has spoken
+        return 2
+    except LostRankError as error:
+        print(f"\nzpp train: error: {error}", file=sys.stderr, flush=True)
+        # A collective that is still in flight may abort the interpreter as it shuts down.
+        os._exit(1)
+
+
+def _run(arguments: argparse.Namespace, device: torch.device) -> int:
+    try:
+        topology, task = _agree_on_inputs(arguments)
+        config = _config(arguments, topology, device)
+        everything = list(task.model.parameters())
+        trainable = [parameter for parameter in everything if parameter.requires_grad]
+        parameters, trained = (sum(p.numel() for p in some) for some in (everything, trainable))
+        adamw = torch.optim.AdamW(everything, arguments.lr, betas=(0.9, 0.95))
+        torch.manual_seed(arguments.seed)
+        _, optimizer = prepare(task.model, adamw, config, pretrained=task.pretrained)
+        torch.manual_seed(arguments.seed + topology.rank)  # for dropout
+        scheduler = LambdaLR(optimizer, lambda step: _rate(step, arguments.steps))
+        optimizer.tie_scheduler(scheduler)
+        progress = arguments.output and Progress(task, optimizer, scheduler, arguments, device)
+        first = progress.resume() if progress else 0
+    except (ValueError, OSError) as error:
+        raise UsageError(error) from None
+
+    def show(text: str) -> None:
+        if topology.rank == 0:
+            print(text, flush=True)
+
+    def show_loss(label: str) -> None:
+        loss = evaluate(task, optimizer, arguments.batch_size, topology, device)
+        show(f"{label}: {loss:.4f} nats per {task.token_name}")
+
+    share = "" if trained == parameters else f" ({trained:,} trained)"
+    show(
+        f"Training {task.name} of {parameters:,} parameters{share} on {len(task.corpus):,} "
+        f"{task.token_name}s of text: {topology.nodes} node(s) of {topology.ranks_per_node} "
+        f"rank(s), {device.type}, {config.precision}, {config.layout} layout"
+    )
+    if first:
+        show(f"Resumed at step {first} from {progress.folder}")
+    elif task.pretrained is not None:
+        frozen = [p for p in task.model.parameters() if not p.requires_grad]
+        if held := sum(local(p).nbytes for p in frozen):
+            show(f"Frozen weights on rank 0: {held:,} bytes")
+        show_loss("Held-out loss before training")
+    try:
+        with logging_redirect_tqdm():
+            done = _train(task, optimizer, arguments, topology, device, first, progress)
+    except (ValueError, OSError) as error:  # A save has failed, on all ranks.
+        raise UsageError(error) from None
+    if done < arguments.steps:
+        show(f"Stopped at step {done}, which is saved; the same command goes on from there")
+        return 128 + signal.SIGTERM
+    show_loss("Held-out loss")
+    if first < done:
+        show(_traffic_report(optimizer.traffic, config, topology, parameters, trained))
+    if progress and topology.rank == 0:
+        try:
+            kind = progress.export(torch.float32 if arguments.lora else DTYPES[config.precision])
+        except (ValueError, OSError) as error:
+            print(f"zpp train: error: {error}", file=sys.stderr, flush=True)
+            return 2
+        show(f"Saved the {kind} in {arguments.output}")
+    return 0
+
+
+def _traffic_report(
+    traffic: Traffic, config: Config, topology: Topology, parameters: int, trained: int
+) -> str:
+    gathered, reduced = (
+        predict_zero3_traffic(
+            count,
+            topology,
+            bits=8 * DTYPES[config.precision].itemsize,
+            micro_batches=config.accumulation_steps or 1,
+        )
+        for count in (parameters, trained)
+    )
+    zero3 = Traffic(reduced.gradient_bytes, gathered.weight_bytes)
+    named = {"zpp (counted)": traffic, "plain ZeRO-3 (predicted)": zero3}
+    lines = (_traffic_line(name, each, trained) for name, each in named.items())
+    return "\n".join(("Cross-node bytes a step, leaving each node:", *lines))
+
+
+def _config(arguments: argparse.Namespace, topology: Topology, device: torch.device) -> Config:
+    # Many CPUs multiply bf16 matrices 5 to 50 times slower than fp32 ones. The demo avoids that.
+    default = "fp32" if arguments.model is not None and device.type == "cpu" else "bf16"
+    return Config(
+        layout=arguments.layout,
+        precision=arguments.precision or default,
+        weights=arguments.weights,
+        gradients=arguments.gradients,
+        frozen=arguments.frozen,
+        frozen_embeddings=arguments.frozen_embeddings,
+        accumulation_steps=arguments.micro_batches,
+        max_grad_norm=1.0,
+        timeout=arguments.timeout,
+        ranks_per_node=topology.ranks_per_node,
+    )
+
+
+def _agree_on_inputs(arguments: argparse.Namespace) -> tuple[Topology, Task]:
+    hosts = joining.host_names()
+    with agreement() as facts:
+        topology = joining.find_topology(arguments.ranks_per_node, hosts)
+        if arguments.nodes not in (None, topology.nodes):
+            raise ValueError(
+                f"--nodes is {arguments.nodes}, but this job's {len(hosts)} rank(s) form "
+                f"{topology.nodes} node(s) of {topology.ranks_per_node}; set --ranks-per-node"
+            )
+        if arguments.output is not None and topology.rank == 0:
+            check_output(arguments.output, own=CHECKPOINTS)
+        task = demo(arguments) if arguments.model is None else fine_tuning(arguments)
+        for name, value in vars(arguments).items():
+            if name not in _LOCAL_ARGUMENTS:
+                facts[f"--{name.replace('_', '-')}"] = value
+        facts["whether --output is given"] = arguments.output is not None
+        facts["the text's checksum"] = task.corpus.checksum()
+        facts["the number of ranks in a node"] = topology.ranks_per_node
+    return topology, task
+
+
+def _train(
+    task: Task,
+    optimizer: PreparedOptimizer,
+    arguments: argparse.Namespace,
+    topology: Topology,
+    device: torch.device,
+    first: int,
+    progress: Progress | None,
+) -> int:
+    """Returns the number of steps that are done, which is short of --steps after SIGTERM."""
+    steps, micro_batches = arguments.steps, arguments.micro_batches
+    windows = arguments.batch_size * topology.world_size
+    bar = tqdm(
+        range(first, steps),
+        initial=first,
+        total=steps,
+        unit="step",
+        disable=topology.rank != 0,
+        mininterval=0.2 if sys.stderr.isatty() else 5,
+    )
+    task.model.train()
+    started = time.perf_counter()
+    for step in bar:
+        if progress:
+            progress.begin_step()
+        total = torch.zeros((), device=device)
+        for _ in range(micro_batches):
+            batch = task.corpus.sample(windows)[topology.rank :: topology.world_size]
+            loss = task.loss(batch.to(device)) / micro_batches
+            optimizer.backward(loss)
+            total += loss.detach()
+        optimizer.step()
+        tokens = (step + 1 - first) * micro_batches * windows * task.corpus.context
+        speed = tokens / (time.perf_counter() - started)
+        bar.set_postfix_str(f"loss {total.item():.3f}, {speed:,.0f} tokens/s", refresh=False)
+        if progress and progress.end_step(step + 1):
+            bar.close()
+            return step + 1
+    return int(steps)
+
+
+def _rate(step: int, steps: int) -> float:
+    """A warm-up over the first tenth, under a cosine that falls to a tenth."""
+    return min(1, (step + 1) / (0.1 * steps)) * (0.55 + 0.45 * math.cos(math.pi * step / steps))
+
+
+@waiting_for("the held-out loss")
+@torch.no_grad()
+def evaluate(
+    task: Task,
+    optimizer: PreparedOptimizer,
+    batch_size: int,
+    topology: Topology,
+    device: torch.device,
+) -> float:
+    task.model.eval()
+    windows = task.corpus.held_out(task.held_out_windows)
+    mine, total = windows[topology.rank :: topology.world_size], torch.zeros((), device=device)
+    for first in range(0, len(mine), batch_size):
+        batch = mine[first : first + batch_size]
+        total += task.loss(batch.to(device)) * len(batch)
+    optimizer.zero_grad()  # This serves the ranks that have more batches.
+    dist.all_reduce(total)
+    return float(total) / len(windows)
+
+
+def _traffic_line(name: str, traffic: Traffic, trained: int) -> str:
+    bits = 8 * traffic.total_bytes / trained
+    return f"  {name:<25}{traffic.total_bytes:>14,} bytes {bits:8.2f} bits per trained parameter"

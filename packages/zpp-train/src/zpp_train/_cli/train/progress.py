@@ -1,0 +1,94 @@
+"""`zpp train --output`: saving as it goes and on SIGTERM, and resuming by itself."""
+
+import argparse
+import signal
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from zpp_train import resume, save
+from zpp_train._checkpoint.export import export
+from zpp_train._checkpoint.format import Checkpoint, newest_in
+from zpp_train._cli.train.task import Task
+from zpp_train._job.failures import waiting_for
+from zpp_train._runtime.optimizer import PreparedOptimizer
+
+CHECKPOINTS = "checkpoints"
+_KEPT = 2
+# A run goes on only with these unchanged. The topology, the formats and the length may differ.
+_SETTINGS = ("lr", "seed", "context", "lora", "lora_rank")
+
+
+class Progress:
+    def __init__(
+        self,
+        task: Task,
+        optimizer: PreparedOptimizer,
+        scheduler: torch.optim.lr_scheduler.LRScheduler,
+        arguments: argparse.Namespace,
+        device: torch.device,
+    ) -> None:
+        self._task, self._optimizer, self._scheduler = task, optimizer, scheduler
+        self._arguments, self._device = arguments, device
+        self.folder: Path = arguments.output / CHECKPOINTS
+        self._run = {f"--{name.replace('_', '-')}": getattr(arguments, name) for name in _SETTINGS}
+        self._run["the text's checksum"] = task.corpus.checksum()
+        self._run["the base model's checksum"] = task.base_checksum
+        self._is_terminated = False
+        self._vote: tuple[torch.Tensor, Any] | None = None
+
+    def resume(self) -> int:
+        """The number of steps that are done."""
+        extra = resume(self.folder, self._task.model, self._optimizer)
+        signal.signal(signal.SIGTERM, self._note_termination)
+        if extra is None:
+            return 0
+        for name, value in self._run.items():
+            if (saved := extra.get("run", {}).get(name)) != value:
+                raise ValueError(
+                    f"{name} is {value}, but was {saved} in the run that {self.folder} holds; "
+                    f"repeat that run's options, or give another --output"
+                )
+        if extra["steps"] > self._arguments.steps:
+            raise ValueError(f"{self.folder} is at step {extra['steps']}, which is past --steps")
+        self._scheduler.load_state_dict(extra["scheduler"])
+        self._task.corpus.generator.set_state(extra["corpus"])
+        return int(extra["steps"])
+
+    def begin_step(self) -> None:
+        """The ranks get a signal at different moments, so they vote, beside the step."""
+        flag = torch.full((), int(self._is_terminated), device=self._device)
+        self._vote = flag, dist.all_reduce(flag, async_op=True)
+
+    def end_step(self, steps: int) -> bool:
+        """Save if it is time, and say whether to stop for a signal."""
+        assert self._vote is not None
+        with waiting_for("the other ranks to end their step"):
+            self._vote[1].wait()
+        is_last = steps == self._arguments.steps
+        stops = bool(self._vote[0]) and not is_last
+        if stops or is_last or steps % self._arguments.save_every == 0:
+            extra = {"steps": steps, "run": self._run, "scheduler": self._scheduler.state_dict()}
+            save(
+                self.folder,
+                self._task.model,
+                self._optimizer,
+                extra=extra | {"corpus": self._task.corpus.generator.get_state()},
+                keep=_KEPT,
+                include_frozen=not self._arguments.lora,
+            )
+        if is_last:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        return stops
+
+    def export(self, dtype: torch.dtype) -> str:
+        """On rank 0 alone. No rank waits for it, since it may take longer than the timeout."""
+        kind = export(Checkpoint(newest_in(self.folder)), self._arguments.output, dtype)
+        if self._task.save_tokenizer is not None:
+            self._task.save_tokenizer(self._arguments.output)
+        return kind
+
+    def _note_termination(self, *_: object) -> None:
+        self._is_terminated = True

@@ -1,0 +1,37 @@
+"""What `zpp train` trains, and on which tokens."""
+
+import argparse
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from zpp_train._cli.train.gpt import CONTEXT, GPT
+from zpp_train._cli.train.text import Corpus, read_text
+
+_WIDTH = 128
+_LAYERS = 2
+
+
+@dataclass(frozen=True)
+class Task:
+    """`loss` takes windows of tokens. `base_checksum` tells the models under an adapter apart."""
+
+    name: str
+    model: nn.Module
+    loss: Callable[[Tensor], Tensor]
+    corpus: Corpus
+    token_name: str
+    held_out_windows: int
+    pretrained: Path | None = None
+    save_tokenizer: Callable[[Path], object] | None = None
+    base_checksum: str | None = None
+
+
+def demo(arguments: argparse.Namespace) -> Task:
+    corpus = Corpus.of_bytes(read_text(arguments.text), CONTEXT, arguments.seed)
+    torch.manual_seed(arguments.seed)
+    model = GPT(_WIDTH, _LAYERS)
+    return Task("a GPT", model, model, corpus, "byte", held_out_windows=512)

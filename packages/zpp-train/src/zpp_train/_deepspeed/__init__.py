@@ -1,1 +1,0 @@
-"""The DeepSpeed front end. `values`, `keys`, `reader` and `settings` import no torch."""

@@ -1,0 +1,229 @@
+"""DeepSpeed's way of driving a prepared model and its optimizer."""
+
+import dataclasses
+import os
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from zpp_train._base.config import check_count
+from zpp_train._frontends.deepspeed import saving
+from zpp_train._frontends.ds_config.settings import Batch
+from zpp_train._guards.saving import warn_of_shards
+from zpp_train._hf.tensor_files import Location
+from zpp_train._runtime.optimizer import PreparedOptimizer
+from zpp_train._weights.late_freezing import quantize_frozen
+
+# zero.GatheredParameters gets only parameters, and must find their engine.
+engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+
+
+class Engine(nn.Module):
+    """Call it, `backward` and `step` for each micro-batch. Other attributes are `module`'s."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        optimizer: PreparedOptimizer,
+        lr_scheduler: Any,
+        loader: DataLoader[Any] | None,
+        batch: Batch,
+    ) -> None:
+        super().__init__()
+        self.module, self.optimizer, self.lr_scheduler = module, optimizer, lr_scheduler
+        self.training, self.training_dataloader = module.training, loader
+        self.global_steps = self.skipped_steps = self.global_samples = self.micro_steps = 0
+        self._runtime, self._batch = optimizer._runtime, batch
+        self._settings, topology = self._runtime.model.config, self._runtime.model.topology
+        self.device = self._runtime.model.groups.device
+        self.global_rank, self.world_size = topology.rank, topology.world_size
+        self.local_rank = int(os.environ.get("LOCAL_RANK", topology.local_rank))
+        self._forced_boundary: bool | None = None
+        self._was_applied = self._is_in_forward = False
+        # The micro-batches of this step that have ended, and the backward calls that they made.
+        self._position = self._committed_backwards = 0
+        # The backward calls of this micro-batch, and of the one that ended the step before.
+        self._backwards, self._usual_backwards = 0, 1
+        warn_of_shards(module, self._runtime.watch, "engine.save_16bit_model")
+        engines.add(self)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name != "module" and hasattr(self.module, name):
+                return getattr(self.module, name)
+            raise AttributeError(f"neither zpp's engine nor its module has {name!r}") from None
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        self._is_in_forward = True
+        try:
+            return self.module(*args, **kwargs)
+        finally:
+            self._is_in_forward = False
+
+    def backward(
+        self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
+    ) -> Tensor:
+        """Add the gradients of `loss` over the accumulation count, and return that quotient."""
+        if not isinstance(loss, Tensor):
+            raise TypeError(f"loss is a {type(loss).__name__}; it must be a tensor")
+        self._check_gradients()
+        if scale_wrt_gas and self._batch.accumulation_steps > 1:
+            loss = loss.float() / self._batch.accumulation_steps
+        self._backwards += 1
+        if self.is_gradient_accumulation_boundary() and self._backwards == self._usual_backwards:
+            self._runtime.begin_last_backward()
+        self.optimizer.backward(loss, retain_graph=retain_graph)
+        return loss
+
+    def step(self, lr_kwargs: Mapping[str, Any] | None = None) -> None:
+        """End a micro-batch. After a step's last, update the weights and step the scheduler."""
+        self._check_gradients()
+        backwards, self._backwards, self._was_applied = self._backwards, 0, False
+        self.micro_steps += 1
+        if not self.is_gradient_accumulation_boundary():
+            self._position, self._committed_backwards = self._position + 1, self._runtime.backwards
+            return
+        samples = (self._position + 1) * self._batch.micro_batch * self.world_size
+        self._position, self._committed_backwards, self._usual_backwards = 0, 0, max(1, backwards)
+        self.optimizer.step()
+        self._was_applied = self.optimizer.step_applied
+        self.global_steps += 1
+        self.global_samples += samples
+        self.skipped_steps += not self._was_applied
+        if self._was_applied and self.lr_scheduler is not None:
+            self.lr_scheduler.step(**lr_kwargs or {})
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.optimizer.zero_grad(set_to_none)
+
+    def _check_gradients(self) -> None:
+        if self._runtime.backwards < self._committed_backwards:
+            self._position = self._committed_backwards = self._backwards = 0
+            self.optimizer.zero_grad()
+            raise RuntimeError(
+                "zero_grad() or optimizer.step() ran between the micro-batches of a step, which "
+                "loses their gradients; remove that call, since engine.step() does both"
+            )
+        if self._batch.accumulation_steps > 1 and self._runtime.has_plain_gradients():
+            raise RuntimeError(
+                "loss.backward() does not divide by gradient_accumulation_steps; call "
+                "engine.backward(loss)"
+            )
+
+    def is_gradient_accumulation_boundary(self) -> bool:
+        """Whether the next `step` updates the weights."""
+        if self._forced_boundary is not None:
+            return self._forced_boundary
+        return self._position + 1 >= self._batch.accumulation_steps
+
+    def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
+        """Decide that yourself from now on, or with None leave it to the count again."""
+        self._forced_boundary = is_boundary
+
+    def set_train_batch_size(self, train_batch_size: int) -> None:
+        """Change the accumulation count. All ranks call this, between steps."""
+        check_count("train_batch_size", train_batch_size)
+        steps, rest = divmod(train_batch_size, each := self._batch.micro_batch * self.world_size)
+        if rest:
+            raise ValueError(
+                f"train_batch_size is {train_batch_size}; it must be a multiple of {each}, the "
+                f"micro-batch times the ranks"
+            )
+        if steps != self._batch.accumulation_steps and self._runtime.holds_gradients():
+            raise RuntimeError("this step has gradients already; change its size after the step")
+        self._batch = dataclasses.replace(self._batch, accumulation_steps=steps)
+
+    def train_batch_size(self) -> int:
+        return self._batch.samples
+
+    def train_micro_batch_size_per_gpu(self) -> int:
+        return self._batch.micro_batch
+
+    def gradient_accumulation_steps(self) -> int:
+        return self._batch.accumulation_steps
+
+    def get_lr(self) -> list[float]:
+        return [group["lr"] for group in self.optimizer.param_groups]
+
+    def get_mom(self) -> list[Any]:
+        return [g.get("betas", g.get("momentum", 0.0)) for g in self.optimizer.param_groups]
+
+    def get_global_grad_norm(self) -> float | None:
+        """Unscaled and before clipping. None before the first step, and inf after an overflow."""
+        return self.optimizer.grad_norm
+
+    def was_step_applied(self) -> bool:
+        """Whether the latest `step` changed the weights."""
+        return self._was_applied
+
+    def gradient_clipping(self) -> float:
+        return self._settings.max_grad_norm or 0.0
+
+    def zero_optimization_stage(self) -> int:
+        return self._settings.stage
+
+    def fp16_enabled(self) -> bool:
+        return self._settings.precision == "fp16"
+
+    def bfloat16_enabled(self) -> bool:
+        return self._settings.precision == "bf16"
+
+    def quantize_nontrainable_params(self) -> list[str]:
+        """`zpp_train.quantize_frozen`."""
+        if self._settings.frozen is None:
+            raise ValueError("set zero_quantized_nontrainable_weights or zpp.frozen in the config")
+        return quantize_frozen(self.module, self.optimizer)
+
+    def save_checkpoint(
+        self,
+        save_dir: Location,
+        tag: object = None,
+        client_state: Mapping[str, Any] | None = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """All ranks call this, between steps."""
+        tag = f"global_step{self.global_steps}" if tag is None else tag
+        state = {} if client_state is None else client_state
+        saving.save_checkpoint(self, save_dir, tag, state, save_latest, exclude_frozen_parameters)
+        return True
+
+    def load_checkpoint(
+        self,
+        load_dir: Location,
+        tag: object = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+    ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
+        """The path and the client state, or two Nones if nothing was saved there yet.
+
+        The model must be the one that was saved, whatever `load_module_strict` is.
+        """
+        found = saving.load_checkpoint(
+            self,
+            load_dir,
+            tag,
+            optimizer=load_optimizer_states and not load_module_only,
+            scheduler=load_lr_scheduler_states and not load_module_only,
+            counters=not load_module_only,
+        )
+        if found[0] is not None:
+            self._position = self._committed_backwards = self._backwards = 0
+        return found
+
+    def save_16bit_model(
+        self,
+        save_dir: Location,
+        save_filename: str = "pytorch_model.bin",
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """All ranks call this. Rank 0 writes the whole state dict, in the job's precision."""
+        saving.save_weights(self, save_dir, save_filename, exclude_frozen_parameters)
+        return True

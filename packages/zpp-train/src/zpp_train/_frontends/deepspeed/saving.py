@@ -1,0 +1,155 @@
+"""An engine's checkpoints: one of `zpp_train.save` under each tag, and DeepSpeed's `latest`."""
+
+import logging
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+
+from zpp_train._checkpoint.folder import checked_path, foreign_entries, sync
+from zpp_train._checkpoint.format import Checkpoint, newest_in, write_tensors
+from zpp_train._checkpoint.load import load
+from zpp_train._checkpoint.save import save
+from zpp_train._hf.tensor_files import Location
+from zpp_train._job.agreement import agreement
+from zpp_train._job.failures import waiting_for
+from zpp_train._weights.state_dict import cast_state, full_state_dict
+
+if TYPE_CHECKING:
+    from zpp_train._frontends.deepspeed.engine import Engine
+
+_logger = logging.getLogger("zpp")
+_FORMAT = 1
+_COUNTERS = ("global_steps", "skipped_steps", "global_samples", "micro_steps")
+
+
+@waiting_for("every rank to call save_checkpoint()")
+def save_checkpoint(
+    engine: "Engine",
+    folder: Location,
+    tag: object,
+    client_state: Mapping[str, Any],
+    is_latest: bool,
+    excludes_frozen: bool,
+) -> None:
+    engine.optimizer._runtime.pause()
+    with agreement() as facts:
+        root = checked_path(folder)
+        facts.update(tag=_checked_tag(tag), save_latest=is_latest)
+        scheduler = engine.lr_scheduler
+        own = {name: getattr(engine, name) for name in _COUNTERS} | {
+            "format": _FORMAT,
+            "rates": engine.get_lr(),
+            "scheduler_class": _name_of(scheduler),
+        }
+        extra = {"engine": own, "client_state": dict(client_state)}
+        extra["lr_scheduler"] = {} if scheduler is None else scheduler.state_dict()
+    pair = engine.module, engine.optimizer
+    save(root / str(tag), *pair, extra=extra, keep=1, include_frozen=not excludes_frozen)
+    with agreement():
+        if is_latest and dist.get_rank() == 0:
+            _replace(root / "latest", lambda path: path.write_text(str(tag), "utf-8"))
+
+
+@waiting_for("every rank to call load_checkpoint()")
+def load_checkpoint(
+    engine: "Engine",
+    folder: Location,
+    tag: object,
+    *,
+    optimizer: bool,
+    scheduler: bool,
+    counters: bool,
+) -> tuple[str, dict[str, Any]] | tuple[None, None]:
+    engine.optimizer._runtime.pause()
+    scheduler = scheduler and engine.lr_scheduler is not None
+    with agreement() as facts:
+        root = checked_path(folder)
+        if tag is None and (root / "latest").is_file():
+            tag = (root / "latest").read_text("utf-8").strip()
+        facts["the tag, in a folder that all nodes must share,"] = tag
+        facts["what is loaded"] = optimizer, scheduler, counters
+        if tag is not None:
+            path = _checked_checkpoint(root / _checked_tag(tag), engine, scheduler, counters)
+    if tag is None:
+        if dist.get_rank() == 0:
+            others = ", ".join(foreign_entries(root)[:5])
+            hint = f"; give tag= to load one of {others}" if others else ""
+            _logger.warning("%s has no file named latest, so nothing is loaded%s", root, hint)
+        return None, None
+    rates = engine.get_lr()
+    extra = load(path, engine.module, engine.optimizer, weights_only=not optimizer)
+    for name in _COUNTERS if counters else ():
+        setattr(engine, name, extra["engine"][name])
+    if scheduler:
+        engine.lr_scheduler.load_state_dict(extra["lr_scheduler"])
+        rates = extra["engine"]["rates"]
+    if engine.lr_scheduler is not None:  # The rates go with the scheduler, loaded or not.
+        for group, rate in zip(engine.optimizer.param_groups, rates, strict=False):
+            group["lr"] = rate
+    return str(path), extra.get("client_state", {})
+
+
+@waiting_for("every rank to call save_16bit_model()")
+def save_weights(engine: "Engine", folder: Location, name: str, excludes_frozen: bool) -> None:
+    model = engine.module
+    state = full_state_dict(model, engine.optimizer, include_frozen=not excludes_frozen)
+    names = (name for name, _ in model.named_parameters(remove_duplicate=False))
+    state = cast_state(state, dict.fromkeys(names, engine.optimizer._runtime.model.dtype))
+
+    def write(path: Path) -> None:
+        if name.endswith(".safetensors"):  # which refuses tensors that share their memory
+            write_tensors(path, {key: tensor.contiguous().clone() for key, tensor in state.items()})
+        else:
+            torch.save(state, path)
+
+    with agreement():
+        root = checked_path(folder)
+        if dist.get_rank() == 0:
+            root.mkdir(parents=True, exist_ok=True)
+            _replace(root / name, write)
+
+
+def _checked_checkpoint(folder: Path, engine: "Engine", scheduler: bool, counters: bool) -> Path:
+    if any(folder.glob("*_model_states.pt")):
+        raise ValueError(
+            f"{folder} was saved by DeepSpeed; turn it into a state dict with its zero_to_fp32.py, "
+            f"and load that into the model before initialize()"
+        )
+    path = newest_in(folder)
+    own = Checkpoint(path).rank_state(0)["extra"].get("engine")
+    if own is None and counters:
+        raise ValueError(f"{path} was not saved by an engine; set load_module_only=True")
+    if own is not None and own["format"] > _FORMAT:
+        raise ValueError(f"{path} has engine format {own['format']}; upgrade zpp-train")
+    if scheduler and own["scheduler_class"] != (ours := _name_of(engine.lr_scheduler)):
+        raise ValueError(
+            f"the scheduler is {own['scheduler_class']} in {path}, but {ours} here; set "
+            f"load_lr_scheduler_states=False"
+        )
+    return path
+
+
+def _name_of(scheduler: Any) -> str | None:
+    return None if scheduler is None else getattr(scheduler, "name", type(scheduler).__name__)
+
+
+def _checked_tag(tag: object) -> str:
+    text = str(tag)
+    if not text.strip() or text == "latest" or Path(text).is_absolute() or ".." in Path(text).parts:
+        raise ValueError(f"tag is {tag!r}; it must be a name for a subfolder, other than 'latest'")
+    return text
+
+
+def _replace(path: Path, write: Callable[[Path], object]) -> None:
+    """A crash leaves the old file or the new one."""
+    partial = path.with_name(f"{path.name}.partial")
+    try:
+        write(partial)
+        sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    sync(path.parent)

@@ -1,0 +1,60 @@
+"""Choosing a model's dtype as it is built."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from zpp_train._base.config import DTYPES
+from zpp_train._frontends.ds_config import reader
+from zpp_train._frontends.ds_config.settings import config_arguments
+
+_chosen: weakref.WeakKeyDictionary[nn.Module, torch.dtype] = weakref.WeakKeyDictionary()
+
+
+@contextmanager
+def Init(
+    *,
+    dtype: torch.dtype | None = None,
+    config_dict_or_path: reader.Source | None = None,
+    config: reader.Source | None = None,
+    enabled: bool = True,
+    remote_device: str | None = None,
+    pin_memory: bool = False,
+    mem_efficient_linear: bool = True,
+) -> Iterator[None]:
+    """Modules built in this block get `dtype`, or the config's, and `initialize` checks it.
+
+    They stay whole, in host memory, until `initialize` shards them. So the last three arguments,
+    which tune DeepSpeed's, change nothing.
+    """
+    if not enabled:
+        yield
+        return
+    if remote_device == "nvme":
+        raise ValueError("remote_device is 'nvme'; zpp lacks that, and the nearest is 'cpu'")
+    if dtype is None and (source := config_dict_or_path or config) is not None:
+        file = reader.read(source)
+        precision = config_arguments(file, ranks=1)["precision"]
+        dtype = None if precision == "fp32" else DTYPES[precision]
+    if dtype is not None and dtype not in DTYPES.values():
+        raise ValueError(f"dtype is {dtype!r}; it must be torch.float32, bfloat16 or float16")
+
+    def note(module: nn.Module, *_: object) -> None:
+        if dtype is not None:
+            _chosen[module] = dtype
+
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype or before)
+    try:
+        with register_module_parameter_registration_hook(note):
+            yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+def chosen_dtypes(model: nn.Module) -> set[torch.dtype]:
+    return {_chosen[module] for module in model.modules() if module in _chosen}

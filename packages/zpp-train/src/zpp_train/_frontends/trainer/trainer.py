@@ -1,0 +1,269 @@
+"""`transformers.Trainer` over `prepare`. All its private names that we rely on are in this file."""
+
+import logging
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
+
+from zpp_core import Topology
+from zpp_train._base.config import Config
+from zpp_train._base.units import UnitSpec
+from zpp_train._checkpoint.folder import published
+from zpp_train._checkpoint.load import load
+from zpp_train._checkpoint.save import save
+from zpp_train._frontends.ds_config import building, reader
+from zpp_train._frontends.trainer import arguments
+from zpp_train._guards.saving import warn_of_shards
+from zpp_train._hf.adapters import adapter_configs
+from zpp_train._hf.tensor_files import Location
+from zpp_train._job import joining
+from zpp_train._job.agreement import agreement
+from zpp_train._loading.initialization import Init
+from zpp_train._runtime.optimizer import PreparedOptimizer
+from zpp_train._runtime.prepare import prepare
+from zpp_train._weights.state_dict import cast_state, gather_state
+
+_logger = logging.getLogger("zpp")
+# Were one of these renamed, its override would silently never run.
+_OVERRIDDEN = (
+    *("_build_accelerator_args", "_move_model_to_device", "_prepare_for_training"),
+    *("_clip_grad_norm", "_get_grad_norm", "_maybe_log_save_evaluate"),
+    *("_save_optimizer_and_scheduler", "_load_from_checkpoint", "_load_best_model"),
+)
+
+
+class Trainer(transformers.Trainer):  # type: ignore[misc]
+    """Takes the original's arguments, and shards the model when it is first needed.
+
+    Args:
+        zpp_config: a `Config`, or a ds_config.json as a path or a dict. By default it is
+            `args.deepspeed`, or else `Config()` in the precision of `args`.
+        units, pretrained, init: as in `prepare`.
+    """
+
+    model: Any
+    optimizer: Any
+    lr_scheduler: Any
+    _created_lr_scheduler: bool
+
+    def __init__(
+        self,
+        model: Any = None,
+        args: Any = None,
+        *others: Any,
+        zpp_config: Config | reader.Source | None = None,
+        units: UnitSpec | None = None,
+        pretrained: Location | Sequence[Location] | None = None,
+        init: Init | None = None,
+        **options: Any,
+    ) -> None:
+        if lacking := [name for name in _OVERRIDDEN if not hasattr(transformers.Trainer, name)]:
+            raise ImportError(
+                f"the Trainer of transformers {transformers.__version__} lacks {lacking[0]}; "
+                f"zpp's is tested with transformers 5.27"
+            )
+        args = transformers.TrainingArguments("tmp_trainer") if args is None else args
+        ranks = Topology.from_env(ranks_per_node=1).world_size
+        arguments.check_arguments(args, dist.get_world_size() if dist.is_initialized() else ranks)
+        joining.join(backend="gloo" if args.device.type == "cpu" else None)
+        self._file: reader.DsConfig | None = None
+        with agreement() as facts:
+            if zpp_config is not None and arguments.source_in(args):
+                raise ValueError("zpp_config and TrainingArguments.deepspeed are both given")
+            source = arguments.source_in(args) if zpp_config is None else zpp_config
+            if source is None or isinstance(source, Config):
+                self._config = arguments.own_config(source, args)
+            else:
+                self._file = arguments.with_arguments(reader.read(source), args)
+                self._config = building.build_config(self._file, args.world_size)
+                facts |= dict(sorted(self._file.values.items()))
+            self._config = arguments.with_timeout(self._config, args)
+            facts["gradient_accumulation_steps"] = args.gradient_accumulation_steps
+        self._sources: dict[str, Any] = {"units": units, "pretrained": pretrained, "init": init}
+        super().__init__(model, args, *others, **options)
+        self._settled: dict[str, Any] = {}
+        self._settle(arguments.OF_CONFIG + (arguments.OF_OPTIMIZER if self._file else ()))
+        self.accelerator.backward = self._backward
+        if self._file is not None:
+            optimizer = self.optimizer or self.optimizer_cls_and_kwargs
+            own = {"optimizer": optimizer, "scheduler": self.lr_scheduler}
+            building.report(self._file, args.world_size, **own)
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        with agreement():
+            for name, value in self._settled.items():
+                if getattr(self.args, name) != value:
+                    raise ValueError(
+                        f"TrainingArguments.{name} was changed after zpp had taken {value!r} from "
+                        f"it; set it before the Trainer is built"
+                    )
+        if resume_from_checkpoint is True:
+            with agreement() as facts:
+                resume_from_checkpoint = _newest_whole(Path(self.args.output_dir))
+                facts["the newest checkpoint"] = Path(resume_from_checkpoint).name
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        parameters = list(self.model.parameters())
+        if self.optimizer is not None or any(p.requires_grad or p.is_meta for p in parameters):
+            self._shard()
+        else:
+            if self.args.should_log:
+                _logger.warning("nothing is trained, so the model is evaluated whole, as it came")
+            self.model.to(self.args.device)
+        return super().evaluation_loop(*args, **kwargs)
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        is_given = self.optimizer is not None or self.optimizer_cls_and_kwargs is not None
+        if not is_given and self._file is not None and "optimizer.type" in self._file.values:
+            trained = [
+                parameter for parameter in self.model.parameters() if parameter.requires_grad
+            ]
+            self.optimizer = building.build_optimizer(self._file, trained)
+        return super().create_optimizer(*args, **kwargs)
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        if self.lr_scheduler is None and self._file and "scheduler.type" in self._file.values:
+            file = arguments.with_schedule(self._file, self.args, num_training_steps)
+            optimizer = optimizer or self.optimizer
+            for group in optimizer.param_groups:  # An earlier train() has moved the rates.
+                group["lr"] = group.setdefault("initial_lr", group["lr"])
+            self.lr_scheduler = building.build_schedule(file, optimizer)
+            self._created_lr_scheduler = True
+        return super().create_scheduler(num_training_steps, optimizer)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Every rank calls this. Rank 0 writes the masters, in the model's original dtypes."""
+        optimizer, output_dir = self._shard(), output_dir or self.args.output_dir
+        state = cast_state(gather_state(self.model, optimizer, self._is_saved), self._dtypes)
+        with agreement():
+            if self.args.should_save:
+                self._save(output_dir, state_dict=state)
+        if _internal_call and self.args.save_only_model and self.args.load_best_model_at_end:
+            self._save_own(output_dir, weights_only=True)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _settle(self, names: Sequence[str]) -> None:
+        self._settled = {name: getattr(self.args, name) for name in names} | self._settled
+
+    def _shard(self) -> PreparedOptimizer:
+        model = self.model
+        if not isinstance(self.optimizer, PreparedOptimizer):
+            with agreement():
+                if isinstance(model, FSDPModule):
+                    raise ValueError(
+                        "the model is sharded already, perhaps by another Trainer; go on with "
+                        "that one, or call its save_model and open the result with from_pretrained"
+                    )
+                self.create_optimizer()
+            self._dtypes = {n: p.dtype for n, p in model.named_parameters(remove_duplicate=False)}
+            name = type(model).__name__
+            self.optimizer = prepare(model, self.optimizer, self._config, **self._sources)[1]
+            self._settle(arguments.OF_OPTIMIZER)
+            warn_of_shards(model, self.optimizer._runtime.watch, "trainer.save_model")
+            # FSDP2 has made a subclass. Label smoothing shifts the labels only for names it knows.
+            type(model).__name__ = name
+        # The accelerator forgets both in every train(). It would move an unknown model.
+        if not self.accelerator._models:
+            self.accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
+        self.accelerator._optimizers = [_Outcome(self.optimizer)]
+        optimizer: PreparedOptimizer = self.optimizer
+        return optimizer
+
+    def _is_saved(self, name: str) -> bool:
+        """Of a frozen parameter. PEFT saves idle adapters too, and embeddings that were resized."""
+        if not (adapters := adapter_configs(self.model)):
+            return True
+        getters = (
+            getattr(self.model, f"get_{end}_embeddings", None) for end in ("input", "output")
+        )
+        ends = [getter() for getter in getters if getter]
+        paths = [path for path, module in self.model.named_modules() if module in ends]
+        is_adapter = not adapters.keys().isdisjoint(name.split("."))
+        return is_adapter or name.startswith(tuple(f"{path}." for path in paths))
+
+    def _backward(self, loss: Tensor, *, retain_graph: bool = False) -> None:
+        if self.accelerator.sync_gradients:
+            self.optimizer._runtime.begin_last_backward()
+        self.optimizer.backward(loss, retain_graph=retain_graph)
+
+    def _save_own(self, folder: str, **options: Any) -> None:
+        has_base = not adapter_configs(self.model)
+        save(folder, self.model, self.optimizer, keep=1, include_frozen=has_base, **options)
+
+    def _build_accelerator_args(self, **kwargs: Any) -> Any:
+        return super()._build_accelerator_args(**kwargs) | {"mixed_precision": "no"}
+
+    def _move_model_to_device(self, model: Any, device: torch.device) -> None:
+        """`prepare` moves only this rank's shards."""
+
+    def _prepare_for_training(self, max_steps: int, loader: Any, checkpoint: str | None) -> Any:
+        if self._created_lr_scheduler:
+            self.lr_scheduler, self._created_lr_scheduler = None, False
+        self._shard().zero_grad()
+        self.create_scheduler(num_training_steps=max_steps)
+        if checkpoint is not None:
+            self.lr_scheduler.load_state_dict(
+                load(checkpoint, self.model, self.optimizer)["lr_scheduler"]
+            )
+        self.model_wrapped, handler = self.model, self.callback_handler
+        handler.model, handler.optimizer = self.model, self.optimizer
+        handler.lr_scheduler, handler.train_dataloader = self.lr_scheduler, loader
+        return self.model, loader
+
+    def _clip_grad_norm(self, model: Any) -> None:
+        """The step clips."""
+
+    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> None:
+        """It is known only after the step."""
+
+    def _maybe_log_save_evaluate(self, loss: Tensor, _: Any, *args: Any, **kwargs: Any) -> None:
+        super()._maybe_log_save_evaluate(loss, self.optimizer.grad_norm, *args, **kwargs)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        self._save_own(output_dir, extra={"lr_scheduler": self.lr_scheduler.state_dict()})
+
+    def _load_from_checkpoint(self, checkpoint: str, model: Any = None) -> None:
+        """This comes before the model is sharded, so it only checks."""
+        with agreement():
+            if not published(Path(checkpoint)):
+                raise ValueError(
+                    f"{checkpoint} has no state of zpp's Trainer; to start from the weights of "
+                    f"another checkpoint, open it with from_pretrained"
+                )
+
+    def _load_best_model(self) -> None:
+        load(self.state.best_model_checkpoint, self.model, self.optimizer, weights_only=True)
+
+
+class _Outcome:
+    """Where the Trainer reads whether to step the scheduler."""
+
+    def __init__(self, optimizer: PreparedOptimizer) -> None:
+        self._optimizer = optimizer
+
+    @property
+    def step_was_skipped(self) -> bool:
+        return not self._optimizer.step_applied
+
+
+def _newest_whole(folder: Path) -> str:
+    """The Trainer writes its own state last, so a checkpoint without it was cut short."""
+    found = (re.fullmatch(r"checkpoint-(\d+)", path.name) for path in folder.glob("checkpoint-*"))
+    for step in sorted((int(match[1]) for match in found if match), reverse=True):
+        path = folder / f"checkpoint-{step}"
+        try:
+            transformers.TrainerState.load_from_json(path / "trainer_state.json")
+            return str(path)
+        except (OSError, ValueError):
+            if dist.get_rank() == 0:
+                _logger.warning("%s was cut short, so an earlier checkpoint is tried", path)
+    raise ValueError(f"resume_from_checkpoint is True, but {folder} has no whole checkpoint")

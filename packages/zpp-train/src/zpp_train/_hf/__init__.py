@@ -1,0 +1,1 @@
+"""What the names and files of Hugging Face's transformers and PEFT mean."""

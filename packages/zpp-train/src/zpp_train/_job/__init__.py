@@ -1,0 +1,1 @@
+"""Joining the job, agreeing on errors, and naming failures."""

@@ -1,0 +1,35 @@
+"""Saying what a rank was waiting for, when another one has died, stalled or become unreachable."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch.distributed as dist
+
+from zpp_train._base.torch_internals import default_timeout
+
+_FROM_GLOO = re.compile(r"/gloo/|Gloo .*failed|Application timeout|Connection (closed|reset) by")
+
+
+class LostRankError(RuntimeError):
+    """The job cannot go on, because its process groups are broken."""
+
+
+@contextmanager
+def waiting_for(what: str) -> Iterator[None]:
+    """The innermost of these names the wait. Other errors pass through."""
+    try:
+        yield
+    except RuntimeError as error:
+        is_backends = isinstance(error, dist.DistError) or _FROM_GLOO.search(str(error))
+        if isinstance(error, LostRankError) or not is_backends or not dist.is_initialized():
+            raise
+        cause = "another rank has ended, or its link is down"
+        if re.search("time ?out|timed out", str(error), re.IGNORECASE):
+            timeout = default_timeout()
+            limit = "the timeout" if timeout is None else f"{timeout.total_seconds():g} s"
+            cause = f"another rank has stalled or is cut off, or needs more than {limit}"
+            cause += " (Config.timeout)"
+        raise LostRankError(
+            f"rank {dist.get_rank()} was waiting for {what}, but {cause}"
+        ) from error

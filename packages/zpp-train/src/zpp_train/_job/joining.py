@@ -1,0 +1,104 @@
+"""Joining the job: its process group, this rank's device, and the nodes."""
+
+import atexit
+import os
+import socket
+import time
+import uuid
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from zpp_core import Topology
+from zpp_train._base.torch_internals import set_default_timeout
+from zpp_train._job.agreement import from_all_ranks
+
+
+def join(timeout: float | None = None, backend: str | None = None) -> torch.device:
+    """Start the default process group unless there is one, and return the device to train on."""
+    limit = None if timeout is None else timedelta(seconds=timeout)
+    if dist.is_initialized():
+        if limit is not None:
+            set_default_timeout(limit)
+        on_gpu = "nccl" in dist.get_backend_config() and torch.cuda.is_available()
+        return _select_gpu() if on_gpu else torch.device("cpu")
+    backend = backend or ("nccl" if torch.cuda.is_available() else "gloo")
+    if "nccl" in backend and not torch.cuda.is_available():
+        raise ValueError(f"the backend is {backend!r}, but there is no GPU; use 'gloo'")
+    device = _select_gpu() if "nccl" in backend else torch.device("cpu")
+    if Topology.from_env(ranks_per_node=1).world_size > 1:
+        # Nodes may start minutes apart, so they meet under torch's own timeout.
+        store, rank, world_size = next(dist.rendezvous("env://"))  # type: ignore[attr-defined]
+        store = dist.PrefixStore(_fresh_prefix(store, rank, world_size), store)  # type: ignore[attr-defined]
+    else:
+        store, rank, world_size = dist.HashStore(), 0, 1  # type: ignore[attr-defined]
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
+    if limit is not None:
+        dist.barrier()
+        set_default_timeout(limit)
+    atexit.register(_leave)
+    return device
+
+
+def _fresh_prefix(store: Any, rank: int, world_size: int) -> str:
+    """After a restart, torchrun's store still has the addresses of the ranks that died.
+
+    Its count of restarts may differ between nodes. So rank 0 makes up a prefix, and answers each
+    rank's token with it until that rank confirms. An answer to a dead rank's token does no harm.
+    """
+    token = uuid.uuid4().hex
+    if rank:
+        store.set(f"zpp/token/{rank}", token)
+        prefix: str = store.get(f"zpp/answer/{token}").decode()
+        store.set(f"{prefix}/{rank}", "")
+        return prefix
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    for other in range(1, world_size):
+        while not store.check([f"{token}/{other}"]):
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"rank {other} has not joined the job")
+            store.set(f"zpp/answer/{store.get(f'zpp/token/{other}').decode()}", token)
+            time.sleep(0.002)
+    return token
+
+
+def find_topology(ranks_per_node: int | None, hosts: list[str]) -> Topology:
+    """Nodes are as given, else as torchrun says, else the ranks that share a host name."""
+    rank = dist.get_rank()
+    environ = {"RANK": str(rank), "WORLD_SIZE": str(len(hosts))}
+    if "LOCAL_WORLD_SIZE" in os.environ:
+        environ["LOCAL_WORLD_SIZE"] = os.environ["LOCAL_WORLD_SIZE"]
+    elif ranks_per_node is None:
+        ranks_per_node = hosts.count(hosts[0])
+        firsts = [hosts[at - at % ranks_per_node] for at in range(len(hosts))]
+        if hosts != firsts or len(hosts) % ranks_per_node:
+            raise ValueError(
+                f"the ranks run on {hosts}, which are not equal nodes of consecutive ranks; "
+                f"start the job with torchrun, or set Config.ranks_per_node"
+            )
+    return Topology.from_env(ranks_per_node, environ)
+
+
+def host_names() -> list[str]:
+    return from_all_ranks(socket.gethostname())
+
+
+def _select_gpu() -> torch.device:
+    index, count = torch.cuda.current_device(), torch.cuda.device_count()
+    # Some schedulers show each rank its own GPU and no other.
+    if "LOCAL_RANK" in os.environ and (count > 1 or "LOCAL_WORLD_SIZE" in os.environ):
+        index = int(os.environ["LOCAL_RANK"])
+    if index >= count:
+        raise ValueError(
+            f"local rank {index} has no GPU, because this host has {count}; start one rank for "
+            f"each GPU, or set CUDA_VISIBLE_DEVICES= to train on CPUs"
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

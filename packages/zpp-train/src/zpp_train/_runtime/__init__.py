@@ -1,0 +1,1 @@
+"""`prepare`, and the training step."""

@@ -1,0 +1,67 @@
+"""The optimizer that `prepare` returns."""
+
+from typing import Any, NoReturn
+
+from torch.optim import Optimizer
+
+from zpp_core import Traffic
+from zpp_optim import MixedPrecisionOptimizer
+from zpp_train._base.config import Config, check_count, new_loss_scaler
+from zpp_train._runtime.runtime import Runtime
+
+
+class PreparedOptimizer(MixedPrecisionOptimizer):
+    def __init__(self, optimizer: Optimizer, config: Config, transport: Runtime) -> None:
+        super().__init__(
+            optimizer,
+            max_grad_norm=config.max_grad_norm,
+            loss_scaler=new_loss_scaler(config),
+            count_zero_gradients=config.count_zero_gradients,
+            transport=transport,
+        )
+        self._runtime = transport
+        self._group_numbers = [n for n, g in enumerate(self.param_groups) for _ in g["params"]]
+
+    @property
+    def traffic(self) -> Traffic:
+        """The bytes that left this node in the last step, and the time that this rank waited."""
+        return self._runtime.traffic
+
+    @property
+    def accumulation_steps(self) -> int | None:
+        """As in `Config`. It can be set between steps."""
+        return self._runtime.accumulation_steps
+
+    @accumulation_steps.setter
+    def accumulation_steps(self, count: int | None) -> None:
+        check_count("accumulation_steps", count)
+        if count != self.accumulation_steps and self._runtime.holds_gradients():
+            raise RuntimeError(
+                "this step has gradients already; change accumulation_steps after step()"
+            )
+        self._runtime.accumulation_steps = count
+
+    def weight_norm(self) -> float:
+        self._runtime.wait_for_forwards()
+        return super().weight_norm()
+
+    # The inherited pair would appear to work, but lose the nodes' copy of the weights.
+    def state_dict(self) -> NoReturn:
+        raise NotImplementedError("save a prepared optimizer with zpp_train.save")
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> NoReturn:
+        raise NotImplementedError("load a prepared optimizer with zpp_train.load")
+
+    def _own_state(self) -> dict[str, Any]:
+        return super().state_dict()
+
+    def _set_own_state(self, state: dict[str, Any]) -> None:
+        self.zero_grad()
+        super().load_state_dict(state)
+        self._runtime.set_applied_steps(state["applied_steps"])
+
+
+def checked_pair(model: object, optimizer: object) -> PreparedOptimizer:
+    if not isinstance(optimizer, PreparedOptimizer) or optimizer._runtime.model.root is not model:
+        raise TypeError("model and optimizer must be the pair that prepare() returned, unwrapped")
+    return optimizer

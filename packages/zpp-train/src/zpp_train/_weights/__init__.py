@@ -1,0 +1,1 @@
+"""Reading, editing and freezing the weights of a prepared model."""

@@ -1,0 +1,170 @@
+"""Whole parameters in a running job, to read and to edit."""
+
+from collections.abc import Collection, Iterator, Sequence, Set
+from contextlib import contextmanager
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from zpp_train._base.slots import Slot, find_slots, substituted
+from zpp_train._base.torch_internals import own_tensors
+from zpp_train._fsdp.sharding import ShardedModel
+from zpp_train._job.agreement import agreement, from_all_ranks
+from zpp_train._job.failures import waiting_for
+from zpp_train._runtime.optimizer import PreparedOptimizer, checked_pair
+from zpp_train._runtime.runtime import Runtime
+from zpp_train._weights.catalog import Entry, catalog
+from zpp_train._weights.redirection import redirected
+
+
+@contextmanager
+def gathered(
+    model: nn.Module, optimizer: Optimizer, module: nn.Module | None = None
+) -> Iterator[None]:
+    """For a while, the parameters of `module`, by default all, are whole on every rank.
+
+    Every rank enters this, between steps. Trained parameters show their fp32 masters. An edit
+    reaches all ranks and the masters when the block ends; of several ranks that edit a parameter,
+    the lowest wins. If the block raises on any rank, it raises on all and no edit is kept.
+    """
+    transport = checked_pair(model, optimizer)._runtime
+    with waiting_for("parameters to be gathered"):
+        transport.pause()
+        with agreement() as facts:
+            if module is not None and all(module is not each for each in model.modules()):
+                raise ValueError("module must be the model or a module in it")
+            wanted = set((model if module is None else module).parameters())
+            entries = _chosen(transport, wanted, facts, may_edit=True)
+    with _whole(transport, entries):
+        yield
+
+
+@contextmanager
+def gathered_in_place(
+    optimizer: PreparedOptimizer, parameters: Collection[Tensor], editor: int | None
+) -> Iterator[None]:
+    """`parameters` themselves are whole, for code that holds them. Only `editor`'s edits count."""
+    transport = optimizer._runtime
+    with waiting_for("parameters to be gathered"):
+        transport.pause()
+        with agreement() as facts:
+            names = names_by_parameter(transport.model)
+            if not all(parameter in names for parameter in parameters):
+                raise ValueError("a parameter is not the model's; take it from the model anew")
+            find = transport.model.root.get_parameter
+            wanted = {find(names[parameter]) for parameter in parameters}
+            entries = _chosen(transport, wanted, facts, may_edit=editor is not None)
+            facts["modifier_rank"] = editor
+    with (
+        _whole(transport, entries, editors=() if editor is None else (editor,)),
+        redirected({parameter: find(names[parameter]) for parameter in parameters}),
+    ):
+        yield
+
+
+def names_by_parameter(model: ShardedModel) -> dict[Tensor, str]:
+    """Of the shards, and of the gathered parameters that take turns with them in the modules."""
+    names: dict[Tensor, str] = {p: name for name, p in model.root.named_parameters()}
+    for unit in model.units:
+        for pair in unit.shards_by_whole().items():
+            names |= dict.fromkeys(pair, next(names[each] for each in pair if each in names))
+    return names
+
+
+def _chosen(
+    transport: Runtime, wanted: Set[Tensor], facts: dict[str, object], *, may_edit: bool
+) -> list[Entry]:
+    if may_edit and transport.holds_gradients():
+        raise ValueError("there are gradients; call optimizer.step() or zero_grad() first")
+    transport.watch.check_weights()
+    entries = [entry for entry in catalog(transport.model) if entry.parameter in wanted]
+    facts["what is gathered"] = [entry.name for entry in entries]
+    return entries
+
+
+@contextmanager
+def _whole(
+    transport: Runtime,
+    entries: Sequence[Entry],
+    editors: Sequence[int] | None = None,
+) -> Iterator[None]:
+    """Of the `editors`, by default all ranks, the first that edits a parameter wins."""
+    model = transport.model.root
+    with waiting_for("parameters to be gathered"):
+        originals = [whole_values(entry, transport.model.groups.device) for entry in entries]
+    slots = find_slots(model.modules())
+    wholes = {e.parameter: whole.clone() for e, whole in zip(entries, originals, strict=True)}
+    with (
+        waiting_for("the other ranks to be done with gathered parameters"),
+        agreement(),
+        substituted(slots, wholes),
+        transport.watch.opened(wholes, slots),
+        model.register_forward_pre_hook(_refuse_forward, prepend=True),
+    ):
+        yield
+        edited = [
+            _current(entry, slots[entry.parameter], original)
+            for entry, original in zip(entries, originals, strict=True)
+        ]
+        mine = [not _same_bits(*pair) for pair in zip(edited, originals, strict=True)]
+        if editors == () and any(mine):
+            name = entries[mine.index(True)].name
+            raise ValueError(f"{name} was edited, and that would be lost; give a modifier_rank")
+    with waiting_for("edited parameters"), torch.no_grad():
+        by_rank = from_all_ranks(mine)
+        editors = range(len(by_rank)) if editors is None else editors
+        for at, entry in enumerate(entries):
+            if (editor := next((rank for rank in editors if by_rank[rank][at]), None)) is not None:
+                dist.broadcast(edited[at].view(-1).view(torch.uint8), editor)
+                _adopt(entry, edited[at].view(-1), originals[at].view(-1))
+                if entry.master is None:
+                    transport.model.changed_frozen.add(entry.parameter)
+        if any(map(any, by_rank)):
+            transport.accept_edits()
+
+
+@torch.no_grad()
+def whole_values(entry: Entry, device: torch.device) -> Tensor:
+    """On all ranks: a parameter's masters, or else its weights."""
+    parameter = entry.parameter
+    if entry.master is None:
+        whole = parameter.full_tensor() if isinstance(parameter, DTensor) else parameter
+        return whole.detach().to(device, copy=True)
+    whole, at = torch.zeros(parameter.numel(), dtype=torch.float32, device=device), 0
+    for start, stop in entry.ranges:
+        whole[start:stop] = entry.master[at : at + stop - start]
+        at += stop - start
+    dist.all_reduce(whole.view(torch.int32))  # Each element has one owner, so the bits are kept.
+    return whole.view(parameter.shape)
+
+
+def _current(entry: Entry, slots: Sequence[Slot], original: Tensor) -> Tensor:
+    found = {own_tensors(module).get(name) for module, name in slots}
+    tensor = found.pop()
+    if found or tensor is None or tensor.shape != original.shape:
+        raise ValueError(f"{entry.name} was removed, untied or reshaped; only values can change")
+    if tensor.requires_grad != entry.parameter.requires_grad:
+        raise ValueError(f"requires_grad of {entry.name} was changed; only values can change")
+    return tensor.detach().to(original).contiguous()
+
+
+def _same_bits(first: Tensor, second: Tensor) -> bool:
+    return torch.equal(*(t.reshape(-1).view(torch.uint8) for t in (first, second)))
+
+
+def _adopt(entry: Entry, values: Tensor, before: Tensor) -> None:
+    if entry.master is not None and entry.ranges:
+        entry.master.copy_(torch.cat([values[start:stop] for start, stop in entry.ranges]))
+    # The rest of the shard stays, since a node's copy is not its masters' rounding.
+    new, old = (
+        t.narrow(0, entry.start, len(entry.shard)).to(entry.shard.device) for t in (values, before)
+    )
+    entry.shard.copy_(torch.where(new == old, entry.shard, new))
+
+
+def _refuse_forward(*_: object) -> NoReturn:
+    raise RuntimeError("the model cannot run inside zpp_train.gathered; call it after that block")

@@ -1,0 +1,94 @@
+"""A prepared model's weights, whole and dense."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from zpp_quant import FrozenLayer
+from zpp_train._base.slots import find_slots, substituted
+from zpp_train._job.failures import waiting_for
+from zpp_train._runtime.optimizer import checked_pair
+from zpp_train._weights.catalog import catalog
+from zpp_train._weights.gathering import whole_values
+
+
+def full_state_dict(
+    model: nn.Module, optimizer: Optimizer | None = None, *, include_frozen: bool = True
+) -> dict[str, Tensor]:
+    """The state dict that `model` would have unprepared, in rank 0's host memory.
+
+    Every rank must call this, and the others get an empty dict. Frozen codes are decoded. Without
+    `include_frozen`, frozen parameters are left out, which leaves a LoRA model's adapters. Given
+    the `optimizer`, trained parameters have their fp32 masters' values.
+    """
+    return gather_state(model, optimizer, lambda _: include_frozen)
+
+
+@waiting_for("every rank to ask for the whole state dict")
+@torch.no_grad()
+def gather_state(
+    model: nn.Module, optimizer: Optimizer | None, wants_frozen: Callable[[str], bool]
+) -> dict[str, Tensor]:
+    if not isinstance(model, FSDPModule):
+        raise TypeError(f"model is a {type(model).__name__} that prepare() has not returned")
+    result: dict[str, Tensor] = {}
+    gathered: dict[Tensor, Tensor | None] = {}
+    if optimizer is not None:
+        transport = checked_pair(model, optimizer)._runtime
+        transport.pause()
+        for entry in catalog(transport.model):
+            if entry.master is not None:
+                masters = whole_values(entry, transport.model.groups.device)
+                gathered[entry.parameter] = None if dist.get_rank() else masters.cpu()
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if isinstance(tensor, nn.Parameter) and not (tensor.requires_grad or wants_frozen(name)):
+            continue
+        path, _, _ = name.rpartition(".")
+        layer = _frozen_layer(model, path)
+        if layer is not None and tensor is layer.weight_scales:
+            continue
+        is_codes = layer is not None and tensor is layer.weight_codes
+        if tensor not in gathered:
+            gathered[tensor] = _decoded(layer) if layer is not None and is_codes else _kept(tensor)
+        if (whole := gathered[tensor]) is not None:
+            result[f"{path}.weight".lstrip(".") if is_codes else name] = whole
+    return result
+
+
+def cast_state(state: Mapping[str, Tensor], dtypes: Mapping[str, torch.dtype]) -> dict[str, Tensor]:
+    """Tied weights stay one tensor."""
+    cast: dict[Tensor, Tensor] = {}
+    for name, tensor in state.items():
+        if name in dtypes and tensor.is_floating_point() and tensor not in cast:
+            cast[tensor] = tensor.to(dtypes[name])
+    return {name: cast.get(t, t) if name in dtypes else t for name, t in state.items()}
+
+
+def _frozen_layer(model: nn.Module, path: str) -> FrozenLayer | None:
+    try:
+        layer = model.get_submodule(path)
+    except AttributeError:  # A state dict hook has renamed it.
+        return None
+    return layer if isinstance(layer, FrozenLayer) else None
+
+
+def _decoded(layer: FrozenLayer) -> Tensor | None:
+    wholes = {part: _whole(part) for part in (layer.weight_codes, layer.weight_scales)}
+    with substituted(find_slots([layer]), wholes):
+        return layer.weight.clone().cpu() if dist.get_rank() == 0 else None
+
+
+def _kept(tensor: Tensor) -> Tensor | None:
+    whole = _whole(tensor)
+    if dist.get_rank():
+        return None
+    return whole.detach().to("cpu", copy=True) if isinstance(whole, Tensor) else whole
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
