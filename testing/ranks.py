@@ -1,20 +1,32 @@
-"""Running a test's function on real processes joined by gloo on loopback."""
+"""Running a test's function on real processes joined by gloo on loopback.
+
+Inside `reused()`, which conftest.py enters, the processes serve one call after another. Each call
+still gets new process groups, and `rank_state.py` undoes what it changed.
+"""
 
 import contextlib
 import multiprocessing
 import os
+import pickle
 import sys
 import tempfile
 import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from datetime import timedelta
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
+import rank_state
+
 TIMEOUT = timedelta(seconds=60)
 _PATIENCE = 3 * TIMEOUT.total_seconds()
+_SECONDS_TO_RESET = 10
 
 _context = multiprocessing.get_context("forkserver")
 # Importing these takes each rank longer than most tests do. Missing ones are passed over.
@@ -26,84 +38,166 @@ _PRELOADED += [
     "zpp_train._frontends.deepspeed.initialize",
     "transformers.trainer",
 ]
-_context.set_forkserver_preload([*_PRELOADED, "hypothesis", "frozen_heap"])
+_context.set_forkserver_preload([*_PRELOADED, "hypothesis", "rank_state", "frozen_heap"])
 # The fork server does not get this process's sys.path.
 _PATHS = os.environ.get("PYTHONPATH"), str(Path(__file__).parent)
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATHS))
 
 
-def run(nodes, ranks_per_node, function, *args, backend="gloo", patience=_PATIENCE, **kwargs):
+@dataclass(frozen=True)
+class _Place:
+    rank: int
+    world_size: int
+    ranks_per_node: int
+    backend: str | None
+    folder: str
+
+
+class _Worker:
+    """A process that can be any rank of any job."""
+
+    def __init__(self) -> None:
+        self.connection, theirs = _context.Pipe()
+        self._process = _context.Process(target=_serve, args=(theirs,), daemon=True)
+        self._process.start()
+        theirs.close()
+
+    def is_clean(self) -> bool:
+        """Its answer to the request to reset."""
+        try:
+            return self.connection.poll(_SECONDS_TO_RESET) and self.connection.recv()
+        except (EOFError, OSError):
+            return False
+
+    def end(self) -> None:
+        self._process.kill()
+        self._process.join()
+        self.connection.close()
+
+
+# The workers that wait for a call, or None outside `reused()`.
+_idle: list[_Worker] | None = None
+# In a worker, what undoes the running call's changes.
+_undo: contextlib.ExitStack | None = None
+
+
+@contextlib.contextmanager
+def reused() -> Iterator[None]:
+    """Keep the processes of `run` for later calls, until the block ends."""
+    global _idle
+    outer, _idle = _idle, []
+    try:
+        yield
+    finally:
+        for worker in _idle:
+            worker.end()
+        _idle = outer
+
+
+def run(
+    nodes: int,
+    ranks_per_node: int,
+    function: Callable[..., Any],
+    *args: Any,
+    backend: str | None = "gloo",
+    patience: float | None = _PATIENCE,
+    fresh: bool = False,
+    **kwargs: Any,
+) -> list[Any]:
     """Call `function` on every rank, with torchrun's variables set. Return each rank's result.
 
     With `backend=None`, starting the process group is left to `function`. `patience` is the
-    seconds to wait for a rank, or None for no limit.
+    seconds to wait for a rank, or None for no limit. With `fresh`, or any backend but gloo, the
+    processes serve this call alone. Ask for that to measure memory, to kill a rank, or to change
+    a module or class other than through `patch`.
     """
     world_size = nodes * ranks_per_node
-    processes, pending, results = [], {}, [None] * world_size
+    idle = None if fresh or backend != "gloo" else _idle
+    call = pickle.dumps((function, args, kwargs))
+    workers: list[_Worker] = []
     with tempfile.TemporaryDirectory() as folder:
         try:
             for rank in range(world_size):
-                ours, theirs = _context.Pipe(duplex=False)
-                place = (rank, world_size, ranks_per_node, backend, folder)
-                process = _context.Process(
-                    target=_main, args=(theirs, place, function, args, kwargs), daemon=True
-                )
-                process.start()
-                theirs.close()
-                processes.append(process)
-                pending[ours] = rank
-            while pending:
-                ready = wait(list(pending), patience)
-                assert ready, f"ranks {sorted(pending.values())} hang"
-                for connection in ready:
-                    rank = pending.pop(connection)
-                    try:
-                        failure = connection.recv()
-                    except EOFError:
-                        failure = "the process died"
-                    assert failure is None, f"rank {rank} failed:\n{failure}"
-                    results[rank] = torch.load(f"{folder}/{rank}", weights_only=False)
+                workers.append(idle.pop() if idle else _Worker())
+                place = _Place(rank, world_size, ranks_per_node, backend, folder)
+                workers[rank].connection.send((place, sys.path, call))
+            results = _results(workers, folder, patience)
+            if idle is not None:
+                for worker in workers:
+                    with contextlib.suppress(OSError):
+                        worker.connection.send("reset")
+                for worker in [worker for worker in workers if worker.is_clean()]:
+                    workers.remove(worker)
+                    idle.append(worker)
         finally:
-            for process in processes:
-                process.kill()
-                process.join()
+            for worker in workers:
+                worker.end()
     return results
 
 
-def patch(owner, name, value):
-    """Replace a function on this rank. Unlike an assignment, it fails if there is no such name."""
-    getattr(owner, name)
-    setattr(owner, name, value)
+def patch(owner: object, name: str, value: object) -> None:
+    """Replace a function on this rank, until the call ends. It fails if there is no such name."""
+    assert _undo is not None, "ranks.patch is for ranks; elsewhere, use pytest's monkeypatch"
+    _undo.enter_context(mock.patch.object(owner, name, value))
 
 
-def take_turns():
+def take_turns() -> None:
     """gloo's socket thread spins if it wakes and takes the core from the thread with its lock."""
     if hasattr(os, "SCHED_BATCH"):
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-def _main(connection, place, function, args, kwargs):
-    rank, world_size, ranks_per_node, backend, folder = place
+def _results(workers: list[_Worker], folder: str, patience: float | None) -> list[Any]:
+    pending = {worker.connection: rank for rank, worker in enumerate(workers)}
+    while pending:
+        ready = wait(list(pending), patience)
+        assert ready, f"ranks {sorted(pending.values())} hang"
+        for connection in ready:
+            rank = pending.pop(connection)
+            try:
+                failure = connection.recv()
+            except (EOFError, OSError):
+                failure = "the process died"
+            assert failure is None, f"rank {rank} failed:\n{failure}"
+    return [torch.load(f"{folder}/{rank}", weights_only=False) for rank in range(len(workers))]
+
+
+def _serve(connection: Connection) -> None:
+    global _undo
+    torch.set_num_threads(1)
+    take_turns()
+    traces = rank_state.traces()
+    with contextlib.suppress(EOFError):
+        while True:
+            place, sys.path[:], call = connection.recv()
+            with rank_state.restored() as _undo:
+                connection.send(_failure_of(call, place))
+                # Wait for all ranks: leaving would fail slower ones, and bury the first error.
+                connection.recv()
+            connection.send(rank_state.traces() == traces)
+
+
+def _failure_of(call: bytes, place: _Place) -> str | None:
     os.environ.update(
-        RANK=str(rank),
-        WORLD_SIZE=str(world_size),
-        LOCAL_RANK=str(rank % ranks_per_node),
-        LOCAL_WORLD_SIZE=str(ranks_per_node),
+        RANK=str(place.rank),
+        WORLD_SIZE=str(place.world_size),
+        LOCAL_RANK=str(place.rank % place.ranks_per_node),
+        LOCAL_WORLD_SIZE=str(place.ranks_per_node),
         MASTER_ADDR="127.0.0.1",  # Accelerate wants one, even with the group started.
         GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
     )
-    torch.set_num_threads(1)
-    take_turns()
     try:
-        if backend:
-            store = dist.FileStore(f"{folder}/store", world_size)
+        function, args, kwargs = pickle.loads(call)
+        if place.backend:
             dist.init_process_group(
-                backend, store=store, rank=rank, world_size=world_size, timeout=TIMEOUT
+                place.backend,
+                store=dist.FileStore(f"{place.folder}/store", place.world_size),
+                rank=place.rank,
+                world_size=place.world_size,
+                timeout=TIMEOUT,
             )
-        torch.save(function(*args, **kwargs), f"{folder}/{rank}")
-        connection.send(None)
+        torch.save(function(*args, **kwargs), f"{place.folder}/{place.rank}")
     except BaseException:
-        connection.send(traceback.format_exc())
-    # Stay until killed: leaving would fail slower ranks, and bury the first error under theirs.
-    multiprocessing.parent_process().join()
+        return traceback.format_exc()
+    return None

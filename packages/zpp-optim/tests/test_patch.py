@@ -92,7 +92,7 @@ def megatron_in_parallel(source):
 
 @pytest.mark.parametrize("source", ["group", "mpu", "module"])
 def test_megatrons_norm_and_overflow_span_the_model_parallel_group(source):
-    ranks.run(1, 2, megatron_in_parallel, source)
+    ranks.run(1, 2, megatron_in_parallel, source, fresh=True)
 
 
 def deepspeed_in_parallel(is_older):
@@ -115,7 +115,7 @@ def deepspeed_in_parallel(is_older):
 
 @pytest.mark.parametrize("is_older", [False, True])
 def test_deepspeeds_norm_counts_each_parameter_once(is_older):
-    ranks.run(1, 2, deepspeed_in_parallel, is_older)
+    ranks.run(1, 2, deepspeed_in_parallel, is_older, fresh=True)
 
 
 class OtherSignature(FP16_Optimizer):

@@ -237,7 +237,7 @@ def test_memory_is_as_predicted_and_scratch_is_a_few_buckets(stage, precision):
     predicted = predict_memory(
         [(256, 256)] * count, Topology(1, 2), layout="replicated", stage=stage, precision=precision
     )
-    for held, in_backward, in_step in ranks.run(1, 2, memory_of, stage, dtype, count):
+    for held, in_backward, in_step in ranks.run(1, 2, memory_of, stage, dtype, count, fresh=True):
         assert held == pytest.approx(predicted.total_bytes, rel=0.01)
         bucket_bytes = 4 << 16
         assert in_step < 20 * bucket_bytes

@@ -94,7 +94,7 @@ def kill_and_restart(folder, layout, seed, in_save, expected):
     generator = random.Random(seed)
     moment = generator.randrange(4), generator.randrange(STEPS - 1), in_save, generator.random()
     try:
-        ranks.run(2, 2, _train_until_killed, folder, layout, *moment)
+        ranks.run(2, 2, _train_until_killed, folder, layout, *moment, fresh=True)
     except AssertionError:
         place = Path(f"{folder}.killed").read_text()
     firsts, states = zip(*ranks.run(2, 2, train, folder, layout), strict=True)

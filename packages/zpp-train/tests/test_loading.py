@@ -223,5 +223,5 @@ def test_no_rank_holds_much_more_than_its_share(config, share, from_files, tmp_p
         state = {k: torch.ones_like(v, device="cpu") for k, v in empty(large).state_dict().items()}
         source = {"pretrained": save(tmp_path, state)}
     layer = 2 * LARGE_WIDTH**2
-    for growth in ranks.run(2, 2, growth_while_loading, config, source):
+    for growth in ranks.run(2, 2, growth_while_loading, config, source, fresh=True):
         assert 0.9 * share * LAYERS * layer < growth <= (share + 0.1) * LAYERS * layer + layer

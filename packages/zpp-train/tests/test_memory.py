@@ -56,7 +56,7 @@ def ratios(layout):
 
 @both_layouts
 def test_predicted_memory_is_within_5_percent(layout):
-    for found in ranks.run(2, 2, ratios, layout):
+    for found in ranks.run(2, 2, ratios, layout, fresh=True):
         assert found == pytest.approx([1] * len(found), rel=0.05)
 
 
@@ -85,4 +85,4 @@ def scratch(layout, settings):
     ids=str,
 )
 def test_the_steps_scratch_is_a_few_buckets_of_a_model_with_256(layout, settings):
-    assert max(ranks.run(2, 1, scratch, layout, settings)) < 16 * 4 * BUCKET_ELEMENTS
+    assert max(ranks.run(2, 1, scratch, layout, settings, fresh=True)) < 16 * 4 * BUCKET_ELEMENTS
