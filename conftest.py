@@ -1,6 +1,7 @@
 """Settings shared by the tests of all packages."""
 
 import contextlib
+import gc
 import os
 
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import HealthCheck, settings
 import ranks
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # No test needs the Hub, but bitsandbytes would ask it.
+ranks.take_turns()  # The commands that tests start have ranks too.
 
 settings.register_profile(
     "zpp",
@@ -27,6 +29,11 @@ def pytest_addoption(parser):
         action="store_true",
         help="start new ranks for every call, to see whether a test depends on an earlier one",
     )
+
+
+def pytest_collection_finish():
+    # Otherwise each full collection would visit all objects of torch and transformers.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

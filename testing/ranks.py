@@ -5,9 +5,12 @@ still gets new process groups, and `rank_state.py` undoes what it changed.
 """
 
 import contextlib
+import ctypes
 import multiprocessing
 import os
 import pickle
+import platform
+import struct
 import sys
 import tempfile
 import traceback
@@ -27,6 +30,9 @@ import rank_state
 TIMEOUT = timedelta(seconds=60)
 _PATIENCE = 3 * TIMEOUT.total_seconds()
 _SECONDS_TO_RESET = 10
+_SLICE_NANOSECONDS = 20_000_000
+# The system call's numbers, since neither Python nor an older libc has a function for it.
+_SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}
 
 _context = multiprocessing.get_context("forkserver")
 # Importing these takes each rank longer than most tests do. Missing ones are passed over.
@@ -142,10 +148,19 @@ def patch(owner: object, name: str, value: object) -> None:
 
 
 def take_turns() -> None:
-    """gloo's socket thread spins if it wakes and takes the core from the thread with its lock."""
-    if hasattr(os, "SCHED_BATCH"):
-        with contextlib.suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    """Let the threads and processes that this one starts run until they wait.
+
+    gloo's socket thread spins if it takes the core from the thread that has its lock. So no thread
+    preempts another as it wakes, and time slices are long, which Linux allows since 6.12.
+    """
+    if sys.platform != "linux":
+        return
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    if number := _SCHED_SETATTR.get(platform.machine()):
+        # These are the size, policy, flags, niceness, priority, slice, deadline and period.
+        fields = 48, os.SCHED_BATCH, 0, os.nice(0), 0, _SLICE_NANOSECONDS, 0, 0
+        ctypes.CDLL(None).syscall(number, 0, struct.pack("IIQiIQQQ", *fields), 0)
 
 
 def _results(workers: list[_Worker], folder: str, patience: float | None) -> list[Any]:
