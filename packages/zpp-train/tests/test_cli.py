@@ -145,6 +145,12 @@ def test_json_lines_may_have_comments_trailing_commas_and_capitals(tmp_path):
     assert read_text(tmp_path / "a.jsonl") == text.encode()
 
 
+def test_plain_json_lines_need_no_hjson(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "hjson.decoder", None)
+    (tmp_path / "a.jsonl").write_text(json.dumps({"text": TEXT + "\U0001f600"}) + "\n \n", "utf-8")
+    assert read_text(tmp_path / "a.jsonl") == (TEXT + "\U0001f600").encode()
+
+
 def test_a_text_beyond_the_limit_is_refused_unread(tmp_path):
     with (tmp_path / "text").open("wb") as file:
         file.truncate(10**9 + 1)

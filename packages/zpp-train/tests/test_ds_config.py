@@ -64,12 +64,20 @@ def test_comments_and_trailing_commas_change_no_value(value):
     assert parse_json(text, Path("a")) == value
 
 
+def test_numbers_and_escapes_read_as_in_plain_json():
+    text = '[1.0, 5e8, -0.0, 1e400, NaN, -Infinity, "\\ud83d\\ude00", {"\\u0061": null}]'
+    assert repr(parse_json(text, Path("a"))) == repr(json.loads(text))
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ('{"fp16": {},\n/*\n*/ "fp16": {}}', 'line 3 of .* repeats the key "fp16"'),
         ('{"a": 1,\n"\\u0061": 2}', "line 2 of .* repeats the key"),
         ('{\n// a\n"a": 1\n"b": 2}', "line 4 of .* is not valid JSON"),
+        ('{"a": True, "b": 1\n}', "line 1 of .* is not valid JSON"),
+        ('{"a": 1}\n{"b": 2}', "line 2 of .* is not valid JSON"),
+        ('{"a": 1', "line 1 of .* is not valid JSON"),
         ('{"a": [,]}', "line 1 of .* is not valid JSON"),
         ('{"a": 1,,}', "line 1 of .* is not valid JSON"),
         ('{"a": 1}\n/* open', "line 2 of .* never closed"),

@@ -1,16 +1,11 @@
 """Text and JSON as people save them."""
 
 import json
-import re
 from pathlib import Path
 from typing import Any
 
 MAX_CONFIG_BYTES = 1_000_000
 MAX_NESTING = 32
-_TOKEN = re.compile(
-    r'(?P<string>"(?:[^"\\\n]++|\\.)*+"?)|(?P<comment>(?://|#)[^\n]*|/\*[\s\S]*?(?:\*/|\Z))'
-    r'|[{}\[\],:]|[^\s"{}\[\],:/#]+|\S'
-)
 
 
 def read_unicode(path: Path, max_bytes: int) -> str:
@@ -46,60 +41,70 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 
 def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
-    """JSON with comments and trailing commas. Nothing but comments gives None."""
+    """One JSON value, with comments and trailing commas. Nothing but comments gives None."""
+    # Training needs no config file, so it must work where hjson is not installed.
+    from hjson.decoder import HjsonDecodeError, getNext
 
-    def problem(position: int, what: str) -> ValueError:
-        line = first_line + text.count("\n", 0, position)
-        return ValueError(f"line {line} of {path} {what}")
-
-    blanks: list[tuple[int, int]] = []
-    scopes: list[set[str]] = []
-    last, last_at, ends_value = "", 0, False
-    for match in _TOKEN.finditer(text):
-        token = match[0]
-        if match["comment"]:
-            if token.startswith("/*") and not token.endswith("*/", 2):
-                raise problem(match.start(), "opens a comment that is never closed")
-            blanks.append(match.span())
-            continue
-        if token in ("{", "["):
-            scopes.append(set())
-            if len(scopes) > MAX_NESTING:
-                raise problem(match.start(), f"is nested more than {MAX_NESTING} levels deep")
-        elif token in ("}", "]"):
-            del scopes[-1:]
-            blanks += [(last_at, last_at + 1)] if last == "," and ends_value else []
-        elif token == ":" and scopes and last.startswith('"'):
-            if (key := _unescaped(last)) in scopes[-1]:
-                raise problem(last_at, f"repeats the key {last}; keep one of them")
-            scopes[-1].add(key)
-        ends_value = last not in ("", "{", "[", ",", ":")
-        last, last_at = token, match.start()
-    if last == "," and ends_value:
-        blanks.append((last_at, last_at + 1))
-    if last == "null" and not text[:last_at].strip():
-        raise problem(last_at, "must be an object, not null")
     try:
-        return json.loads(_blanked(text, blanks)) if last else None
-    except json.JSONDecodeError as error:
+        first, start = getNext(text, 0)
+        if not first:
+            return None
+        value, end = _value_at(text, start)
+        if value is None:
+            raise _Refused(start, "must be an object, not null")
+        extra, end = getNext(text, end + text.startswith(",", end))
+        if extra:
+            raise json.JSONDecodeError("Extra data", text, end)
+        return value
+    except _Refused as error:
+        position, what = error.args
+    except (json.JSONDecodeError, HjsonDecodeError) as error:
+        position = error.pos
         what = f"is not valid JSON ({error.msg.removesuffix(' at')}, column {error.colno})"
-        raise problem(error.pos, what) from None
-    except ValueError as error:  # a number with thousands of digits
-        raise problem(0, f"starts JSON that cannot be read: {error}") from None
+    except IndexError:  # hjson has looked for the end of a comment beyond the end of the text.
+        position, what = text.rfind("/*"), "opens a comment that is never closed"
+    except ValueError as error:  # A number has thousands of digits.
+        position, what = 0, f"starts JSON that cannot be read: {error}"
+    line = first_line + text.count("\n", 0, position)
+    raise ValueError(f"line {line} of {path} {what}")
 
 
-def _unescaped(string: str) -> str:
-    try:
-        return str(json.loads(string)) if "\\" in string else string[1:-1]
-    except ValueError:  # The parser will say where.
-        return string
+class _Refused(Exception):
+    """Holds a position in the text, and what is wrong there."""
 
 
-def _blanked(text: str, spans: list[tuple[int, int]]) -> str:
-    """Spaces keep every other character on its line and column."""
-    parts: list[str] = []
-    at = 0
-    for start, stop in sorted(spans):
-        parts += text[at:start], re.sub(r"[^\n]", " ", text[start:stop])
-        at = stop
-    return "".join(parts) + text[at:]
+def _value_at(text: str, start: int, depth: int = 1) -> tuple[Any, int]:
+    """The value, and the position of the next thing that is no comment.
+
+    hjson, with which DeepSpeed reads its configs, reads the objects, lists and comments, and `json`
+    reads the values in them. `hjson.loads` would take a typo such as `True,` and the rest of its
+    line for a string, and would not say where a key is repeated.
+    """
+    from hjson.decoder import JSONArray, JSONObject, getNext
+
+    starts: list[int] = []
+
+    def member(text: str, at: int) -> tuple[Any, int]:
+        starts.append(at)
+        value, end = _value_at(text, at, depth + 1)
+        if not text.startswith((",", "]", "}"), end):
+            raise json.JSONDecodeError("Expecting ',' delimiter", text, end)
+        return value, end
+
+    def as_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found = {}
+        for (key, value), at in zip(pairs, starts, strict=True):
+            if key in found:
+                raise _Refused(at, f'repeats the key "{key}"; keep one of them')
+            found[key] = value
+        return found
+
+    if not text.startswith(("{", "["), start):
+        value, end = json.JSONDecoder().raw_decode(text, start)
+    elif depth > MAX_NESTING:
+        raise _Refused(start, f"is nested more than {MAX_NESTING} levels deep")
+    elif text[start] == "[":
+        value, end = JSONArray((text, start + 1), member)
+    else:
+        value, end = JSONObject((text, start + 1), None, True, member, None, as_dict)
+    return value, getNext(text, end)[1]

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,7 @@ _MIN_BYTES = _HELD_OUT_SHARE * (CONTEXT + 1)
 _MAX_BYTES = 1_000_000_000
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _KEYS = ("text", "messages", "role", "content")
+_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ def read_documents(path: Path | None) -> list[Document]:
     if path.suffix.lower() not in _JSON_SUFFIXES:
         return [Document(1, text)]
     lines = enumerate(text.split("\n"), start=1)
-    records = ((number, _parsed(line, number, path)) for number, line in lines)
+    records = ((number, _parsed(line, number, path)) for number, line in lines if line.strip())
     return [_document(record, number, path) for number, record in records if record is not None]
 
 
@@ -56,18 +59,31 @@ def read_text(path: Path | None) -> bytes:
 
 
 def _parsed(line: str, number: int, path: Path) -> Any:
-    try:
-        return parse_json(line, path, number)
-    except ValueError as error:
-        raise ValueError(f"{error}; JSON Lines has one whole object on each line") from None
+    record = None
+    with suppress(ValueError, RecursionError):
+        record = json.loads(line, object_pairs_hook=_without_repeats)
+    if record is None:
+        # The slower reader of configs passes over comments, and says what else is wrong.
+        try:
+            record = parse_json(line, path, number)
+        except ValueError as error:
+            raise ValueError(f"{error}; JSON Lines has one whole object on each line") from None
+    if _ESCAPED_SURROGATE.search(line):
+        try:
+            json.dumps(record, ensure_ascii=False).encode()  # It may be half of a character.
+        except ValueError as error:
+            raise ValueError(f"line {number} of {path} is not valid JSON: {error}") from None
+    return record
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(record := dict(pairs)) < len(pairs):
+        raise ValueError("a key is repeated")
+    return record
 
 
 def _document(record: Any, number: int, path: Path) -> Document:
     place = f"line {number} of {path}"
-    try:
-        json.dumps(record, ensure_ascii=False).encode()  # An escape may be half a character.
-    except ValueError as error:
-        raise ValueError(f"{place} is not valid JSON: {error}") from None
     record = _lower_keys(record, place)
     if not isinstance(record, dict) or (record.get("text") is None) == (
         record.get("messages") is None
