@@ -1,15 +1,26 @@
 """Every back end gives the reference's bytes, also where this machine can only emulate it."""
 
+import functools
 import platform
 import shutil
 
 import pytest
-from hypothesis import given, settings
+import torch
+from hypothesis import given, note, settings
 
 import runners
-from quant_cases import CPU_KERNELS, assert_same_result, jobs, need_instruction_set, solved
-from zpp_quant import _native
+from quant_cases import (
+    CPU_KERNELS,
+    assert_same_result,
+    formats,
+    jobs,
+    need_instruction_set,
+    shifted,
+    solved,
+)
+from zpp_quant import _core, _native
 from zpp_quant._formats import FORMATS
+from zpp_quant._job import Action, Job
 
 
 def need(*programs):
@@ -17,33 +28,44 @@ def need(*programs):
         pytest.skip(f"not installed: {', '.join(missing)}")
 
 
-@pytest.mark.parametrize("instruction_set", CPU_KERNELS)
-def test_cpu_kernels_give_the_bytes_of_the_reference(instruction_set):
-    need_instruction_set(instruction_set)
-    for format in FORMATS:
-
-        @given(jobs(format))
-        def check(job):
-            expected = solved(job)
-            _native.run_cpu(instruction_set, job)
-            assert_same_result(job, expected)
-
-        check()
+def copy_of(job):
+    """At the same alignment."""
+    tensors = (shifted(t, t.storage_offset()) for t in (job.values, job.codes, job.scales))
+    return Job(job.action, job.scheme, *tensors, job.noise_seed)
 
 
-def check_in_one_batch(run, examples):
-    """Emulators start too slowly to be run once for each example, so there is no shrinking."""
+@formats
+def test_this_processors_kernels_give_the_bytes_of_the_reference(format):
+    # Drawing a job and solving it take far longer than the kernels do, so all of them share it.
+    @given(jobs(format))
+    def check(job):
+        expected = solved(job)
+        for instruction_set in _core.instruction_sets():
+            note(instruction_set)
+            _native.run_cpu(instruction_set, actual := copy_of(job))
+            assert_same_result(actual, expected)
+
+    check()
+
+
+@functools.cache
+def solved_batch():
     batch = []
     for format in FORMATS:
 
-        @settings(max_examples=examples)
+        @settings(max_examples=50)
         @given(jobs(format))
         def collect(job):
             batch.append(job)
 
         collect()
-    expected = list(map(solved, batch))
-    run(batch)
+    return batch, list(map(solved, batch))
+
+
+def check_in_one_batch(run):
+    """Emulators start too slowly to be run once for each example, so there is no shrinking."""
+    batch, expected = solved_batch()
+    run(batch := list(map(copy_of, batch)))
     for job, solution in zip(batch, expected, strict=True):
         assert_same_result(job, solution)
 
@@ -57,21 +79,35 @@ def sanitized(tmp_path_factory):
 @pytest.mark.parametrize("instruction_set", CPU_KERNELS)
 def test_cpu_kernels_pass_under_asan_and_ubsan(sanitized, instruction_set):
     need_instruction_set(instruction_set)
-    check_in_one_batch(lambda batch: sanitized(instruction_set, batch), 50)
+    check_in_one_batch(lambda batch: sanitized(instruction_set, batch))
 
 
 def test_cuda_kernels_pass_under_the_warp_emulator_with_asan_and_ubsan(sanitized):
-    check_in_one_batch(lambda batch: sanitized("cuda", batch), 50)
+    check_in_one_batch(lambda batch: sanitized("cuda", batch))
 
 
 def test_neon_kernels_pass_under_qemu(tmp_path):
     need("aarch64-linux-gnu-g++", "qemu-aarch64")
     run = runners.on_qemu(tmp_path)
     for backend in ("neon", "portable"):
-        check_in_one_batch(lambda batch, backend=backend: run(backend, batch), 50)
+        check_in_one_batch(lambda batch, backend=backend: run(backend, batch))
+
+
+def with_ties_to_even(run, batch):
+    """Bochs 2.7 rounds ties away from zero when it converts to fp16, which no processor does."""
+    halves = [j for j in batch if j.values.dtype == torch.float16 and j.action != Action.ENCODE]
+    unrounded = [
+        solved(Job(j.action, j.scheme, j.values.float(), j.codes, j.scales, j.noise_seed)).values
+        for j in halves
+    ]
+    run(batch)
+    for job, exact in zip(halves, unrounded, strict=True):
+        found, even = job.values, exact.half()
+        is_other_neighbour = (found != even) & (found.double() + even == 2 * exact.double())
+        found[is_other_neighbour] = even[is_other_neighbour]
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86-64")
 def test_avx512_kernels_pass_under_bochs(tmp_path):
     need("g++", "bochs")
-    check_in_one_batch(runners.on_bochs(tmp_path), 50)
+    check_in_one_batch(functools.partial(with_ties_to_even, runners.on_bochs(tmp_path)))
