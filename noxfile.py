@@ -24,12 +24,29 @@ PACKAGES = {
     "zpp-train": ["zpp-core", "zpp-quant", "zpp-optim", "zpp-comm"],
 }
 # Pinned for development only. The packages accept torch 2.11 and newer.
-TORCH = f"torch=={os.environ.get('ZPP_TORCH', '2.13.0')}"
+OLDEST_TORCH, NEWEST_TORCH = "2.11.0", "2.16.0"
+TORCH = f"torch=={os.environ.get('ZPP_TORCH') or '2.13.0'}"
+# The wheels of this run of nox, by package, once a session has built them.
+_built: dict[str, str] = {}
 
 
-def _install_editable(session: nox.Session, *tools: str) -> None:
+def _install_editable(session: nox.Session, *tools: str, torch: str = TORCH) -> None:
     session.env.update({k: v for k, v in os.environ.items() if k.startswith("HF_HUB_")})
-    session.install(TORCH, *tools, *(f"--editable=packages/{name}" for name in PACKAGES))
+    session.install(torch, *tools, *(f"--editable=packages/{name}" for name in PACKAGES))
+
+
+def _borrow_torch(session: nox.Session) -> None:
+    """Put torch and its dependencies, and nothing else, on the session's path.
+
+    They are unpacked and compiled to bytecode once, for all sessions that borrow them.
+    """
+    location = Path(session.virtualenv.location).absolute()
+    (site,) = location.glob("lib/python*/site-packages")
+    shared = location.with_name(f"_{TORCH.replace('==', '-')}-{site.parent.name}")
+    if not (done := shared / "installed").exists():
+        session.install("--upgrade", "--target", str(shared), TORCH)
+        done.touch()
+    (site / "shared_torch.pth").write_text(str(shared), "utf-8")
 
 
 def _install_with_deepspeed(session: nox.Session) -> None:
@@ -39,40 +56,70 @@ def _install_with_deepspeed(session: nox.Session) -> None:
 
 
 def _build_wheels(session: nox.Session, folder: Path) -> dict[str, str]:
+    shutil.rmtree(folder, ignore_errors=True)
     sources = [f"packages/{name}" for name in PACKAGES]
     session.run("pip", "wheel", "--no-deps", "--wheel-dir", str(folder), *sources, silent=True)
     return {name: str(next(folder.glob(f"{name.replace('-', '_')}-*.whl"))) for name in PACKAGES}
+
+
+def _shared_wheels(session: nox.Session) -> dict[str, str]:
+    """Without CUDA kernels, since `tests` builds those and once is enough."""
+    if not _built:
+        session.env["ZPP_CUDA"] = "0"
+        _built.update(_build_wheels(session, session.cache_dir.absolute() / "wheels"))
+    return _built
 
 
 def _uninstall(session: nox.Session) -> None:
     session.run("pip", "uninstall", "--yes", "zpp-all", *PACKAGES, silent=True)
 
 
+def _test(session: nox.Session, torch: str) -> None:
+    tools = ("pytest", "pytest-timeout", "pytest-xdist", "hypothesis")
+    oracles = ("ml_dtypes", "bitsandbytes", "transformers", "peft", "accelerate")
+    _install_editable(session, *tools, *oracles, torch=torch)
+    session.env["OMP_WAIT_POLICY"] = "passive"  # Idle threads would spin on the ranks' cores.
+    # Neighbouring tests stay together, and share their fixtures, until a worker has none left.
+    session.run("pytest", "--numprocesses=2", "--dist=worksteal", *session.posargs)
+
+
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run the tests. Arguments after -- go to pytest."""
-    oracles = ("ml_dtypes", "bitsandbytes", "transformers", "peft", "accelerate")
-    _install_editable(session, "pytest", "pytest-timeout", "pytest-xdist", "hypothesis", *oracles)
-    session.env["OMP_WAIT_POLICY"] = "passive"  # Idle threads would spin on the ranks' cores.
-    session.run("pytest", "--numprocesses=2", "--dist=loadfile", *session.posargs)
+    _test(session, TORCH)
+
+
+@nox.session
+def oldest(session: nox.Session) -> None:
+    """Run the tests on the oldest torch that zpp supports."""
+    _test(session, f"torch=={OLDEST_TORCH}")
+
+
+@nox.session
+def newest(session: nox.Session) -> None:
+    """Run the tests on the newest torch that zpp supports."""
+    _test(session, f"torch=={NEWEST_TORCH}")
 
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Check all Python with ruff, and all C++ with clang-format."""
-    session.install("ruff==0.17.8", "clang-format==23.1.5")
+    """Check all Python with ruff and import-linter, and all C++ with clang-format."""
+    session.install("ruff==0.17.8", "import-linter==2.18", "clang-format==23.1.5")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     native = (
         path for end in ("h", "cpp", "cu", "cuh") for path in ROOT.glob(f"packages/**/*.{end}")
     )
     session.run("clang-format", "--dry-run", "--Werror", *native)
+    sources = os.pathsep.join(str(ROOT / "packages" / name / "src") for name in PACKAGES)
+    session.run("lint-imports", "--no-cache", env={"PYTHONPATH": sources})
 
 
-@nox.session
+@nox.session(reuse_venv=False)
 def types(session: nox.Session) -> None:
     """Check the source with strict mypy."""
-    session.install(TORCH, "numpy", "safetensors", "huggingface-hub", "mypy==2.5.0", "types-tqdm")
+    _borrow_torch(session)
+    session.install("numpy", "safetensors", "huggingface-hub", "mypy==2.5.0", "types-tqdm")
     session.run("mypy")
 
 
@@ -159,16 +206,14 @@ def scaling(session: nox.Session) -> None:
 @nox.session
 def wheels(session: nox.Session) -> None:
     """Build the five wheels into dist/."""
-    shutil.rmtree(ROOT / "dist", ignore_errors=True)
     _build_wheels(session, ROOT / "dist")
 
 
 @nox.session(reuse_venv=False)
 def isolated(session: nox.Session) -> None:
     """Install each package with only its own dependencies, and run its README's examples."""
-    session.env["ZPP_CUDA"] = "0"  # `tests` builds those kernels, and once is enough.
+    built = _shared_wheels(session)
     with tempfile.TemporaryDirectory() as folder:
-        built = _build_wheels(session, Path(folder))
         constraints = Path(folder, "constraints.txt")
         constraints.write_text(TORCH)
         # In this order, what the earlier packages leave behind is a dependency of the later ones.
@@ -181,16 +226,16 @@ def isolated(session: nox.Session) -> None:
             session.run("python", "-I", str(example))
 
 
-@nox.session
+@nox.session(reuse_venv=False)
 def installs(session: nox.Session) -> None:
     """Install from the folder, from git's HEAD and from wheels; run `zpp train` elsewhere."""
     session.env["ZPP_CUDA"] = "0"
-    session.install(TORCH)
+    _borrow_torch(session)
     with tempfile.TemporaryDirectory() as folder:
         for arguments in (
             [str(ROOT)],
             ["--no-cache-dir", f"git+{ROOT.as_uri()}"],
-            list(_build_wheels(session, Path(folder)).values()),
+            list(_shared_wheels(session).values()),
         ):
             _uninstall(session)
             session.install(*arguments)
