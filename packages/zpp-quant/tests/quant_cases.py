@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from zpp_quant import _backends, _core
 from zpp_quant._formats import FORMATS
-from zpp_quant._job import Action, Job, run_reference
+from zpp_quant._kernel_job import Action, KernelJob, run_reference
 from zpp_quant._scheme import Scheme
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -68,7 +68,7 @@ def jobs(draw, format):
         scales.view(torch.int32)[0, 0] = draw(st.sampled_from([0x7FFFFFFF, -1, 0x7F800001]))
     offset = draw(st.sampled_from([0, 0, 1, 3]))
     tensors = (shifted(tensor, offset) for tensor in (values, codes, scales))
-    return Job(action, scheme, *tensors, None if fixed else draw(st.none() | seeds))
+    return KernelJob(action, scheme, *tensors, None if fixed else draw(st.none() | seeds))
 
 
 def _values(draw, format, shape, generator):

@@ -8,7 +8,7 @@ import ranks
 import zpp_quant
 from quant_cases import assert_same, assert_same_result, formats, jobs, randn, shifted, solved
 from zpp_quant import QuantizedTensor, _native, quantize
-from zpp_quant._job import Job, run_reference
+from zpp_quant._kernel_job import KernelJob, run_reference
 
 pytestmark = pytest.mark.cuda
 
@@ -22,7 +22,7 @@ def test_a_gpu_gives_the_bytes_of_the_reference_on_the_cpu(format, run):
         tensors = (
             shifted(t.cuda(), t.storage_offset()) for t in (job.values, job.codes, job.scales)
         )
-        there = Job(job.action, job.scheme, *tensors, job.noise_seed)
+        there = KernelJob(job.action, job.scheme, *tensors, job.noise_seed)
         run(there)
         assert_same_result(there.copy_to(torch.device("cpu")), solved(job))
 

@@ -7,9 +7,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from zpp_optim._guards import take
+from zpp_optim._monitor import UNFROZEN, ParameterMonitor, adopt
 from zpp_optim._parallel import sum_over
 from zpp_optim._torch_internals import foreach_copy
-from zpp_optim._watch import UNFROZEN, Watch, adopt
 
 
 class LocalTransport:
@@ -20,11 +20,11 @@ class LocalTransport:
     ) -> None:
         self.masters: list[Tensor] = []
         self._model_groups = model_groups
-        self._watch = Watch(static_scale, guarded=static_scale != 1)
+        self._monitor = ParameterMonitor(static_scale, guarded=static_scale != 1)
         self._halves: dict[object, tuple[list[Tensor], list[Tensor]]] = {}
 
     def add(self, parameters: Sequence[Tensor]) -> None:
-        self._watch.add(parameters)
+        self._monitor.add(parameters)
         for parameter in parameters:
             if not parameter.requires_grad:
                 master = parameter.new_empty(0, dtype=torch.float32)
@@ -42,24 +42,24 @@ class LocalTransport:
         return [[[0, master.numel()]] if master.numel() else [] for master in self.masters]
 
     def backward(self, loss: Tensor, gradient: Tensor | None, retain_graph: bool) -> None:
-        with self._watch.backward():
+        with self._monitor.backward():
             loss.backward(gradient, retain_graph)
 
     def has_plain_gradients(self) -> bool:
-        return self._watch.has_misscaled()
+        return self._monitor.has_misscaled()
 
     def adopt_edits(self) -> None:
-        for index in self._watch.edited():
-            parameter, master = self._watch.parameters[index], self.masters[index]
+        for index in self._monitor.edited():
+            parameter, master = self._monitor.parameters[index], self.masters[index]
             if parameter.dtype == master.dtype:
                 master.data = parameter.detach()
             else:
                 adopt(master, parameter)
 
     def reduce(self) -> list[Tensor | None]:
-        if self._watch.has_unfrozen():
+        if self._monitor.has_unfrozen():
             raise RuntimeError(UNFROZEN)
-        gradients = list(map(take, self._watch.parameters))
+        gradients = list(map(take, self._monitor.parameters))
         spans = []
         for index, gradient in enumerate(gradients):
             if gradient is None:
@@ -84,7 +84,7 @@ class LocalTransport:
     def publish(self) -> None:
         for parameters, masters in self._halves.values():
             foreach_copy(parameters, masters)
-        self._watch.accept()
+        self._monitor.accept()
 
     def clear(self) -> None:
-        self._watch.clear()
+        self._monitor.clear()

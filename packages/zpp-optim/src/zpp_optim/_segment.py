@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from zpp_core import Bucket, Partition, Piece, Topology
-from zpp_optim._watch import adopt
+from zpp_optim._monitor import adopt
 
 # Waits for a collective, and puts what it brought in its place.
 Finish = Callable[[], None]

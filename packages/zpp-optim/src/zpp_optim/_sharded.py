@@ -1,6 +1,6 @@
 """Stages 1 and 2: every rank has the whole model, and a part of the masters and their gradients.
 
-Note [Rounds]
+Note [Gradient rounds]
 In a *round*, every bucket of gradients leaves once, in a fixed order, with zeros for what a rank
 does not have. Stage 1 has one round, in the step. Stage 2 has one in each `optimizer.backward`,
 where a bucket leaves as soon as it is full, and frees its gradients. What comes after its bucket
@@ -19,9 +19,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from zpp_optim._guards import absent_gradient, take
+from zpp_optim._monitor import UNFROZEN, ParameterMonitor, hook_weakly
 from zpp_optim._parallel import sum_over
 from zpp_optim._segment import Finish, Segment, flat_view
-from zpp_optim._watch import UNFROZEN, Watch, hook_weakly
 
 _BUCKETS_IN_FLIGHT = 2
 
@@ -49,8 +49,8 @@ class ShardedTransport:
         self.masters: list[Tensor] = []
         self._group, self._model_groups = group, model_groups
         self._stage, self._bucket_elements = stage, bucket_elements
-        self._watch = Watch(static_scale, guarded=True)
-        self._parameters = self._watch.parameters
+        self._monitor = ParameterMonitor(static_scale, guarded=True)
+        self._parameters = self._monitor.parameters
         self._segment_of: dict[int, Segment] = {}
         self._segments: list[Segment] = []
         self._buckets: list[tuple[Segment, int]] = []
@@ -73,7 +73,7 @@ class ShardedTransport:
                 by_dtype.setdefault(parameter.dtype, {})[index] = parameter
                 if self._stage == 2:
                     hook_weakly(parameter.register_hook, self._withdraw, index)
-        self._watch.add(parameters)
+        self._monitor.add(parameters)
         for alike in by_dtype.values():
             self._segments.append(Segment(alike, self._group, self._bucket_elements))
             self._segment_of.update(dict.fromkeys(alike, self._segments[-1]))
@@ -94,12 +94,12 @@ class ShardedTransport:
 
     def backward(self, loss: Tensor, gradient: Tensor | None, retain_graph: bool) -> None:
         if self._stage == 1:
-            with self._watch.backward():
+            with self._monitor.backward():
                 loss.backward(gradient, retain_graph)
             return
         self._meet(in_backward=True)
         try:
-            with self._watch.backward(self._on_gradient):
+            with self._monitor.backward(self._on_gradient):
                 loss.backward(gradient, retain_graph)
         finally:
             self._finish_round()
@@ -109,10 +109,10 @@ class ShardedTransport:
                 parameter.grad = self._standing[index] = absent_gradient(parameter)
 
     def has_plain_gradients(self) -> bool:
-        return self._watch.has_misscaled()
+        return self._monitor.has_misscaled()
 
     def adopt_edits(self) -> None:
-        for index in self._watch.edited():
+        for index in self._monitor.edited():
             self._segment_of[index].adopt(index, self._parameters[index])
 
     def reduce(self) -> list[Tensor | None]:
@@ -133,27 +133,27 @@ class ShardedTransport:
         for segment, number in self._buckets:
             self._launch(segment.send_weights(number))
         self._drain()
-        self._watch.accept()
+        self._monitor.accept()
 
     def clear(self) -> None:
         self._discards = 0 if self._is_in_step else self._discards + self._had_round
         if self._had_round:
             for segment in self._segments:
                 segment.clear()
-        self._watch.clear()
+        self._monitor.clear()
         self._used.clear()
         self._standing.clear()
         self._was_reset = self._had_round = self._is_in_step = False
 
     def _meet(self, *, in_backward: bool) -> list[int]:
-        """The flags, and then whether any rank has used each parameter. See Note [Rounds]."""
+        """The flags, and then whether any rank has used each parameter. See Note [Gradient rounds]."""
         for index in list(self._standing):
             self._withdraw(index)
-        waiting = {i for i in self._watch.trained if self._parameters[i].grad is not None}
+        waiting = {i for i in self._monitor.trained if self._parameters[i].grad is not None}
         mine = {
             _Flag.IN_BACKWARD: in_backward,
             _Flag.HAS_GRADIENTS: bool(waiting) or any(s.has_staged for s in self._segments),
-            _Flag.UNFROZEN: self._watch.has_unfrozen(),
+            _Flag.UNFROZEN: self._monitor.has_unfrozen(),
             _Flag.GRAD_WAS_RESET: self._was_reset,
             _Flag.DISCARDS: self._discards,
             _Flag.MINUS_DISCARDS: -self._discards,

@@ -8,21 +8,21 @@ import torch
 from torch.autograd.graph import increment_version
 
 from zpp_quant import _core, _native
-from zpp_quant._job import Job, run_reference
+from zpp_quant._kernel_job import KernelJob, run_reference
 from zpp_quant._self_check import check_kernels
 
 CPU_BACKEND = _core.instruction_sets()[0]
 
 
-def run(job: Job) -> None:
+def run(job: KernelJob) -> None:
     _backend(job.values.device, job.scheme.format, CPU_BACKEND)(job)
     # Autograd cannot see a write through a pointer, and must know that saved values changed.
     increment_version(job.outputs)
 
 
 @functools.cache
-def _backend(device: torch.device, format: str, cpu_backend: str) -> Callable[[Job], None]:
-    kernels: Callable[[Job], None]
+def _backend(device: torch.device, format: str, cpu_backend: str) -> Callable[[KernelJob], None]:
+    kernels: Callable[[KernelJob], None]
     if device.type == "cpu":
         if cpu_backend == "reference":
             return run_reference

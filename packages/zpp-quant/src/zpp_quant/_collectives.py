@@ -19,13 +19,13 @@ from torch import Tensor
 from zpp_quant import _hops
 from zpp_quant._agreement import agreed, device_types
 from zpp_quant._checks import VALUE_DTYPES, check_dense, check_storage
-from zpp_quant._hops import Handle, Transfer
+from zpp_quant._hops import Handle, Hop
 from zpp_quant._quantize import check_out
 from zpp_quant._rows import check_joinable
 from zpp_quant._tensor import QuantizedTensor
 from zpp_quant._wire import Wire, check_no_options, wire_for
 
-_Call = tuple[Iterator[Transfer], str]
+_Call = tuple[Iterator[Hop], str]
 
 
 def all_gather(
@@ -94,7 +94,7 @@ def reduce_scatter(
         wire, average = wire_for(x.dtype, format, block_size, rotate, rounding, seed), _averages(op)
         parts = list(x.detach().reshape(group.size(), out.numel()))
 
-        def hops(flat: Tensor) -> Iterator[Transfer]:
+        def hops(flat: Tensor) -> Iterator[Hop]:
             flat.copy_((yield from _hops.scatter(parts, flat, wire, average, group)))
 
         return _into(out, hops), _describe("reduce_scatter", x, wire, average)
@@ -153,7 +153,7 @@ def _finish(handle: Handle | None, async_op: bool) -> Handle | None:
     return None
 
 
-def _into(out: Tensor, hops: Callable[[Tensor], Iterator[Transfer]]) -> Iterator[Transfer]:
+def _into(out: Tensor, hops: Callable[[Tensor], Iterator[Hop]]) -> Iterator[Hop]:
     """Run `hops` on a flat view of `out`, or on a flat copy that is then written back."""
     dense = out.detach().contiguous()
     yield from hops(dense.view(-1))

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from zpp_quant import _hops
 from zpp_quant._agreement import agreed
 from zpp_quant._checks import VALUE_DTYPES, check_dtype
-from zpp_quant._hops import Handle, Transfer
+from zpp_quant._hops import Handle, Hop
 from zpp_quant._torch_internals import divides_by_active_ranks
 from zpp_quant._wire import QuantizedWire, quantized_wire
 
@@ -55,7 +55,7 @@ class Hook:
                 promised.set_result(result)
         return future
 
-    def _average(self, buffer: Tensor, sizes: list[int]) -> Iterator[Transfer]:
+    def _average(self, buffer: Tensor, sizes: list[int]) -> Iterator[Hop]:
         # No block spans two parameters: one with small gradients would drown in the other's noise.
         block_size = self._wire.scheme.block_size
         zeros = buffer.new_zeros(block_size)

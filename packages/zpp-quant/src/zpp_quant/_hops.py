@@ -17,7 +17,7 @@ from zpp_quant._wire import QuantizedWire, Wire, message_bytes, message_parts
 
 
 @dataclass(frozen=True)
-class Transfer:
+class Hop:
     work: dist.Work
     sent_bytes: int
     incoming: Tensor
@@ -29,33 +29,33 @@ class Handle:
     `sent_bytes` is the data that this rank sends for it.
     """
 
-    def __init__(self, hops: Iterator[Transfer]) -> None:
+    def __init__(self, hops: Iterator[Hop]) -> None:
         self.sent_bytes = 0
         self._hops = hops
-        self._transfer: Transfer | None = None
+        self._hop: Hop | None = None
         self._advance()
 
     def wait(self) -> bool:
         """On a GPU this makes the current stream wait, not the host."""
-        while self._transfer is not None:
+        while self._hop is not None:
             self._advance()
         return True
 
     def _advance(self) -> None:
         """Finish the hop in flight, and start the next if there is one."""
-        if self._transfer is not None:
-            self._transfer.work.wait()
-            incoming = self._transfer.incoming
+        if self._hop is not None:
+            self._hop.work.wait()
+            incoming = self._hop.incoming
             if incoming.is_cuda:  # It may have been allocated on another stream.
                 incoming.record_stream(torch.cuda.current_stream(incoming.device))
-        self._transfer = next(self._hops, None)
-        if self._transfer is not None:
-            self.sent_bytes += self._transfer.sent_bytes
+        self._hop = next(self._hops, None)
+        if self._hop is not None:
+            self.sent_bytes += self._hop.sent_bytes
 
 
 def gather(
     outs: Sequence[Tensor], mine: Tensor, wire: Wire, group: dist.ProcessGroup
-) -> Iterator[Transfer]:
+) -> Iterator[Hop]:
     """Every rank decodes every message, its own too, so all have the same result."""
     messages = _messages(mine, len(outs), wire.nbytes(len(outs[0])))
     wire.write(messages[group.rank()], mine, stream=group.rank())
@@ -66,7 +66,7 @@ def gather(
 
 def gather_codes(
     out: QuantizedTensor, mine: QuantizedTensor, group: dist.ProcessGroup
-) -> Iterator[Transfer]:
+) -> Iterator[Hop]:
     scheme, dtype, sizes = mine._scheme, mine.dtype, (mine.codes.numel(), mine.scales.numel())
     messages = _messages(mine.codes, group.size(), message_bytes(*sizes))
     codes, scales = message_parts(messages, *sizes)
@@ -80,7 +80,7 @@ def gather_codes(
 
 def scatter(
     parts: Sequence[Tensor], out: Tensor | None, wire: Wire, average: bool, group: dist.ProcessGroup
-) -> Generator[Transfer, None, Tensor]:
+) -> Generator[Hop, None, Tensor]:
     """Sum part r of every rank on rank r, in fp32: its own exactly, then the others' in order.
 
     The sum is returned, and is `out` if that is given and can hold it.
@@ -94,7 +94,7 @@ def scatter(
     if outgoing.numel():
         rows = [int(peer != rank) for peer in range(size)]
         work = dist.all_to_all_single(incoming, outgoing, rows, rows, group=group, async_op=True)
-        yield Transfer(work, outgoing.nbytes, incoming)
+        yield Hop(work, outgoing.nbytes, incoming)
     if out is None or out.dtype != torch.float32:
         out = parts[rank].new_empty(len(parts[rank]), dtype=torch.float32)
     out.copy_(parts[rank])
@@ -105,7 +105,7 @@ def scatter(
 
 def reduce_all(
     values: Tensor, wire: Wire, average: bool, group: dist.ProcessGroup
-) -> Iterator[Transfer]:
+) -> Iterator[Hop]:
     """Each rank sums a range of whole blocks and sends it to all. The last ranges may be short."""
     if group.size() == 1:
         return
@@ -121,8 +121,8 @@ def _messages(like: Tensor, count: int, nbytes: int) -> Tensor:
     return like.new_empty(count, nbytes or 4, dtype=torch.uint8)[:, :nbytes]
 
 
-def _trade_with_all(messages: Tensor, group: dist.ProcessGroup) -> Iterator[Transfer]:
+def _trade_with_all(messages: Tensor, group: dist.ProcessGroup) -> Iterator[Hop]:
     mine = messages[group.rank()]
     if group.size() > 1 and mine.numel():
         work = dist.all_gather(list(messages), mine, group=group, async_op=True)
-        yield Transfer(work, mine.nbytes * (group.size() - 1), messages)
+        yield Hop(work, mine.nbytes * (group.size() - 1), messages)

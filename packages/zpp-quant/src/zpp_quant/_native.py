@@ -11,7 +11,7 @@ from torch import Tensor
 from zpp_quant import _core, _random
 from zpp_quant._checks import VALUE_DTYPES
 from zpp_quant._formats import FORMATS, Float, Gaussian, Integer, Table
-from zpp_quant._job import Job
+from zpp_quant._kernel_job import KernelJob
 
 _PROBLEM = struct.Struct("@3P2q2Q3i2h")
 _FORMAT = struct.Struct("@4i2f16f16f")
@@ -28,11 +28,11 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device | st
     return tensor
 
 
-def run_cpu(instruction_set: str, job: Job) -> None:
+def run_cpu(instruction_set: str, job: KernelJob) -> None:
     _core.run_cpu(problem(job), instruction_set, torch.get_num_threads())
 
 
-def run_cuda(job: Job) -> None:
+def run_cuda(job: KernelJob) -> None:
     device = job.values.device
     with torch.cuda.device(device):
         try:
@@ -45,7 +45,7 @@ def run_cuda(job: Job) -> None:
             ) from error
 
 
-def problem(job: Job) -> bytes:
+def problem(job: KernelJob) -> bytes:
     scheme, stochastic = job.scheme, job.noise_seed is not None
     rows, columns = job.values.numel() // job.columns, job.columns
     # Both give the same bytes, and are faster where rows are short.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from zpp_quant import _backends
 from zpp_quant._checks import VALUE_DTYPES, check_buffer, check_memory, check_parts
-from zpp_quant._job import Action, Job
+from zpp_quant._kernel_job import Action, KernelJob
 from zpp_quant._scheme import Scheme, check_stochastic
 
 _SCHEME = "str format, int block_size, bool rotate, SymInt seed"
@@ -45,7 +45,7 @@ def _check(scheme: Scheme, name: str, values: Tensor, codes: Tensor, scales: Ten
     check_buffer(name, values, VALUE_DTYPES, values.shape, codes.device)
 
 
-def _run(job: Job, name: str) -> None:
+def _run(job: KernelJob, name: str) -> None:
     _check(job.scheme, name, job.values, job.codes, job.scales)
     if job.values.numel():
         check_memory(**{name: job.values}, codes=job.codes, scales=job.scales)
@@ -68,7 +68,7 @@ def _encode(
         check_buffer("noise", noise, (torch.int64,), (), torch.device("cpu"))
         noise_seed, seed = (seed + int(noise)) % (1 << 64), seed if rotate else 0
     scheme = Scheme(format, block_size, rotate, seed % (1 << 64))
-    _run(Job(Action.ENCODE, scheme, x, codes, scales, noise_seed), "x")
+    _run(KernelJob(Action.ENCODE, scheme, x, codes, scales, noise_seed), "x")
 
 
 def _decode(
@@ -82,7 +82,7 @@ def _decode(
     add: bool,
 ) -> None:
     scheme = Scheme(format, block_size, rotate, seed % (1 << 64))
-    _run(Job(Action.ADD if add else Action.DECODE, scheme, out, codes, scales), "out")
+    _run(KernelJob(Action.ADD if add else Action.DECODE, scheme, out, codes, scales), "out")
 
 
 def _fake(

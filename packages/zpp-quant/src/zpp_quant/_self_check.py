@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from zpp_quant import _random
-from zpp_quant._job import Action, Job, run_reference
+from zpp_quant._kernel_job import Action, KernelJob, run_reference
 from zpp_quant._scheme import Scheme, always_rotates
 
 _CPU = torch.device("cpu")
@@ -18,7 +18,7 @@ _CASES = (
 )
 
 
-def check_kernels(run: Callable[[Job], None], device: torch.device, format: str) -> None:
+def check_kernels(run: Callable[[KernelJob], None], device: torch.device, format: str) -> None:
     fixed = always_rotates(format)
     for dtype, block_size, shape, rotate, noise_seed in _CASES:
         scheme = Scheme(format, block_size, rotate or fixed, 5 * rotate)
@@ -27,7 +27,7 @@ def check_kernels(run: Callable[[Job], None], device: torch.device, format: str)
         codes = values.new_zeros(scheme.codes_shape(shape), dtype=torch.uint8)
         scales = values.new_zeros(scheme.scales_shape(shape), dtype=torch.float32)
         for action in Action:
-            job = Job(action, scheme, values, codes, scales, None if fixed else noise_seed)
+            job = KernelJob(action, scheme, values, codes, scales, None if fixed else noise_seed)
             trial = job.copy_to(device)
             run(trial)
             run_reference(job)

@@ -19,7 +19,7 @@ class Action(IntEnum):
 
 
 @dataclass(frozen=True)
-class Job:
+class KernelJob:
     """Checked, contiguous tensors that are not empty. A `noise_seed` makes rounding stochastic."""
 
     action: Action
@@ -37,14 +37,14 @@ class Job:
     def outputs(self) -> tuple[Tensor, ...]:
         return (self.codes, self.scales) if self.action is Action.ENCODE else (self.values,)
 
-    def copy_to(self, device: torch.device) -> "Job":
+    def copy_to(self, device: torch.device) -> "KernelJob":
         values, codes, scales = (
             tensor.to(device, copy=True) for tensor in (self.values, self.codes, self.scales)
         )
-        return Job(self.action, self.scheme, values, codes, scales, self.noise_seed)
+        return KernelJob(self.action, self.scheme, values, codes, scales, self.noise_seed)
 
 
-def run_reference(job: Job) -> None:
+def run_reference(job: KernelJob) -> None:
     values = job.values.detach().view(-1, job.columns)
     codes, scales = job.codes.view(len(values), -1), job.scales.detach().view(len(values), -1)
     if job.action is Action.ENCODE:

@@ -20,7 +20,7 @@ UNFROZEN = (
 )
 
 
-class Watch:
+class ParameterMonitor:
     """With `guarded`, `.grad` is not yet the gradient of the step, so it must not be clipped.
 
     A gradient from outside `backward` is *misscaled*, unless it has `static_scale`.
