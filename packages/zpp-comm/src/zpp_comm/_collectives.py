@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from zpp_comm._agreement import agreed
+from zpp_comm._agreement import agreed_in_two_hops
 from zpp_comm._chunks import cut
 from zpp_comm._groups import Groups
 from zpp_comm._messages import Encoding, always_rotates
@@ -42,7 +42,7 @@ def all_gather(
         _check_sizes("out", out, "x", x, groups)
         return None, _describe("all_gather", x, encoding)
 
-    agreed(groups, prepare, check)
+    agreed_in_two_hops(groups, prepare, check)
     route = groups._route()
     with _flat(out) as whole:
         _gather(route, whole, x.detach().reshape(-1), encoding)
@@ -74,7 +74,7 @@ def reduce_scatter(
         factor = _factor(op, groups)
         return factor, _describe(f"reduce_scatter times {factor:.3g}", x, encoding)
 
-    factor, route = agreed(groups, prepare, check), groups._route()
+    factor, route = agreed_in_two_hops(groups, prepare, check), groups._route()
     with _flat(out) as part:
         _reduce(route, part, x.detach().reshape(-1), encoding, factor)
     return route.take_bytes()
@@ -100,7 +100,7 @@ def all_reduce(
         factor = _factor(op, groups)
         return factor, _describe(f"all_reduce times {factor:.3g}", x, encoding)
 
-    factor, route = agreed(groups, prepare, check), groups._route()
+    factor, route = agreed_in_two_hops(groups, prepare, check), groups._route()
     if route.size > 1:
         with _flat(x) as values:
             padding = -len(values) % route.size

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from zpp_comm._agreement import agreed
+from zpp_comm._agreement import agreed_in_two_hops
 from zpp_comm._fsdp_internals import ParameterGroup, Part
 from zpp_comm._groups import Groups
 from zpp_comm._world import UnitExchange, WorldExchange
@@ -39,7 +39,7 @@ def register_fsdp_collectives(
         call = f"with {weights=} and {gradients=} on {len(units)} units (checksum {shapes})"
         return (exchange, units), f"register_fsdp_collectives {call}"
 
-    exchange, units = agreed(groups, prepare)
+    exchange, units = agreed_in_two_hops(groups, prepare)
     for unit in units:
         unit.track_gradients()
         unit.module.set_custom_all_gather(_AllGather(exchange, unit))
