@@ -142,7 +142,7 @@ def test_the_pipeline_finishes_jobs_of_any_length():
 
 
 MISTAKES = [
-    ({"format": "int4"}, "but rank 3 called all_gather .*'int4'"),
+    ({"format": "int4"}, "but rank 3 called all_gather .*as int4"),
     ({"x": torch.ones(9), "out": torch.zeros(36)}, "on 8 elements .* on 9 elements"),
     ({"out": torch.zeros(31)}, "out has 31 elements; it must have 32"),
     ({"out": torch.zeros(32).double()}, "out is torch.float64"),

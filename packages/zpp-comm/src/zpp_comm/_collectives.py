@@ -5,9 +5,6 @@ They treat a tensor as one flat run of values. `format` may also be "exact", and
 ranks' arguments, so that a mistake on one raises on all; all ranks must pass the same `check`.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -15,11 +12,16 @@ from torch import Tensor
 from zpp_comm._agreement import agreed_in_two_hops
 from zpp_comm._chunks import cut
 from zpp_comm._groups import Groups
-from zpp_comm._messages import Encoding, always_rotates
+from zpp_comm._messages import Encoding
 from zpp_comm._route import Route, pipeline
-from zpp_quant import quantize
-
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+from zpp_quant._checks import VALUE_DTYPES
+from zpp_quant._collective_arguments import (
+    averages,
+    check_sizes,
+    check_tensors,
+    describe_call,
+    flat_view,
+)
 
 
 def all_gather(
@@ -39,12 +41,12 @@ def all_gather(
 
     def prepare() -> tuple[None, str]:
         _check(out, x, groups, encoding, any_dtype=encoding.is_exact)
-        _check_sizes("out", out, "x", x, groups)
-        return None, _describe("all_gather", x, encoding)
+        check_sizes("out", out, "x", x, groups.topology.world_size)
+        return None, describe_call("all_gather", x, encoding)
 
     agreed_in_two_hops(groups, prepare, check)
     route = groups._route()
-    with _flat(out) as whole:
+    with flat_view(out) as whole:
         _gather(route, whole, x.detach().reshape(-1), encoding)
     return route.take_bytes()
 
@@ -68,15 +70,15 @@ def reduce_scatter(
     """
     encoding = Encoding(format, block_size, rotate, rounding, seed)
 
-    def prepare() -> tuple[float, str]:
+    def prepare() -> tuple[bool, str]:
         _check(out, x, groups, encoding)
-        _check_sizes("x", x, "out", out, groups)
-        factor = _factor(op, groups)
-        return factor, _describe(f"reduce_scatter times {factor:.3g}", x, encoding)
+        check_sizes("x", x, "out", out, groups.topology.world_size)
+        average = averages(op)
+        return average, describe_call("reduce_scatter", x, encoding, average)
 
-    factor, route = agreed_in_two_hops(groups, prepare, check), groups._route()
-    with _flat(out) as part:
-        _reduce(route, part, x.detach().reshape(-1), encoding, factor)
+    average, route = agreed_in_two_hops(groups, prepare, check), groups._route()
+    with flat_view(out) as part:
+        _reduce(route, part, x.detach().reshape(-1), encoding, average)
     return route.take_bytes()
 
 
@@ -95,18 +97,18 @@ def all_reduce(
     """Replace `x` with its sum or mean, bit-identical on all ranks. Values are rounded twice."""
     encoding = Encoding(format, block_size, rotate, rounding, seed)
 
-    def prepare() -> tuple[float, str]:
+    def prepare() -> tuple[bool, str]:
         _check(x, x, groups, encoding)
-        factor = _factor(op, groups)
-        return factor, _describe(f"all_reduce times {factor:.3g}", x, encoding)
+        average = averages(op)
+        return average, describe_call("all_reduce", x, encoding, average)
 
-    factor, route = agreed_in_two_hops(groups, prepare, check), groups._route()
+    average, route = agreed_in_two_hops(groups, prepare, check), groups._route()
     if route.size > 1:
-        with _flat(x) as values:
+        with flat_view(x) as values:
             padding = -len(values) % route.size
             whole = torch.nn.functional.pad(values, (0, padding)) if padding else values
             part = whole.new_empty(len(whole) // route.size)
-            _reduce(route, part, whole, encoding, factor)
+            _reduce(route, part, whole, encoding, average)
             _gather(route, whole, part, encoding)
             if padding:
                 values.copy_(whole[:-padding])
@@ -120,8 +122,9 @@ def _gather(route: Route, whole: Tensor, part: Tensor, encoding: Encoding) -> No
         pipeline(route.gather(chunk, rows, row) for chunk in chunks)
 
 
-def _reduce(route: Route, part: Tensor, whole: Tensor, encoding: Encoding, factor: float) -> None:
+def _reduce(route: Route, part: Tensor, whole: Tensor, encoding: Encoding, average: bool) -> None:
     if len(part):
+        factor = 1 / route.size if average else 1.0
         rows, row = _bytes(whole).view(route.size, -1), _bytes(part)
         chunks = enumerate(
             cut([(0, len(part))], part.dtype, encoding, route.chunk_elements, pad=False)
@@ -134,56 +137,12 @@ def _bytes(flat: Tensor) -> Tensor:
     return flat.contiguous().as_strided(flat.shape, (1,)).view(torch.uint8)
 
 
-@contextmanager
-def _flat(out: Tensor) -> Iterator[Tensor]:
-    """A flat view of `out`, or a flat copy that is then written back."""
-    dense = out.detach().contiguous()
-    yield dense.view(-1)
-    if not out.is_contiguous():
-        out.detach().copy_(dense)
-
-
 def _check(
     out: Tensor, x: Tensor, groups: Groups, encoding: Encoding, any_dtype: bool = False
 ) -> None:
-    for name, tensor in (("x", x), ("out", out)):
-        if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
-            raise TypeError(
-                f"{name} is a {type(tensor).__name__}; it must be a plain, dense tensor"
-            )
-        if tensor.device.type != groups.device.type:
-            raise ValueError(f"{name} is on {tensor.device}, but groups is for {groups.device}")
+    check_tensors(out, x, None if any_dtype else VALUE_DTYPES)
+    if x.device.type != groups.device.type:
+        raise ValueError(f"x is on {x.device}, but groups is for {groups.device}")
     if out.dtype != x.dtype:
         raise TypeError(f"out is {out.dtype}; it must be {x.dtype}, like x")
-    if not any_dtype and x.dtype not in _FLOATS:
-        raise TypeError(f"x is {x.dtype}; it must be {' or '.join(map(str, _FLOATS))}")
-    if any(size > 1 and not stride for size, stride in zip(out.shape, out.stride(), strict=True)):
-        raise ValueError("the result would go to an expanded view, which cannot be written")
-    if not encoding.is_exact:
-        always_rotates("format", encoding.format, encoding.block_size)
-        quantize(torch.empty(0), **vars(encoding))
-    elif encoding not in (Encoding(), Encoding(rotate=False)):
-        raise ValueError("format is exact, so block_size, rotate, rounding and seed have no effect")
-
-
-def _check_sizes(whole_name: str, whole: Tensor, name: str, part: Tensor, groups: Groups) -> None:
-    needed = groups.topology.world_size * part.numel()
-    if whole.numel() != needed:
-        raise ValueError(
-            f"{whole_name} has {whole.numel()} elements; it must have {needed}, which is as many "
-            f"as {name} for each rank"
-        )
-
-
-def _factor(op: object, groups: Groups) -> float:
-    if isinstance(op, dist.ReduceOp | dist.ReduceOp.RedOpType):
-        if op == dist.ReduceOp.SUM:
-            return 1.0
-        if op == dist.ReduceOp.AVG:
-            return 1 / groups.topology.world_size
-    raise ValueError(f"op is {op!r}; it must be ReduceOp.SUM or ReduceOp.AVG")
-
-
-def _describe(name: str, x: Tensor, encoding: Encoding) -> str:
-    options = ", ".join(f"{key}={value!r}" for key, value in vars(encoding).items())
-    return f"{name} on {x.numel()} elements of {x.dtype} with {options}"
+    encoding.check()

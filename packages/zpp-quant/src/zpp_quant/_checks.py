@@ -25,13 +25,15 @@ def check_dtype(name: str, dtype: torch.dtype, allowed: Sequence[torch.dtype]) -
         raise TypeError(f"{name} is {dtype}; it must be {' or '.join(map(str, allowed))}")
 
 
-def check_dense(name: str, tensor: Tensor, dtypes: Sequence[torch.dtype]) -> None:
+def check_dense(name: str, tensor: Tensor, dtypes: Sequence[torch.dtype] | None) -> None:
+    """With `dtypes` of None, any dtype is allowed."""
     # Subclasses with that method, such as DTensor, hold their data in other tensors.
     if not isinstance(tensor, Tensor) or hasattr(type(tensor), "__tensor_flatten__"):
         raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a plain torch.Tensor")
     if not _hides_layout() and (tensor.layout != torch.strided or tensor.is_nested):
         raise TypeError(f"{name} is sparse or nested; it must be dense")
-    check_dtype(name, tensor.dtype, dtypes)
+    if dtypes is not None:
+        check_dtype(name, tensor.dtype, dtypes)
 
 
 def check_buffer(

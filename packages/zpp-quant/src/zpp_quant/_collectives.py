@@ -18,12 +18,19 @@ from torch import Tensor
 
 from zpp_quant import _hops
 from zpp_quant._agreement import agreed, device_types
-from zpp_quant._checks import VALUE_DTYPES, check_dense, check_storage
+from zpp_quant._checks import VALUE_DTYPES
+from zpp_quant._collective_arguments import (
+    averages,
+    check_sizes,
+    check_tensors,
+    describe_call,
+    flat_view,
+)
 from zpp_quant._hops import Handle, Hop
 from zpp_quant._quantize import check_out
 from zpp_quant._rows import check_joinable
 from zpp_quant._tensor import QuantizedTensor
-from zpp_quant._wire import Wire, check_no_options, wire_for
+from zpp_quant._wire import Encoding
 
 _Call = tuple[Iterator[Hop], str]
 
@@ -45,26 +52,27 @@ def all_gather(
 
     If both are `QuantizedTensor`s, codes and scales are gathered as they are, with no `format`.
     """
+    encoding = Encoding("exact" if format is None else format, block_size, rotate, rounding, seed)
 
     def prepare(group: dist.ProcessGroup) -> _Call:
         if isinstance(x, QuantizedTensor):
             if format not in (None, x.format):
                 raise ValueError(f"format is {format!r}, but x is already in {x.format}")
-            check_no_options("x is already quantized", block_size, rotate, rounding, seed)
+            encoding.check_no_options("x is already quantized")
             return _gather_codes(out, x, group)
         if isinstance(out, QuantizedTensor):
             raise TypeError("out is a QuantizedTensor, so x must be one too")
         if format is None:
             raise ValueError("format is missing; only a QuantizedTensor is gathered without one")
-        _check_pair(out, x, group)
-        _check_sizes("out", out, "x", x, group)
-        wire = wire_for(x.dtype, format, block_size, rotate, rounding, seed)
+        _check(out, x, encoding, group)
+        check_sizes("out", out, "x", x, group.size())
         mine = x.detach().reshape(-1)
-        hops = _into(
-            out,
-            lambda flat: _hops.gather(list(flat.view(group.size(), len(mine))), mine, wire, group),
-        )
-        return hops, f"{_describe('all_gather', x, wire)} into {out.dtype}"
+
+        def hops(flat: Tensor) -> Iterator[Hop]:
+            outs = list(flat.view(group.size(), len(mine)))
+            return _hops.gather(outs, mine, encoding, x.dtype, group)
+
+        return _into(out, hops), f"{describe_call('all_gather', x, encoding)} into {out.dtype}"
 
     return _finish(_start(group, prepare, check), async_op)
 
@@ -87,17 +95,18 @@ def reduce_scatter(
 
     The sum is taken in fp32, and a rank's own part is not rounded. `out` may be that part.
     """
+    encoding = Encoding(format, block_size, rotate, rounding, seed)
 
     def prepare(group: dist.ProcessGroup) -> _Call:
-        _check_pair(out, x, group)
-        _check_sizes("x", x, "out", out, group)
-        wire, average = wire_for(x.dtype, format, block_size, rotate, rounding, seed), _averages(op)
+        _check(out, x, encoding, group)
+        check_sizes("x", x, "out", out, group.size())
+        average = averages(op)
         parts = list(x.detach().reshape(group.size(), out.numel()))
 
         def hops(flat: Tensor) -> Iterator[Hop]:
-            flat.copy_((yield from _hops.scatter(parts, flat, wire, average, group)))
+            flat.copy_((yield from _hops.scatter(parts, flat, encoding, average, group)))
 
-        return _into(out, hops), _describe("reduce_scatter", x, wire, average)
+        return _into(out, hops), describe_call("reduce_scatter", x, encoding, average)
 
     return _finish(_start(group, prepare, check), async_op)
 
@@ -120,12 +129,13 @@ def all_reduce(
     This is a `reduce_scatter` and an `all_gather`, so values are rounded twice. With `async_op`,
     only the second is still in flight when the call returns.
     """
+    encoding = Encoding(format, block_size, rotate, rounding, seed)
 
     def prepare(group: dist.ProcessGroup) -> _Call:
-        _check_pair(x, x, group, out_name="x")
-        wire, average = wire_for(x.dtype, format, block_size, rotate, rounding, seed), _averages(op)
-        hops = _into(x, lambda flat: _hops.reduce_all(flat, wire, average, group))
-        return hops, _describe("all_reduce", x, wire, average)
+        _check(x, x, encoding, group)
+        average = averages(op)
+        hops = _into(x, lambda flat: _hops.reduce_all(flat, encoding, average, group))
+        return hops, describe_call("all_reduce", x, encoding, average)
 
     handle = _start(group, prepare, check)
     if handle is not None:
@@ -154,11 +164,8 @@ def _finish(handle: Handle | None, async_op: bool) -> Handle | None:
 
 
 def _into(out: Tensor, hops: Callable[[Tensor], Iterator[Hop]]) -> Iterator[Hop]:
-    """Run `hops` on a flat view of `out`, or on a flat copy that is then written back."""
-    dense = out.detach().contiguous()
-    yield from hops(dense.view(-1))
-    if not out.is_contiguous():
-        out.detach().copy_(dense)
+    with flat_view(out) as flat:
+        yield from hops(flat)
 
 
 def _gather_codes(out: object, x: QuantizedTensor, group: dist.ProcessGroup) -> _Call:
@@ -173,41 +180,12 @@ def _gather_codes(out: object, x: QuantizedTensor, group: dist.ProcessGroup) -> 
     return _hops.gather_codes(out, x, group), f"all_gather of {x._scheme}, {x.dtype}, {x.shape}"
 
 
-def _check_pair(out: Tensor, x: Tensor, group: dist.ProcessGroup, out_name: str = "out") -> None:
-    for name, tensor in (("x", x), (out_name, out)):
-        check_dense(name, tensor, VALUE_DTYPES)
-        check_storage(name, tensor)
-    if out.device != x.device:
-        raise ValueError(f"out is on {out.device}; it must be on {x.device}")
-    if any(size > 1 and not stride for size, stride in zip(out.shape, out.stride(), strict=True)):
-        raise ValueError(f"{out_name} is an expanded view, so it cannot be written")
+def _check(out: Tensor, x: Tensor, encoding: Encoding, group: dist.ProcessGroup) -> None:
+    check_tensors(out, x, VALUE_DTYPES)
     _check_device(x.device, group)
+    encoding.check()
 
 
 def _check_device(device: torch.device, group: dist.ProcessGroup) -> None:
     if device.type not in device_types(group):
         raise ValueError(f"x is on {device}, but the group takes {', '.join(device_types(group))}")
-
-
-def _check_sizes(
-    whole_name: str, whole: Tensor, part_name: str, part: Tensor, group: dist.ProcessGroup
-) -> None:
-    if whole.numel() != group.size() * part.numel():
-        raise ValueError(
-            f"{whole_name} has {whole.numel()} elements; it must have {group.size()} times the "
-            f"{part.numel()} of {part_name}"
-        )
-
-
-def _averages(op: object) -> bool:
-    if not isinstance(op, dist.ReduceOp | dist.ReduceOp.RedOpType) or op not in (
-        dist.ReduceOp.SUM,
-        dist.ReduceOp.AVG,
-    ):
-        raise ValueError(f"op is {op!r}; it must be ReduceOp.SUM or ReduceOp.AVG")
-    return op == dist.ReduceOp.AVG
-
-
-def _describe(name: str, x: Tensor, wire: Wire, average: bool = False) -> str:
-    mean = " for the mean" if average else ""
-    return f"{name}{mean} on {x.numel()} elements of {x.dtype} on {x.device.type}, as {wire}"

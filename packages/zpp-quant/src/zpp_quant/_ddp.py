@@ -14,15 +14,15 @@ from zpp_quant._agreement import agreed
 from zpp_quant._checks import VALUE_DTYPES, check_dtype
 from zpp_quant._hops import Handle, Hop
 from zpp_quant._torch_internals import divides_by_active_ranks
-from zpp_quant._wire import QuantizedWire, quantized_wire
+from zpp_quant._wire import Encoding
 
 
 class Hook:
     """Averages each bucket of gradients. `sent_bytes` is what this rank has sent so far."""
 
-    def __init__(self, wire: QuantizedWire, model: DistributedDataParallel) -> None:
+    def __init__(self, encoding: Encoding, model: DistributedDataParallel) -> None:
         self.sent_bytes = 0
-        self._wire = wire
+        self._encoding = encoding
         self._group = model.process_group
         self._model = weakref.proxy(model)
         # In the first step of a static graph, DDP calls no bucket the last. So none is left in
@@ -57,7 +57,7 @@ class Hook:
 
     def _average(self, buffer: Tensor, sizes: list[int]) -> Iterator[Hop]:
         # No block spans two parameters: one with small gradients would drown in the other's noise.
-        block_size = self._wire.scheme.block_size
+        block_size = self._encoding.block_size
         zeros = buffer.new_zeros(block_size)
         pieces = [
             piece
@@ -67,7 +67,7 @@ class Hook:
         padded = torch.cat(pieces)
         self._buckets_sent += 1
         yield from _hops.reduce_all(
-            padded, self._wire.reseeded(self._buckets_sent), True, self._group
+            padded, self._encoding.for_stream(self._buckets_sent), True, self._group
         )
         torch.cat(padded.split([len(piece) for piece in pieces])[::2], out=buffer)
 
@@ -92,10 +92,11 @@ def register_ddp_hook(
             "torch.compile"
         )
 
-    def prepare() -> tuple[QuantizedWire, str]:
-        wire = quantized_wire(format, block_size, rotate, rounding, seed)
+    def prepare() -> tuple[Encoding, str]:
+        encoding = Encoding(format, block_size, rotate, rounding, seed)
+        encoding.scheme()  # This checks the options, and refuses "exact".
         _check_model(model)
-        return wire, f"register_ddp_hook with {wire}"
+        return encoding, f"register_ddp_hook with {encoding}"
 
     hook = Hook(agreed(model.process_group, prepare, check=True), model)
     model.register_comm_hook(hook, Hook._on_bucket)

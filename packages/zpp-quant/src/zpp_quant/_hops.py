@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from zpp_quant._tensor import QuantizedTensor
-from zpp_quant._wire import QuantizedWire, Wire, message_bytes, message_parts
+from zpp_quant._wire import Encoding, message_bytes, message_parts
 
 
 @dataclass(frozen=True)
@@ -54,14 +54,21 @@ class Handle:
 
 
 def gather(
-    outs: Sequence[Tensor], mine: Tensor, wire: Wire, group: dist.ProcessGroup
+    outs: Sequence[Tensor],
+    mine: Tensor,
+    encoding: Encoding,
+    dtype: torch.dtype,
+    group: dist.ProcessGroup,
 ) -> Iterator[Hop]:
-    """Every rank decodes every message, its own too, so all have the same result."""
-    messages = _messages(mine, len(outs), wire.nbytes(len(outs[0])))
-    wire.write(messages[group.rank()], mine, stream=group.rank())
+    """Every rank decodes every message, its own too, so all have the same result.
+
+    Exact values travel as `dtype`.
+    """
+    messages = _messages(mine, len(outs), encoding.message_bytes(len(outs[0]), dtype))
+    encoding.for_stream(group.rank()).write(messages[group.rank()], mine, dtype)
     yield from _trade_with_all(messages, group)
     for sender, out in enumerate(outs):
-        wire.read(messages[sender], out, stream=sender)
+        encoding.for_stream(sender).read(messages[sender], out, dtype)
 
 
 def gather_codes(
@@ -79,18 +86,22 @@ def gather_codes(
 
 
 def scatter(
-    parts: Sequence[Tensor], out: Tensor | None, wire: Wire, average: bool, group: dist.ProcessGroup
+    parts: Sequence[Tensor],
+    out: Tensor | None,
+    encoding: Encoding,
+    average: bool,
+    group: dist.ProcessGroup,
 ) -> Generator[Hop, None, Tensor]:
     """Sum part r of every rank on rank r, in fp32: its own exactly, then the others' in order.
 
     The sum is returned, and is `out` if that is given and can hold it.
     """
-    rank, size = group.rank(), group.size()
+    rank, size, dtype = group.rank(), group.size(), parts[0].dtype
     peers = [peer for peer in range(size) if peer != rank]
-    nbytes = wire.nbytes(len(parts[0]))
+    nbytes = encoding.message_bytes(len(parts[0]), dtype)
     outgoing, incoming = (_messages(parts[rank], len(peers), nbytes) for _ in range(2))
     for message, peer in zip(outgoing, peers, strict=True):
-        wire.write(message, parts[peer], stream=(1 + rank) * size + peer)
+        encoding.for_stream((1 + rank) * size + peer).write(message, parts[peer], dtype)
     if outgoing.numel():
         rows = [int(peer != rank) for peer in range(size)]
         work = dist.all_to_all_single(incoming, outgoing, rows, rows, group=group, async_op=True)
@@ -99,21 +110,21 @@ def scatter(
         out = parts[rank].new_empty(len(parts[rank]), dtype=torch.float32)
     out.copy_(parts[rank])
     for message, peer in zip(incoming, peers, strict=True):
-        wire.read(message, out, stream=(1 + peer) * size + rank, add=True)
+        encoding.for_stream((1 + peer) * size + rank).read(message, out, dtype, add=True)
     return out.div_(size) if average else out
 
 
 def reduce_all(
-    values: Tensor, wire: Wire, average: bool, group: dist.ProcessGroup
+    values: Tensor, encoding: Encoding, average: bool, group: dist.ProcessGroup
 ) -> Iterator[Hop]:
     """Each rank sums a range of whole blocks and sends it to all. The last ranges may be short."""
     if group.size() == 1:
         return
-    unit = wire.scheme.block_size if isinstance(wire, QuantizedWire) else 1
+    unit = 1 if encoding.is_exact else encoding.block_size
     share = -(-len(values) // (unit * group.size())) * unit
     parts = [values[rank * share : (rank + 1) * share] for rank in range(group.size())]
-    total = yield from scatter(parts, None, wire, average, group)
-    yield from gather(parts, total, wire, group)
+    total = yield from scatter(parts, None, encoding, average, group)
+    yield from gather(parts, total, encoding, values.dtype, group)
 
 
 def _messages(like: Tensor, count: int, nbytes: int) -> Tensor:

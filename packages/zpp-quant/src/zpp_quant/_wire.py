@@ -1,81 +1,133 @@
-"""How a run of values is written into a message of bytes."""
+"""How a run of values is written into a message of bytes, here and in zpp-comm.
+
+Note [Same bytes]
+A resumed run repeats an unbroken one bit for bit only if its messages are rounded alike. So the
+layout of a message and the seeds that `Encoding.for_stream` derives must not change.
+"""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from zpp_quant import _ops, _random
+from zpp_quant import _ops
 from zpp_quant._formats import FORMATS
-from zpp_quant._scheme import Scheme, scheme_for
+from zpp_quant._scheme import Scheme, always_rotates, scheme_for
+from zpp_quant._tensor import QuantizedTensor
+
+_ODD_MULTIPLIER = 0x2545F4914F6CDD1D
 
 
 @dataclass(frozen=True)
-class ExactWire:
-    """The values themselves."""
+class Encoding:
+    """A format, or "exact", with the options of `quantize`. They are unchecked until `check`.
 
-    dtype: torch.dtype
-
-    def __str__(self) -> str:
-        return "exact"
-
-    def nbytes(self, size: int) -> int:
-        return size * self.dtype.itemsize
-
-    def write(self, message: Tensor, values: Tensor, stream: int) -> None:
-        self._view(message, len(values)).copy_(values)
-        message[self.nbytes(len(values)) :].zero_()
-
-    def read(self, message: Tensor, out: Tensor, stream: int, *, add: bool = False) -> None:
-        (out.add_ if add else out.copy_)(self._view(message, len(out)))
-
-    def _view(self, message: Tensor, size: int) -> Tensor:
-        return message[: self.nbytes(size)].view(self.dtype)
-
-
-@dataclass(frozen=True)
-class QuantizedWire:
-    """Codes, zeros up to a multiple of four bytes, and scales.
-
-    Each `stream` has its own signs and noise, so that errors which are summed do not line up.
+    A message is the values themselves, as the `dtype` that the methods take. Or else it is their
+    codes, zeros up to a multiple of four bytes, and their scales. Zeros fill any room after that.
     """
 
-    scheme: Scheme
-    rounding: str
-    seed: int
-    fresh_noise: bool
+    format: str = "exact"
+    block_size: int = 128
+    rotate: bool | None = None
+    rounding: str = "nearest"
+    seed: int | None = None
 
     def __str__(self) -> str:
+        """Two checked encodings have the same text if each can read the other's messages."""
+        if self.is_exact:
+            return "exact"
+        seed = self.seed or 0 if self.rounding == "nearest" else self.seed
         return (
-            f"{self.scheme.format} with block_size={self.scheme.block_size}, "
-            f"rotate={self.scheme.rotate}, rounding={self.rounding!r}, seed={self.seed}"
+            f"{self.format} with block_size={self.block_size}, rotate={self.rotates}, "
+            f"rounding={self.rounding!r}, seed={seed}"
         )
 
-    def nbytes(self, size: int) -> int:
-        return message_bytes(self.scheme.code_bytes(size), self.scheme.blocks(size))
+    @property
+    def is_exact(self) -> bool:
+        return self.format == "exact"
 
-    def write(self, message: Tensor, values: Tensor, stream: int) -> None:
-        own, (codes, scales) = self.reseeded(stream), self._parts(message, len(values))
-        if len(message) > codes.nbytes + scales.nbytes:
-            message.zero_()  # The gaps are sent too.
-        noise = _ops.noise_for(self.rounding, fresh=self.fresh_noise)
-        seed = own.seed if noise is not None else own.scheme.seed
-        _ops.encode(own.scheme, values.contiguous(), codes, scales, seed, noise)
+    @property
+    def rotates(self) -> bool:
+        return self.rotate or always_rotates(self.format)
 
-    def read(self, message: Tensor, out: Tensor, stream: int, *, add: bool = False) -> None:
-        _ops.decode(self.reseeded(stream).scheme, out, *self._parts(message, len(out)), add)
+    def scheme(self) -> Scheme:
+        """Raises unless the format is a quantized one and the options suit it."""
+        return scheme_for(self.format, self.block_size, self.rotate, self.rounding, self.seed)
 
-    def reseeded(self, stream: int) -> "QuantizedWire":
-        scheme, seed = self.scheme, _random.mix(self.seed, stream)
-        if scheme.rotate:
-            scheme = Scheme(scheme.format, scheme.block_size, True, seed)
-        return QuantizedWire(scheme, self.rounding, seed, self.fresh_noise)
+    def check(self, name: str = "format") -> None:
+        """`name` is that of the setting which gave the format."""
+        if self.is_exact:
+            self.check_no_options(f"{name} is exact")
+        elif isinstance(self.format, str) and self.format in FORMATS:
+            self.scheme()
+        else:
+            allowed = ", ".join(["exact", *FORMATS])
+            raise ValueError(f"{name} is {self.format!r}; it must be one of {allowed}")
 
-    def _parts(self, message: Tensor, size: int) -> tuple[Tensor, Tensor]:
-        return message_parts(message, self.scheme.code_bytes(size), self.scheme.blocks(size))
+    def check_no_options(self, reason: str) -> None:
+        if (self.block_size, self.rounding) != (128, "nearest") or self.rotate or self.seed:
+            raise ValueError(f"{reason}, so block_size, rotate, rounding and seed have no effect")
 
+    def for_stream(self, stream: int) -> "Encoding":
+        """Each stream has its own signs and noise, so that summed errors do not line up."""
+        # Stochastic rounding with no seed draws its noise afresh anyway.
+        if not (self.rotates if self.rounding == "nearest" else self.seed is not None):
+            return self
+        seed = ((self.seed or 0) * _ODD_MULTIPLIER + stream + 1) % (1 << 64)
+        return Encoding(self.format, self.block_size, self.rotate, self.rounding, seed)
 
-Wire = ExactWire | QuantizedWire
+    def code_bytes(self, size: int) -> int:
+        return -(-size * FORMATS[self.format].bits // 8)
+
+    def message_bytes(self, size: int, dtype: torch.dtype) -> int:
+        if self.is_exact:
+            return size * dtype.itemsize
+        return message_bytes(self.code_bytes(size), self._blocks(size))
+
+    def parts(self, messages: Tensor, size: int) -> tuple[Tensor, Tensor]:
+        """The codes and scales of one message, or of each row of several."""
+        return message_parts(messages, self.code_bytes(size), self._blocks(size))
+
+    def quantized(self, codes: Tensor, scales: Tensor, size: int) -> QuantizedTensor:
+        scheme = self.scheme()
+        return QuantizedTensor(
+            codes,
+            scales,
+            format=scheme.format,
+            shape=(*codes.shape[:-1], size),
+            block_size=scheme.block_size,
+            rotate=scheme.rotate,
+            seed=scheme.seed,
+        )
+
+    def encode(self, values: Tensor, codes: Tensor, scales: Tensor) -> None:
+        noise = _ops.noise_for(self.rounding, fresh=self.seed is None)
+        values = values.detach().contiguous()
+        _ops.encode(self.scheme(), values, codes, scales, self.seed or 0, noise)
+
+    def write(self, message: Tensor, values: Tensor, dtype: torch.dtype) -> None:
+        used_bytes = self.message_bytes(len(values), dtype)
+        # The gaps are sent too, so they must not show what the memory held before.
+        if used_bytes < len(message):
+            message[used_bytes:].zero_()
+        if self.is_exact:
+            message[:used_bytes].view(dtype).copy_(values)
+            return
+        codes, scales = self.parts(message, len(values))
+        if gap := -len(codes) % 4:
+            message[len(codes) : len(codes) + gap].zero_()
+        self.encode(values, codes, scales)
+
+    def read(self, message: Tensor, out: Tensor, dtype: torch.dtype, *, add: bool = False) -> None:
+        """Write the message's values to `out`, or add them to it."""
+        if self.is_exact:
+            values = message[: self.message_bytes(len(out), dtype)].view(dtype)
+            (out.add_ if add else out.copy_)(values)
+        else:
+            _ops.decode(self.scheme(), out, *self.parts(message, len(out)), add)
+
+    def _blocks(self, size: int) -> int:
+        return -(-size // self.block_size)
 
 
 def message_bytes(codes: int, scales: int) -> int:
@@ -86,33 +138,3 @@ def message_parts(messages: Tensor, codes: int, scales: int) -> tuple[Tensor, Te
     """Views of that many codes and scales, in one message or in each row of several."""
     start = message_bytes(codes, 0)
     return messages[..., :codes], messages[..., start : start + 4 * scales].view(torch.float32)
-
-
-def wire_for(
-    dtype: torch.dtype,
-    format: str,
-    block_size: int,
-    rotate: bool | None,
-    rounding: str,
-    seed: int | None,
-) -> Wire:
-    if format == "exact":
-        check_no_options("the format is exact", block_size, rotate, rounding, seed)
-        return ExactWire(dtype)
-    if format not in list(FORMATS):
-        raise ValueError(f"format is {format!r}; it must be one of exact, {', '.join(FORMATS)}")
-    return quantized_wire(format, block_size, rotate, rounding, seed)
-
-
-def quantized_wire(
-    format: str, block_size: int, rotate: bool | None, rounding: str, seed: int | None
-) -> QuantizedWire:
-    scheme = scheme_for(format, block_size, rotate, rounding, seed)
-    return QuantizedWire(scheme, rounding, seed or 0, fresh_noise=seed is None)
-
-
-def check_no_options(
-    reason: str, block_size: int, rotate: bool | None, rounding: str, seed: int | None
-) -> None:
-    if (block_size, rounding) != (128, "nearest") or rotate or seed:
-        raise ValueError(f"{reason}, so block_size, rotate, rounding and seed have no effect")
