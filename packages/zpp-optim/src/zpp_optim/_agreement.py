@@ -1,5 +1,10 @@
-"""Raising on every rank of a group when one has bad input, or when their settings differ."""
+"""Raising on every rank of a group when one has bad input, or when their settings differ.
 
+zpp-train uses `compared` and `gather_bytes` too. A group of None is the default one, and errors
+name ranks by their number in the whole job.
+"""
+
+import hashlib
 import json
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,63 +15,103 @@ import torch
 import torch.distributed as dist
 
 Facts = dict[str, object]
+# Other ranks raise an error as the first of these kinds that fits it, or else as a ValueError.
+_KINDS = {kind.__name__: kind for kind in (TypeError, OSError, ValueError)}
 
 
 @contextmanager
-def agreement(
+def optimizer_agreement(
     optimizer: object,
     group: dist.ProcessGroup | None,
     model_groups: Sequence[dist.ProcessGroup] = (),
 ) -> Iterator[tuple[Facts, Facts]]:
     """The body checks without communicating, and notes what must be equal over `group`, and what
     must be equal over all groups. An error passes through each in turn, and so reaches every rank.
+
+    Here a `group` of None means that the optimizer is not sharded.
     """
     in_group: Facts = {}
     everywhere: Facts = {}
     gpu = _gpu_of(optimizer)
     with ExitStack() as stack:
         for each in model_groups:
-            stack.enter_context(_compared(each, gpu, everywhere))
+            stack.enter_context(compared(everywhere, each, gpu))
         if group is not None:
-            stack.enter_context(_compared(group, gpu, ChainMap(in_group, everywhere)))
+            stack.enter_context(compared(ChainMap(in_group, everywhere), group, gpu))
         yield in_group, everywhere
 
 
 @contextmanager
-def _compared(group: dist.ProcessGroup, gpu: str, facts: Mapping[str, object]) -> Iterator[None]:
+def compared(
+    facts: Mapping[str, object],
+    group: dist.ProcessGroup | None,
+    gpu: str = "cuda",
+    *,
+    if_reordered: str | None = None,
+) -> Iterator[None]:
+    """After the body, raise on all ranks if it raised on any, or if the reprs of `facts` differ.
+
+    The body must not communicate, because a rank may leave it early. The order of the facts
+    counts only with `if_reordered`, which says what another order means.
+    """
+
+    def from_all(value: object) -> dict[int, Any]:
+        reports = gather_bytes(json.dumps(value).encode(), group, gpu)
+        ranks = dist.get_process_group_ranks(dist.group.WORLD if group is None else group)
+        return dict(zip(ranks, map(json.loads, reports), strict=True))
+
+    error = problem = None
     try:
         yield
-    except Exception as error:
-        _from_all(group, gpu, f"{type(error).__name__}: {error}")
-        raise
-    reports = _from_all(group, gpu, {name: repr(value) for name, value in facts.items()})
-    by_rank = dict(zip(dist.get_process_group_ranks(group), reports, strict=True))
-    for rank, report in by_rank.items():
-        if isinstance(report, str):
-            raise ValueError(f"rank {rank} raised {report}")
-    (first, expected), *others = by_rank.items()
-    for rank, report in others:
-        for name in expected | report:
-            if expected.get(name) != report.get(name):
-                raise ValueError(
+    except Exception as raised:
+        name = next((n for n, kind in _KINDS.items() if isinstance(raised, kind)), "ValueError")
+        error, problem = raised, [name, str(raised) or repr(raised)]
+    texts = {name: repr(value) for name, value in facts.items()}
+    # A model has thousands of facts, so they travel only if their digests differ.
+    digest = hashlib.sha256(json.dumps(texts, sort_keys=not if_reordered).encode()).hexdigest()
+    reports = from_all([problem, digest])
+    if error is not None and all(theirs == problem for theirs, _ in reports.values()):
+        raise error
+    for rank, (theirs, _) in reports.items():
+        if theirs is not None:
+            raise _KINDS[theirs[0]](f"rank {rank}: {theirs[1]}") from error
+    if any(theirs != digest for _, theirs in reports.values()):
+        difference = _first_difference(from_all(texts)) or if_reordered
+        raise ValueError(f"the ranks disagree: {difference}")
+
+
+def gather_bytes(data: bytes, group: dist.ProcessGroup | None, gpu: str = "cuda") -> list[bytes]:
+    """Every rank's `data`, of any length. torch's exchange of objects would need numpy.
+
+    It travels on `gpu` only if the group takes no CPU tensors.
+    """
+    device = "cpu" if "cpu:" in dist.get_backend_config(group) else gpu
+    ranks = dist.get_world_size(group)
+    lengths = torch.empty(ranks, 1, dtype=torch.int64, device=device)
+    dist.all_gather(list(lengths), lengths.new_tensor([len(data)]), group)
+    sizes: list[int] = lengths.view(-1).tolist()
+    width = max(*sizes, 1)  # torch cannot view an empty buffer.
+    mine = torch.frombuffer(bytearray(data.ljust(width)), dtype=torch.uint8).to(device)
+    rows = mine.new_empty(ranks, width)
+    dist.all_gather(list(rows), mine, group)
+    received = bytearray(ranks * width)
+    torch.frombuffer(received, dtype=torch.uint8).copy_(rows.view(-1))
+    return [bytes(received[row * width : row * width + size]) for row, size in enumerate(sizes)]
+
+
+def _first_difference(texts_by_rank: dict[int, dict[str, str]]) -> str | None:
+    (first, expected), *others = texts_by_rank.items()
+    for rank, texts in others:
+        for name in expected | texts:
+            if expected.get(name) != texts.get(name):
+                return (
                     f"{name} is {expected.get(name, 'absent')} on rank {first} but "
-                    f"{report.get(name, 'absent')} on rank {rank}; it must be the same on all"
+                    f"{texts.get(name, 'absent')} on rank {rank}; it must be the same on all"
                 )
+    return None
 
 
 def _gpu_of(optimizer: object) -> str:
     """A script need not have made its GPU the current one. `optimizer` is not checked yet."""
     tensors = (p for group in getattr(optimizer, "param_groups", ()) for p in group["params"])
     return next((str(tensor.device) for tensor in tensors if tensor.is_cuda), "cuda")
-
-
-def _from_all(group: dist.ProcessGroup, gpu: str, value: object) -> list[Any]:
-    """As JSON, because torch's exchange of objects needs numpy."""
-    device = "cpu" if "gloo" in dist.get_backend_config(group) else gpu
-    text = json.dumps(value).encode()
-    longest = torch.tensor(len(text), device=device)
-    dist.all_reduce(longest, dist.ReduceOp.MAX, group)
-    mine = torch.frombuffer(bytearray(text.ljust(int(longest))), dtype=torch.uint8).to(device)
-    rows = mine.new_empty(group.size(), len(mine))
-    dist.all_gather(list(rows), mine, group)
-    return [json.loads(bytes(row.tolist())) for row in rows]

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
-from zpp_optim._agreement import agreement
+from zpp_optim._agreement import optimizer_agreement
 from zpp_optim._arguments import check_count, check_flag, check_positive
 from zpp_optim._checks import check_parameters, check_unused, describe, has_fp16, parameters_of
 from zpp_optim._elementwise import check_elementwise
@@ -64,7 +64,8 @@ class MixedPrecisionOptimizer(Optimizer):
         self._group = sharding_group(stage, group, mpu)
         self._parallel = ModelParallel.of(mpu, tensor_group, pipeline_group)
         self._parallel.check_sharding(self._group)
-        with agreement(optimizer, self._group, self._parallel.groups) as (facts, everywhere):
+        model_groups = self._parallel.groups
+        with optimizer_agreement(optimizer, self._group, model_groups) as (facts, everywhere):
             check_unused(optimizer)
             self._parameters = parameters_of(optimizer.param_groups)
             if max_grad_norm is not None:
@@ -295,7 +296,7 @@ class MixedPrecisionOptimizer(Optimizer):
             raise NotImplementedError("add all parameter groups before the model is sharded")
         count = len(self.param_groups)
         try:
-            with agreement(self, self._group) as (facts, _):
+            with optimizer_agreement(self, self._group) as (facts, _):
                 self._inner.original("add_param_group", param_group)
                 new = parameters_of(self.param_groups[count:])
                 self._check_new(new)
@@ -333,7 +334,7 @@ class MixedPrecisionOptimizer(Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also sets the trained weights, and clears the gradients. Every rank must call this."""
         masters = list(self._transport.masters)
-        with agreement(self, self._group, self._parallel.groups) as (_, facts):
+        with optimizer_agreement(self, self._group, self._parallel.groups) as (_, facts):
             self._adopt_edits()
             check_saved(state_dict, self._describe_layout(), masters, self._scaler)
             facts["the saved count of applied steps"] = state_dict["applied_steps"]
