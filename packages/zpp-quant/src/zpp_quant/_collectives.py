@@ -52,7 +52,9 @@ def all_gather(
 
     If both are `QuantizedTensor`s, codes and scales are gathered as they are, with no `format`.
     """
-    encoding = Encoding("exact" if format is None else format, block_size, rotate, rounding, seed)
+    # Without a format, only the other options are looked at.
+    named = "exact" if format is None else format
+    encoding = Encoding(named, block_size, rotate, rounding, seed).seeded()
 
     def prepare(group: dist.ProcessGroup) -> _Call:
         if isinstance(x, QuantizedTensor):
@@ -95,7 +97,7 @@ def reduce_scatter(
 
     The sum is taken in fp32, and a rank's own part is not rounded. `out` may be that part.
     """
-    encoding = Encoding(format, block_size, rotate, rounding, seed)
+    encoding = Encoding(format, block_size, rotate, rounding, seed).seeded()
 
     def prepare(group: dist.ProcessGroup) -> _Call:
         _check(out, x, encoding, group)
@@ -129,7 +131,7 @@ def all_reduce(
     This is a `reduce_scatter` and an `all_gather`, so values are rounded twice. With `async_op`,
     only the second is still in flight when the call returns.
     """
-    encoding = Encoding(format, block_size, rotate, rounding, seed)
+    encoding = Encoding(format, block_size, rotate, rounding, seed).seeded()
 
     def prepare(group: dist.ProcessGroup) -> _Call:
         _check(x, x, encoding, group)

@@ -93,7 +93,7 @@ def register_ddp_hook(
         )
 
     def prepare() -> tuple[Encoding, str]:
-        encoding = Encoding(format, block_size, rotate, rounding, seed)
+        encoding = Encoding(format, block_size, rotate, rounding, seed).seeded()
         encoding.scheme()  # This checks the options, and refuses "exact".
         _check_model(model)
         return encoding, f"register_ddp_hook with {encoding}"

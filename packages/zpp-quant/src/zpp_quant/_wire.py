@@ -5,7 +5,7 @@ A resumed run repeats an unbroken one bit for bit only if its messages are round
 layout of a message and the seeds that `Encoding.for_stream` derives must not change.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -31,6 +31,8 @@ class Encoding:
     rotate: bool | None = None
     rounding: str = "nearest"
     seed: int | None = None
+    # Stochastic rounding adds a number from torch's generator to the seed, as it does with no seed.
+    fresh_noise: bool = False
 
     def __str__(self) -> str:
         """Two checked encodings have the same text if each can read the other's messages."""
@@ -69,12 +71,20 @@ class Encoding:
             raise ValueError(f"{reason}, so block_size, rotate, rounding and seed have no effect")
 
     def for_stream(self, stream: int) -> "Encoding":
-        """Each stream has its own signs and noise, so that summed errors do not line up."""
-        # Stochastic rounding with no seed draws its noise afresh anyway.
+        """Each stream has its own signs and noise, so that summed errors do not line up.
+
+        Stochastic rounding with no seed relies on torch's generator for that, but see `seeded`.
+        """
         if not (self.rotates if self.rounding == "nearest" else self.seed is not None):
             return self
         seed = ((self.seed or 0) * _ODD_MULTIPLIER + stream + 1) % (1 << 64)
-        return Encoding(self.format, self.block_size, self.rotate, self.rounding, seed)
+        return Encoding(
+            self.format, self.block_size, self.rotate, self.rounding, seed, self.fresh_noise
+        )
+
+    def seeded(self) -> "Encoding":
+        """The same, with streams that differ even if all ranks' generators are in one state."""
+        return replace(self, seed=0, fresh_noise=True) if self.seed is None else self
 
     def code_bytes(self, size: int) -> int:
         return -(-size * FORMATS[self.format].bits // 8)
@@ -101,7 +111,7 @@ class Encoding:
         )
 
     def encode(self, values: Tensor, codes: Tensor, scales: Tensor) -> None:
-        noise = _ops.noise_for(self.rounding, fresh=self.seed is None)
+        noise = _ops.noise_for(self.rounding, fresh=self.fresh_noise or self.seed is None)
         values = values.detach().contiguous()
         _ops.encode(self.scheme(), values, codes, scales, self.seed or 0, noise)
 
