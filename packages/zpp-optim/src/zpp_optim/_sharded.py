@@ -146,7 +146,7 @@ class ShardedTransport:
         self._was_reset = self._had_round = self._is_in_step = False
 
     def _meet(self, *, in_backward: bool) -> list[int]:
-        """The flags, and then whether any rank has used each parameter. See Note [Gradient rounds]."""
+        """The flags, then whether any rank has used each parameter. See Note [Gradient rounds]."""
         for index in list(self._standing):
             self._withdraw(index)
         waiting = {i for i in self._monitor.trained if self._parameters[i].grad is not None}

@@ -47,7 +47,10 @@ def passes_through_fp16(loss: Tensor) -> bool:
             seen.add(node)
             if any(each.dtype == torch.float16 for each in node._input_metadata):
                 return True
-            pending.extend(child for child, _ in node.next_functions)
+            # A node that Python has seen frees its children recursively, which overflows the C
+            # stack in a long graph. Through a dict, Python frees them at a bounded depth.
+            node.metadata["zpp_children"] = children = node.next_functions
+            pending.extend(child for child, _ in children)
     return False
 
 
