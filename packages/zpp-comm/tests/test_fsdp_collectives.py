@@ -100,7 +100,8 @@ def test_quantized_collectives_follow_the_loss_with_and_without_a_node_copy():
 
 
 def count_one_step():
-    model = sharded(mp_policy=MixedPrecisionPolicy(torch.bfloat16), reshard_after_forward=2)
+    policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.bfloat16)
+    model = sharded(mp_policy=policy, reshard_after_forward=2)
     exchange = register_fsdp_collectives(model)
     model(1, 0).backward()
     return exchange.take_traffic()

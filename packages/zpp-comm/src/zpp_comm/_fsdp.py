@@ -1,8 +1,6 @@
 """qwZ and qgZ for a model that the user has sharded with FSDP2."""
 
 import hashlib
-from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,7 +8,9 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from zpp_comm._agreement import agreed_in_two_hops
+from zpp_comm._fsdp_collective import CustomCollective
 from zpp_comm._fsdp_internals import ParameterGroup, Part
+from zpp_comm._fsdp_trial import blaming_torch, check_buffer_layout
 from zpp_comm._groups import Groups
 from zpp_comm._world import UnitExchange, WorldExchange
 from zpp_core import Topology
@@ -27,6 +27,7 @@ def register_fsdp_collectives(
 
     Every rank calls this, after sharding over all ranks. The nodes are those of `groups`, by
     default torchrun's. `take_traffic()` of the result counts the bytes that leave this node.
+    It raises a RuntimeError if this torch's FSDP2 lays out its buffers in an unknown way.
     """
     if groups is None:
         on_gpu = "nccl" in dist.get_backend_config() and torch.cuda.is_available()
@@ -34,7 +35,9 @@ def register_fsdp_collectives(
 
     def prepare() -> tuple[tuple[WorldExchange, list[ParameterGroup]], str]:
         exchange = WorldExchange(groups, weights=weights, gradients=gradients)
-        units = _find_units(model, groups)
+        with blaming_torch(AttributeError):
+            units = _find_units(model, groups)
+        check_buffer_layout(units[0].mesh)
         shapes = hashlib.sha256(repr([unit.shapes for unit in units]).encode()).hexdigest()[:8]
         call = f"with {weights=} and {gradients=} on {len(units)} units (checksum {shapes})"
         return (exchange, units), f"register_fsdp_collectives {call}"
@@ -42,8 +45,9 @@ def register_fsdp_collectives(
     exchange, units = agreed_in_two_hops(groups, prepare)
     for unit in units:
         unit.track_gradients()
-        unit.module.set_custom_all_gather(_AllGather(exchange, unit))
-        unit.module.set_custom_reduce_scatter(_ReduceScatter(exchange, unit))
+        collectives = _UnitCollectives(exchange, unit)
+        unit.module.set_custom_all_gather(CustomCollective(collectives.gather))
+        unit.module.set_custom_reduce_scatter(CustomCollective(collectives.reduce))
     return exchange
 
 
@@ -61,8 +65,8 @@ def _find_units(model: nn.Module, groups: Groups) -> list[ParameterGroup]:
                 f"{name} is sharded over ranks {unit.ranks}; it must be sharded over all ranks in "
                 f"order, on a mesh of one dimension"
             )
-        if unit.device.type != groups.device.type:
-            raise ValueError(f"{name} is on {unit.device}, but groups is for {groups.device}")
+        if (device := unit.mesh.device_type) != groups.device.type:
+            raise ValueError(f"{name} is on {device}, but groups is for {groups.device}")
         if unit.has_extensions:
             raise ValueError(f"{name} has weights that define their own all-gather; use plain ones")
         if unit.has_custom_collectives:
@@ -73,45 +77,36 @@ def _find_units(model: nn.Module, groups: Groups) -> list[ParameterGroup]:
     return list(units.values())
 
 
-class _Collective:
-    """The interface that FSDP2 asks of a custom collective."""
+class _UnitCollectives:
+    """One unit's gather and reduction."""
 
     def __init__(self, exchange: WorldExchange, unit: ParameterGroup) -> None:
-        self._exchange, self._unit = exchange, unit
-        self._latest: tuple[list[Part], UnitExchange] | None = None
+        self._exchange, self._unit, self._ranks = exchange, unit, unit.mesh.size()
+        self._latest: dict[str, tuple[list[Part], UnitExchange]] = {}
 
-    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(size, dtype=dtype, device=device)
+    def gather(self, whole: Tensor, shards: Tensor, group: dist.ProcessGroup, _: object) -> None:
+        if group.size() == self._ranks:
+            self._exchange_for("weights", self._unit.weights()).gather(whole, shards)
+        else:
+            # After reshard_after_forward=N. These are parts of what the first gather decoded.
+            rows = whole.view(torch.uint8).view(group.size(), -1)
+            dist.all_gather(list(rows), shards.view(torch.uint8), group=group)
 
-    def _exchange_for(self, parts: list[Part]) -> UnitExchange:
-        if self._latest is None or self._latest[0] != parts:
-            stand_ins = [
+    def reduce(self, shards: Tensor, whole: Tensor, _: dist.ProcessGroup, op: object) -> None:
+        if op == dist.ReduceOp.AVG:
+            factor = None
+        else:
+            factor = 1.0 if op == dist.ReduceOp.SUM else 1 / self._unit.divide_factor
+        exchange = self._exchange_for("gradients", self._unit.gradients(whole.dtype))
+        exchange.reduce(shards, whole, factor)
+
+    def _exchange_for(self, kind: str, parts: list[Part]) -> UnitExchange:
+        if kind not in self._latest or self._latest[kind][0] != parts:
+            meta_parameters = [
                 torch.empty(
                     shape, dtype=dtype, device="meta", requires_grad=dtype.is_floating_point
                 )
                 for shape, dtype in parts
             ]
-            self._latest = parts, self._exchange.unit(stand_ins)
-        return self._latest[1]
-
-
-class _AllGather(_Collective):
-    def __call__(
-        self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, **_: Any
-    ) -> None:
-        if group.size() == dist.get_world_size():
-            self._exchange_for(self._unit.weights()).gather(output_tensor, input_tensor)
-        else:
-            # After reshard_after_forward=N. These are parts of what the first gather decoded.
-            rows = output_tensor.view(torch.uint8).view(group.size(), -1)
-            dist.all_gather(list(rows), input_tensor.view(torch.uint8), group=group)
-
-
-class _ReduceScatter(_Collective):
-    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, op: object, **_: Any) -> None:
-        if op == dist.ReduceOp.AVG:
-            factor = None
-        else:
-            factor = 1.0 if op == dist.ReduceOp.SUM else 1 / self._unit.divide_factor
-        exchange = self._exchange_for(self._unit.gradients(input_tensor.dtype))
-        exchange.reduce(output_tensor, input_tensor, factor)
+            self._latest[kind] = parts, self._exchange.unit(meta_parameters)
+        return self._latest[kind][1]
