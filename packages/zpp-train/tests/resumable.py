@@ -56,7 +56,7 @@ def train(folder, layout, stop=STEPS, around_save=lambda step, save: save()):
         extra = {"step": step + 1, "scheduler": scheduler.state_dict(), "rank": dist.get_rank()}
         options = {"extra": extra, "keep": 2, "background": step % 3 == 1}
         around_save(step, lambda: zpp_train.save(folder, model, optimizer, **options))  # noqa: B023
-    optimizer._runtime.background.finish()
+    saves_of(optimizer._prepared).finish()
     groups = [group["params"] for group in optimizer.param_groups]
     state = [[(m, optimizer.state.get(m, {})) for m in masters] for masters in groups]
     return first, (weights(model), list(model.buffers()), state, optimizer.loss_scale)

@@ -163,7 +163,7 @@ def freeze_later(folder):
         model, optimizer = prepared(recipe)
         model.blocks[0].requires_grad_(False)
         zpp_train.quantize_frozen(model, optimizer)
-        optimizer._runtime.model.changed_frozen.clear()  # as if it had been frozen from the start
+        optimizer._prepared.changed_frozen.clear()  # as if it had been frozen from the start
         load(folder, model, optimizer)
         assert_close(full_state_dict(model), expected, **EXACTLY)
 

@@ -127,6 +127,10 @@ def test_weights_travel_during_the_forward_and_gradients_during_backward(layout)
     assert off == [{"forward": set(), "backward": set()}] * 2
 
 
+def is_pending(optimizer):
+    return bool(optimizer._runtime.parameters._pending._pending)
+
+
 def reads_after_a_step(overlap):
     model, optimizer = prepared(Recipe(models.Plain, micro_batches=1, config={"overlap": overlap}))
     weight, results = model.blocks[2].up.weight, []
@@ -142,7 +146,7 @@ def reads_after_a_step(overlap):
     for step, read in enumerate(2 * reads):
         take_step(model, optimizer, step)
         assert weight.device.type == "cpu"
-        assert optimizer._runtime._arrivals._is_pending == overlap
+        assert is_pending(optimizer) == overlap
         with torch.set_grad_enabled(step < len(reads)):
             results.append(read().detach().clone())
     return results
@@ -166,7 +170,7 @@ def keep_a_view():
             assert torch.equal(local(view).clone(), local(model.blocks[2].up.weight))
         del view
         take_step(model, optimizer, 1)
-        assert optimizer._runtime._arrivals._is_pending
+        assert is_pending(optimizer)
 
 
 def test_a_view_from_before_the_step_never_lags():

@@ -60,7 +60,7 @@ def test_the_rot_formats_are_refused_in_the_world_layout():
 def buckets_sent_during_backward():
     model, optimizer = prepared(Recipe(models.Plain, config={}))
     take_step(model, optimizer, 0, micro_batches=2)
-    in_flight, counts = optimizer._runtime.model.exchange._reduction._in_flight, []
+    in_flight, counts = optimizer._runtime.layout.exchange._reduction._in_flight, []
     for micro_batch in range(2):
         optimizer.backward(loss_at(model, Place(1, micro_batch, 0)))
         counts.append(len(in_flight))

@@ -1,6 +1,8 @@
 """The process groups of a topology."""
 
+import contextlib
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,6 +22,9 @@ class Groups:
     `node` is the ranks of this node, and `node_host` the same ranks for CPU tensors. `cross` is
     the ranks with this local rank, one on each node. A two-hop collective is cut into messages of
     at least `chunk_elements`, so that its hops overlap.
+
+    Given a process group as `within`, `topology` describes that group, and no message leaves it.
+    Each rank of the job then passes the group of its own part.
     """
 
     def __init__(
@@ -27,15 +32,16 @@ class Groups:
         topology: Topology,
         device: torch.device | str = "cpu",
         *,
+        within: dist.ProcessGroup | None = None,
         chunk_elements: int | None = None,
     ) -> None:
         self._chunk_elements = CHUNK_ELEMENTS if chunk_elements is None else chunk_elements
         if type(self._chunk_elements) is not int or self._chunk_elements < 1:
             raise ValueError(f"chunk_elements is {chunk_elements!r}; it must be at least 1")
-        if (topology.rank, topology.world_size) != (dist.get_rank(), dist.get_world_size()):
-            raise ValueError(
-                f"{topology} does not describe rank {dist.get_rank()} of {dist.get_world_size()}"
-            )
+        rank, size = dist.get_rank(within), dist.get_world_size(within)
+        if (topology.rank, topology.world_size) != (rank, size):
+            raise ValueError(f"{topology} does not describe rank {rank} of {size}")
+        self._within, self._made = within, list[dist.ProcessGroup]()
         self.topology = topology
         self.device = torch.device(device)
         ranks = torch.arange(topology.world_size).view(topology.nodes, topology.ranks_per_node)
@@ -43,6 +49,16 @@ class Groups:
         self.node_host = self.node if self.device.type == "cpu" else self._mine_of(ranks, "gloo")
         self.cross = self._mine_of(ranks.t())
         self._buffers = Buffers(self.device)
+
+    def close(self) -> None:
+        """Destroy the process groups that this has made. With NCCL, all ranks call it together."""
+        while self._made:
+            # A script that has destroyed the default group has destroyed these with it.
+            with contextlib.suppress(ValueError):
+                dist.destroy_process_group(self._made.pop())
+        # A group keeps its sockets for as long as anything refers to it.
+        for name in ("node", "node_host", "cross"):
+            vars(self).pop(name, None)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """A buffer on the device. On a CPU, its memory is kept for the next one of its size."""
@@ -77,9 +93,17 @@ class Groups:
         return self._mine_of(columns.flatten(0, 1)), self.node
 
     def _mine_of(self, rows: Tensor, backend: str | None = None) -> dist.ProcessGroup:
+        """A new group for each row of ranks. It returns the one that has this rank."""
+        members = rows.tolist()
+        if self._within is not None:  # torch makes each group on all ranks of the job.
+            ours = torch.tensor(dist.get_process_group_ranks(self._within))[rows].tolist()
+            parts: list[Any] = [None] * dist.get_world_size()
+            dist.all_gather_object(parts, ours)
+            members = sorted(map(list, {tuple(row) for part in parts for row in part}))
         group: dist.ProcessGroup = dist.new_subgroups_by_enumeration(
-            rows.tolist(), timeout=world_timeout(self.device), backend=backend
+            members, timeout=world_timeout(self.device), backend=backend
         )[0]
+        self._made.append(group)
         return group
 
     def broadcast(self, tensor: Tensor) -> Tensor:

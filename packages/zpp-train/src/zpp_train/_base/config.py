@@ -30,7 +30,9 @@ class Config:
         precision: the dtype of the weights that the model computes with. "tf32" is fp32, and lets
             the whole process multiply matrices in TensorFloat-32.
         loss_scaler: for fp16, by default `zpp_optim.DynamicLossScaler()`. `prepare` takes a copy.
-        stage: 3 frees each unit's gathered weights after use. 2 and 1 keep them until the step.
+        stage: 3 shards the parameters, and gathers each unit for its use. 2 and 1 keep whole,
+            plain parameters on every rank, and shard the gradients. 0 also keeps each rank's own
+            gradients in `.grad`. Below 3, both layouts cross between nodes as "node" does.
         offload_optimizer: keep the masters and the optimizer's state in host memory.
         offload_parameters: keep the shards of the weights there too.
         weights: the wire format of weight differences ("node") or of weights ("world"). "auto" is
@@ -43,7 +45,7 @@ class Config:
         accumulation_steps: the number of `optimizer.backward` calls in a step. If given, the
             gradients of "node" leave the node during the last of them.
         overlap: False waits for each message where it is sent. True also lets the new weights of
-            "node" arrive during the next forward. None does that on CPUs, given
+            "node" arrive during the next forward in stage 3. None does that given
             `accumulation_steps`.
         max_grad_norm: the global norm to which gradients are clipped.
         count_zero_gradients: whether each step finds `optimizer.zero_gradient_count`.
@@ -80,7 +82,7 @@ class Config:
         check_formats(vars(self))
         if not isinstance(self.overlap, bool | None):
             raise ValueError(f"overlap is {self.overlap!r}; it must be True, False or None")
-        _check_choice("stage", self.stage, (1, 2, 3))
+        _check_choice("stage", self.stage, (0, 1, 2, 3))
         for name in ("offload_optimizer", "offload_parameters", "count_zero_gradients"):
             check_flag(name, getattr(self, name))
         if self.offload_parameters and not self.offload_optimizer:

@@ -30,6 +30,11 @@ def set_default_timeout(timeout: timedelta) -> None:
     dist.distributed_c10d._set_pg_timeout(timeout)
 
 
+def forget_groups(mesh: Any) -> None:
+    """DTensor's caches keep every mesh for ever, and a mesh would keep its process groups."""
+    mesh._pg_registry.clear()
+
+
 def frozen_layout(layer: FrozenLayer) -> dict[str, Any]:
     """What decoding its codes takes."""
     scheme, shape = layer._weight_scheme, list(layer._weight_shape)
@@ -72,6 +77,13 @@ def set_tensor(module: nn.Module, name: str, tensor: Tensor) -> None:
     table[name] = tensor
 
 
+def sharing_parameters(module: nn.Module) -> nn.Module:
+    """A bare module whose parameters are those of `module`, whichever of the two changes them."""
+    twin = nn.Module()
+    twin._parameters = module._parameters
+    return twin
+
+
 def unsaved_buffers(module: nn.Module) -> list[Tensor]:
     tensors = own_tensors(module)
     return [tensors[name] for name in module._non_persistent_buffers_set if name in tensors]
@@ -82,12 +94,22 @@ def edit_stamp(parameter: Tensor) -> tuple[int, int, int]:
     return parameter._version, local(parameter)._version, local(parameter).data_ptr()
 
 
+def version(tensor: Tensor) -> int:
+    """The count of writes in place."""
+    return tensor._version
+
+
 def is_differentiable_view(tensor: Tensor) -> bool:
     return tensor.requires_grad and tensor._base is not None
 
 
-def has_gradient_hooks(parameter: Tensor) -> bool:
-    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+def gradient_hook_count(parameter: Tensor) -> int:
+    return len(parameter._backward_hooks or ()) + len(parameter._post_accumulate_grad_hooks or ())
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call it when the backward that is running has ended, unless that raises."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def is_in_backward() -> bool:

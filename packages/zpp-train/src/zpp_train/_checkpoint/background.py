@@ -1,32 +1,39 @@
-"""One save at a time on a thread, with a process group of its own."""
+"""What the saves and loads of one prepared model share."""
 
 import logging
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import torch.distributed as dist
 
-from zpp_train._base.torch_internals import default_timeout
 from zpp_train._job.failures import waiting_for
+from zpp_train._job.groups import ModelGroups
+from zpp_train._runtime.interface import Prepared
 
 _logger = logging.getLogger("zpp")
 Write = Callable[[dist.ProcessGroup], Path]
 
 
-class Background:
-    """Python waits for the thread before it exits."""
+class Saves:
+    """Runs one save at a time on a thread, for which Python waits before it exits.
 
-    def __init__(self) -> None:
+    Attributes:
+        damaged: the checkpoints that `resume` has passed over.
+    """
+
+    def __init__(self, groups: ModelGroups) -> None:
+        self.damaged: set[Path] = set()
+        self._groups = groups
         self._thread = ThreadPoolExecutor(1, "zpp-save")
         self._group: dist.ProcessGroup | None = None
         self._pending: Future[Path] | None = None
 
     def start(self, write: Write) -> Future[Path]:
         if self._group is None:
-            # The thread's collectives must not mix with the training's.
-            self._group = dist.new_group(backend="gloo", timeout=default_timeout())
-        self._pending = self._thread.submit(self._run, write)
+            self._group = self._groups.new_host_group()
+        self._pending = self._thread.submit(_run, write, self._group)
         return self._pending
 
     def finish(self) -> None:
@@ -34,13 +41,22 @@ class Background:
         if pending is not None:
             pending.result()
 
-    def _run(self, write: Write) -> Path:
-        assert self._group is not None
-        try:
-            with waiting_for("a checkpoint to be saved in the background"):
-                return write(self._group)
-        except Exception as error:
-            too_early = "call result() on what save() returns before destroy_process_group()"
-            cause = error if dist.is_initialized() else too_early
-            _logger.error("a save in the background failed: %s", cause)
-            raise
+
+_saves = weakref.WeakKeyDictionary[Prepared, Saves]()
+
+
+def saves_of(prepared: Prepared) -> Saves:
+    if prepared not in _saves:
+        _saves[prepared] = Saves(prepared.groups)
+    return _saves[prepared]
+
+
+def _run(write: Write, group: dist.ProcessGroup) -> Path:
+    try:
+        with waiting_for("a checkpoint to be saved in the background"):
+            return write(group)
+    except Exception as error:
+        too_early = "call result() on what save() returns before destroy_process_group()"
+        cause = error if dist.is_initialized() else too_early
+        _logger.error("a save in the background failed: %s", cause)
+        raise

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from zpp_train._base.config import check_flag
+from zpp_train._checkpoint.background import saves_of
 from zpp_train._checkpoint.folder import checked_path, foreign_entries, is_checkpoint, published
 from zpp_train._checkpoint.format import Checkpoint, DamagedError, Ranges, named_dtype, newest_in
 from zpp_train._checkpoint.rank_state import (
@@ -24,8 +25,8 @@ from zpp_train._hf import export_facts
 from zpp_train._hf.tensor_files import Location
 from zpp_train._job.agreement import agreement, from_all_ranks
 from zpp_train._job.failures import waiting_for
+from zpp_train._runtime.catalog import Entry
 from zpp_train._runtime.optimizer import PreparedOptimizer, checked_pair
-from zpp_train._weights.catalog import Entry, catalog
 
 _logger = logging.getLogger("zpp")
 # They say how this job computes an update, and not what it is.
@@ -42,11 +43,11 @@ def load(
     Every rank calls this. What is damaged or does not fit raises on all, before anything changes.
     `weights_only` loads weights, masters and buffers, and leaves all other state as it is.
     """
-    prepared = _paused(model, optimizer)
-    with agreement() as facts:
+    optimizer, group = _paused(model, optimizer)
+    with agreement(group) as facts:
         facts["weights_only"] = check_flag("weights_only", weights_only)
         path = newest_in(checked_path(folder))
-    return _Loading(_verified(path), prepared, weights_only).run()
+    return _Loading(_verified(path, group), optimizer, weights_only).run()
 
 
 @waiting_for("every rank to load the checkpoint")
@@ -56,52 +57,55 @@ def resume(folder: Location, model: nn.Module, optimizer: Optimizer) -> dict[str
     Damaged ones, and those of weights alone, are passed over with a warning. If all are,
     that is an error.
     """
-    prepared = _paused(model, optimizer)
-    with agreement() as facts:
+    optimizer, group = _paused(model, optimizer)
+    with agreement(group) as facts:
         root = checked_path(folder)
         paths = [newest_in(root)] if is_checkpoint(root) else published(root)
         facts["the list of checkpoints, in a folder that all nodes must share,"] = [
             path.name for path in paths
         ]
-        if not paths and (others := foreign_entries(root)) and dist.get_rank() == 0:
+        if not paths and (others := foreign_entries(root)) and dist.get_rank(group) == 0:
             _logger.warning(
                 "%s has %s but no zpp checkpoint, so training starts anew", root, others[0]
             )
     problems = []
     for path in paths:
         try:
-            checkpoint = _verified(path)
+            checkpoint = _verified(path, group)
         except DamagedError as error:
-            prepared._runtime.damaged.add(path)
+            saves_of(optimizer._prepared).damaged.add(path)
             problems.append(str(error))
         else:
             if checkpoint.body["optimizer"] is not None:
-                return _Loading(checkpoint, prepared, weights_only=False).run()
+                return _Loading(checkpoint, optimizer, weights_only=False).run()
             problems.append(f"{path} has no optimizer state; {_WEIGHTS_ONLY}")
-        if path != paths[-1] and dist.get_rank() == 0:
+        if path != paths[-1] and dist.get_rank(group) == 0:
             _logger.warning("trying an earlier checkpoint, because %s", problems[-1])
     if problems:
         raise ValueError(f"{root} has no whole checkpoint: {problems[0]}")
     return None
 
 
-def _paused(model: nn.Module, optimizer: Optimizer) -> PreparedOptimizer:
-    prepared = checked_pair(model, optimizer)
-    prepared._runtime.pause()
-    prepared._runtime.background.finish()
-    return prepared
+def _paused(
+    model: nn.Module, optimizer: Optimizer
+) -> tuple[PreparedOptimizer, dist.ProcessGroup | None]:
+    optimizer = checked_pair(model, optimizer)
+    optimizer._prepared.pause()
+    saves_of(optimizer._prepared).finish()
+    return optimizer, optimizer._prepared.groups.everyone
 
 
-def _verified(path: Path) -> Checkpoint:
+def _verified(path: Path, group: dist.ProcessGroup | None) -> Checkpoint:
     """The ranks share out the files."""
     damage, checkpoint = None, None
-    with agreement():
+    with agreement(group):
         try:
             checkpoint = Checkpoint(path)
-            checkpoint.verify(range(dist.get_rank(), checkpoint.ranks, dist.get_world_size()))
+            rank, size = dist.get_rank(group), dist.get_world_size(group)
+            checkpoint.verify(range(rank, checkpoint.ranks, size))
         except DamagedError as error:
             damage = str(error)
-    if found := next(filter(None, from_all_ranks(damage)), None):
+    if found := next(filter(None, from_all_ranks(damage, group)), None):
         raise DamagedError(found)
     assert checkpoint is not None
     return checkpoint
@@ -112,13 +116,14 @@ class _Loading:
 
     def __init__(self, saved: Checkpoint, optimizer: PreparedOptimizer, weights_only: bool) -> None:
         self._saved, self._optimizer, self._weights_only = saved, optimizer, weights_only
-        self._model = optimizer._runtime.model
-        self._has_same_ranks = saved.ranks == dist.get_world_size()
-        with agreement() as facts:
+        self._prepared = optimizer._prepared
+        group = self._prepared.groups.everyone
+        self._has_same_ranks = saved.ranks == dist.get_world_size(group)
+        with agreement(group) as facts:
             facts["the checkpoint, in a folder that all nodes must share,"] = saved.crc32
-            optimizer._runtime.watch.check_structure()
-            self._entries = catalog(self._model)
-            self._own = saved.rank_state(dist.get_rank() if self._has_same_ranks else 0)
+            self._prepared.edits.check_structure()
+            self._entries = self._prepared.entries()
+            self._own = saved.rank_state(dist.get_rank(group) if self._has_same_ranks else 0)
             self._check_model()
             if not weights_only:
                 self._check_optimizer()
@@ -138,12 +143,13 @@ class _Loading:
         for entry in self._entries:
             facts = self._saved.parameters[entry.name]
             if entry.master is None and (facts.get("changed") or facts["group"] is not None):
-                self._model.changed_frozen.add(entry.parameter)
-        set_model_state(self._model.root, self._own)
-        self._optimizer._runtime.accept_edits()
+                self._prepared.changed_frozen.add(entry.parameter)
+        set_model_state(self._prepared.model, self._own)
+        self._prepared.accept_edits()
         if self._has_same_ranks and not self._weights_only:
-            set_random_state(self._own["random"], self._model.groups.device)
-        from_all_ranks(None)  # A save on a faster rank could otherwise delete these files.
+            set_random_state(self._own["random"], self._prepared.groups.device)
+        # A save on a faster rank could otherwise delete these files.
+        from_all_ranks(None, self._prepared.groups.everyone)
         return dict(self._own["extra"])
 
     def _check_model(self) -> None:
@@ -152,13 +158,13 @@ class _Loading:
         }
         theirs = {f"parameter {name}": _outline(p) for name, p in self._saved.parameters.items()}
         for side, buffers, modules in (
-            (ours, buffers_of(self._model.root), stateful_modules(self._model.root)),
+            (ours, buffers_of(self._prepared.model), stateful_modules(self._prepared.model)),
             (theirs, self._own["buffers"], self._own["modules"]),
         ):
             side |= {f"buffer {name}": f"of shape {list(b.shape)}" for name, b in buffers.items()}
             side |= {f"the extra state of {name!r}": "present" for name in modules}
         for side, facts in (
-            (ours, export_facts.describe(self._model.root)),
+            (ours, export_facts.describe(self._prepared.model)),
             (theirs, self._saved.body["hugging_face"]),
         ):
             layers = facts.get("lora", {}).items()
@@ -202,7 +208,7 @@ class _Loading:
             # A copy that differences have built is not the masters' rounding, and the run goes on
             # from it. Any other is made anew.
             copy = self._saved.tensors.get(f"weights/{entry.name}")
-            goes_on = self._model.has_own_copy and not self._weights_only
+            goes_on = self._prepared.has_own_copy and not self._weights_only
             if goes_on and copy and named_dtype(copy["dtype"]) == entry.shard.dtype:
                 key = f"weights/{entry.name}"
         yield entry.shard, key, [(entry.start, entry.start + len(entry.shard))]

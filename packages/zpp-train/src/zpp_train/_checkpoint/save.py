@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from zpp_train._base.config import check_count, check_flag
 from zpp_train._checkpoint import folder as folders
+from zpp_train._checkpoint.background import saves_of
 from zpp_train._checkpoint.format import Checkpoint, rank_file, write_manifest, write_tensors
 from zpp_train._checkpoint.snapshot import Snapshot
 from zpp_train._hf.tensor_files import Location
@@ -51,11 +52,12 @@ def save(
         A future of the checkpoint's path, which is done unless `background` is set. A background
         save that fails raises there, and in the next `save`, `load` or `resume`.
     """
-    prepared = checked_pair(model, optimizer)
-    transport = prepared._runtime
-    transport.pause()
-    transport.background.finish()
-    with agreement() as facts:
+    optimizer = checked_pair(model, optimizer)
+    prepared = optimizer._prepared
+    saves, group = saves_of(prepared), prepared.groups.everyone
+    prepared.pause()
+    saves.finish()
+    with agreement(group) as facts:
         root, extra = folders.checked_path(folder), {} if extra is None else extra
         if not isinstance(extra, Mapping) or not all(isinstance(key, str) for key in extra):
             raise TypeError(f"extra is a {type(extra).__name__}; it must be a dict with str keys")
@@ -63,34 +65,34 @@ def save(
         flags = {"include_frozen": include_frozen, "weights_only": weights_only}
         for name, flag in (flags | {"background": background}).items():
             facts[name] = check_flag(name, flag)
-        if transport.holds_gradients():
+        if prepared.has_gradients():
             raise ValueError(
                 "this step has gradients, which a checkpoint does not hold; save after step()"
             )
-        transport.watch.check_weights()
-        snapshot = Snapshot(prepared, extra, **flags)
+        prepared.edits.check_weights()
+        snapshot = Snapshot(optimizer, extra, **flags)
         facts["keep"] = keep
-    transport.check_drift()
-    partial = _begin(root)
-    write = functools.partial(_write, snapshot, partial, keep, transport.damaged)
+    prepared.check_drift()
+    partial = _begin(root, group)
+    write = functools.partial(_write, snapshot, partial, keep, saves.damaged)
     if background:
-        return transport.background.start(write)
+        return saves.start(write)
     done: Future[Path] = Future()
-    done.set_result(write(None))
+    done.set_result(write(group))
     return done
 
 
-def _begin(root: Path) -> Path:
+def _begin(root: Path, group: dist.ProcessGroup | None) -> Path:
     name = None
-    with agreement():
-        if dist.get_rank() == 0:
+    with agreement(group):
+        if dist.get_rank(group) == 0:
             name = folders.begin(root)
-    partial = root / str(from_all_ranks(name)[0])
+    partial = root / str(from_all_ranks(name, group)[0])
     deadline = time.monotonic() + _VISIBLE_WITHIN_SECONDS
     while not partial.exists() and time.monotonic() < deadline:
         time.sleep(0.1)
     try:
-        with agreement():
+        with agreement(group):
             if not partial.exists():
                 raise ValueError(
                     f"{root} is not the folder that rank 0 writes to; give every rank the same "
@@ -110,7 +112,7 @@ def _write(
     group: dist.ProcessGroup | None,
 ) -> Path:
     """See Note [Publishing]."""
-    is_first, path = dist.get_rank() == 0, partial / rank_file(dist.get_rank())
+    is_first, path = dist.get_rank(group) == 0, partial / rank_file(dist.get_rank(group))
     try:
         with agreement(group):
             try:
@@ -118,9 +120,9 @@ def _write(
             finally:
                 snapshot.tensors.clear()
             file = {"bytes": path.stat().st_size, "crc32": folders.checksum(path)}
-        reports: list[Any] = [None] * dist.get_world_size()
+        reports: list[Any] = [None] * dist.get_world_size(group)
         report = file, snapshot.index, snapshot.scalars
-        dist.gather_object(report, reports if is_first else None, dst=0, group=group)
+        dist.gather_object(report, reports if is_first else None, group=group, group_dst=0)
         with agreement(group):
             if is_first:
                 write_manifest(partial, _manifest(snapshot.body, reports))

@@ -9,8 +9,8 @@ from torch import Tensor
 from zpp_train._checkpoint.format import RANK_STATE, Ranges, dtype_name, pack, unpack
 from zpp_train._checkpoint.rank_state import model_state, random_state
 from zpp_train._hf import export_facts
+from zpp_train._runtime.catalog import Entry
 from zpp_train._runtime.optimizer import PreparedOptimizer
-from zpp_train._weights.catalog import Entry, catalog
 
 
 class Snapshot:
@@ -31,23 +31,24 @@ class Snapshot:
         include_frozen: bool,
         weights_only: bool,
     ) -> None:
-        self._model = model = optimizer._runtime.model
+        # A save in the background needs the model's groups, which end with the model.
+        self._prepared = prepared = optimizer._prepared
         self.tensors: dict[str, Tensor] = {}
         self.index: dict[str, tuple[str, Ranges]] = {}
         self.scalars: dict[str, dict[str, Any]] = {}
-        entries, saved = catalog(model), optimizer._own_state()
+        entries, saved = prepared.entries(), optimizer._own_state()
         for entry in entries:
             if entry.master is None:
-                if include_frozen or entry.parameter in model.changed_frozen:
+                if include_frozen or entry.parameter in prepared.changed_frozen:
                     self._add_weights(entry)
                 continue
             self._add(f"masters/{entry.name}", entry.master, entry.ranges)
             if not weights_only:
                 self._add_state(entry, optimizer.state.get(entry.master, {}))
-                if model.has_own_copy and not entry.is_replica:
+                if prepared.has_own_copy:
                     self._add_weights(entry)
         groups = [{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups]
-        own = model_state(model.root) | {"random": random_state(model.groups.device)}
+        own = model_state(prepared.model) | {"random": random_state(prepared.groups.device)}
         own |= {"extra": dict(extra), "param_groups": groups}
         _check_loadable(own)
         self.tensors[RANK_STATE] = pack(own)
@@ -55,14 +56,14 @@ class Snapshot:
         self.body = {
             "applied_steps": saved["applied_steps"],
             "job": {
-                "nodes": model.topology.nodes,
-                "ranks_per_node": model.topology.ranks_per_node,
-                **{key: getattr(model.config, key) for key in _SETTINGS},
+                "nodes": prepared.groups.topology.nodes,
+                "ranks_per_node": prepared.groups.topology.ranks_per_node,
+                **{key: getattr(prepared.config, key) for key in _SETTINGS},
             },
             "parameters": {entry.name: describe(entry, optimizer) for entry in entries},
             "optimizer": None if weights_only else state,
             "extra": sorted(extra),
-            "hugging_face": export_facts.describe(model.root),
+            "hugging_face": export_facts.describe(prepared.model),
         }
 
     def _add(self, key: str, values: Tensor, ranges: Ranges) -> None:
@@ -72,8 +73,7 @@ class Snapshot:
 
     def _add_weights(self, entry: Entry) -> None:
         """The ranks that hold the same values share the writing."""
-        ours = self._model.groups.topology
-        turn, turns = (ours.rank, ours.world_size) if entry.is_replica else (ours.node, ours.nodes)
+        turn, turns = entry.copy
         low, high = (len(entry.shard) * (turn + step) // turns for step in (0, 1))
         ranges = [(entry.start + low, entry.start + high)]
         self._add(f"weights/{entry.name}", entry.shard[low:high], ranges)
@@ -102,7 +102,7 @@ _SETTINGS = ("layout", "stage", "precision", "weights", "gradients", "frozen")
 def describe(entry: Entry, optimizer: PreparedOptimizer) -> dict[str, Any]:
     group = None if entry.position is None else optimizer._group_numbers[entry.position]
     facts = {"shape": list(entry.parameter.shape), "aliases": entry.aliases, "group": group}
-    if entry.parameter in optimizer._runtime.model.changed_frozen:
+    if entry.parameter in optimizer._prepared.changed_frozen:
         facts["changed"] = True
     return facts | ({"codes": entry.codes} if entry.codes else {})
 

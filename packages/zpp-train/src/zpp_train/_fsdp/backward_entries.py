@@ -8,14 +8,15 @@ so the numbers at which each unit began and ended say which unit a node belongs 
 import functools
 from bisect import bisect_right
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
 from zpp_train._base.torch_internals import is_in_backward, next_node_number, node_number
-from zpp_train._fsdp.internals import Unit
+from zpp_train._fsdp.unit import Unit
 
 
-class SideExits:
+class BackwardEntryHooks:
     def __init__(self, units: Sequence[Unit]) -> None:
         self._running: list[Unit] = []
         self.forget()
@@ -32,7 +33,7 @@ class SideExits:
 
     def guard(self, loss: Tensor) -> None:
         """Hook every node at which the backward of `loss` steps into a unit."""
-        pending = [(loss.grad_fn, self._owners[0])]
+        pending: list[tuple[Any, Unit | None]] = [(loss.grad_fn, self._owners[0])]
         seen = set()
         while pending:
             node, came_from = pending.pop()
@@ -40,10 +41,13 @@ class SideExits:
                 continue
             owner = self._owners[bisect_right(self._numbers, node_number(node)) - 1]
             if owner is not None and owner is not came_from:
-                node.register_prehook(owner.before_backward)
+                node.register_prehook(owner.enter_backward)
             if node not in seen:
                 seen.add(node)
-                pending.extend((child, owner) for child, _ in node.next_functions)
+                # A node that Python has seen frees its children by recursion in C++, which a long
+                # graph overflows. Python frees a chain that it holds itself without recursing.
+                node.metadata["zpp_children"] = children = node.next_functions
+                pending.extend((child, owner) for child, _ in children)
 
     def _enter(self, unit: Unit, *_: object) -> None:
         if not is_in_backward():  # a recomputation, perhaps on a thread with numbers of its own

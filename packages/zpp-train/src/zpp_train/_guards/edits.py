@@ -1,28 +1,38 @@
 """Noticing changes to a prepared model that the masters would know nothing about."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from zpp_train._base.fingerprints import bits_of, sums_of
+from zpp_train._base.fingerprints import Fingerprints
 from zpp_train._base.slots import Slot
-from zpp_train._base.torch_internals import edit_stamp, local, own_tensors
-from zpp_train._guards.inspection import refuse_gradient_hooks
+from zpp_train._base.torch_internals import edit_stamp, gradient_hook_count, local, own_tensors
+from zpp_train._guards.inspection import hook_is_refused
 
 
 class EditGuard:
-    """Build it, and call its methods, while the model is sharded."""
+    """`trained` has the places of the parameters that have masters.
 
-    def __init__(self, model: nn.Module, trained: set[str]) -> None:
+    Build it, and call its methods, while no unit is gathered.
+    """
+
+    def __init__(self, model: nn.Module, trained: Collection[Slot]) -> None:
         self._model, self._trained = model, trained
         self.accept_model()
         model.register_forward_pre_hook(self._check_flags, prepend=True)
         self._open_slots: set[Slot] | None = None
         for module in model.modules():
             module.register_load_state_dict_pre_hook(self._check_load)
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError(
+            "a prepared model cannot be copied or pickled; copy it before prepare(), or load "
+            "zpp_train.full_state_dict into a plain one"
+        )
 
     @property
     def is_open(self) -> bool:
@@ -40,34 +50,29 @@ class EditGuard:
             self._open_slots = None
 
     def accept_model(self) -> None:
-        self._flags = [(name, p, p.requires_grad) for name, p in self._model.named_parameters()]
-        self._watched: dict[str, Tensor] = {
-            name: parameter
-            for name, parameter, requires_grad in self._flags
-            if requires_grad and name in self._trained
+        named = list(self._model.named_parameters())
+        self._flags = [(name, p, p.requires_grad) for name, p in named]
+        shards = ((name, p) for name, p in named if isinstance(p, DTensor))
+        self._own_hooks = [(name, shard, gradient_hook_count(shard)) for name, shard in shards]
+        trained = {own_tensors(module).get(name) for module, name in self._trained}
+        self._names: dict[Tensor, str] = {
+            p: n for n, p in named if p.requires_grad and p in trained
         }
-        self._bits = {name: bits_of(local(p)) for name, p in self._watched.items()}
-        self._stamps: dict[str, tuple[int, int, int]] = {}
-        self._sums: dict[str, int] = {}
-        self.accept_weights()
+        self._stamps = {parameter: edit_stamp(parameter) for parameter in self._names}
+        self._fingerprints = Fingerprints({name: local(p) for p, name in self._names.items()})
 
-    @property
-    def shards(self) -> dict[str, Tensor]:
-        """The trained parameters that are sharded."""
-        return {name: p for name, p in self._watched.items() if isinstance(p, DTensor)}
-
-    def accept_weights(self, *, sharded: bool | None = None) -> None:
-        """All of them, or only those that are `sharded` or not."""
-        names = [n for n, p in self._watched.items() if sharded in (None, isinstance(p, DTensor))]
-        self._stamps.update((name, edit_stamp(self._watched[name])) for name in names)
-        self._sums.update(zip(names, sums_of([self._bits[n] for n in names]), strict=True))
+    def accept_weights(self, parameters: Iterable[Tensor] | None = None) -> None:
+        """zpp itself has written these trained parameters, by default all."""
+        parameters = list(self._names if parameters is None else parameters)
+        self._stamps.update((parameter, edit_stamp(parameter)) for parameter in parameters)
+        self._fingerprints.accept(self._names[parameter] for parameter in parameters)
 
     def first_edited(self) -> str | None:
         """A write through `.data` leaves no trace but in the values."""
-        current = dict(self._model.named_parameters())
-        sums = sums_of(list(self._bits.values()))
-        for (name, stamp), now in zip(self._stamps.items(), sums, strict=True):
-            if name not in current or edit_stamp(current[name]) != stamp or self._sums[name] != now:
+        current, changed = dict(self._model.named_parameters()), self._fingerprints.changed()
+        for parameter, name in self._names.items():
+            is_same = current.get(name) is parameter and name not in changed
+            if not is_same or edit_stamp(parameter) != self._stamps[parameter]:
                 return name
         return None
 
@@ -76,10 +81,11 @@ class EditGuard:
             raise RuntimeError(changed_after_prepare(name))
 
     def check_structure(self) -> None:
-        """Values may have changed, but each parameter is still the tensor that FSDP2 reads."""
+        """Values may have changed, but each parameter still has the memory that a step writes."""
         current = dict(self._model.named_parameters())
-        for name, stamp in self._stamps.items():
-            if name not in current or edit_stamp(current[name])[-1] != stamp[-1]:
+        for parameter, name in self._names.items():
+            is_same = current.get(name) is parameter
+            if not is_same or edit_stamp(parameter)[-1] != self._stamps[parameter][-1]:
                 raise RuntimeError(changed_after_prepare(name))
 
     def check_freezing(self) -> None:
@@ -94,8 +100,10 @@ class EditGuard:
     def _check_flags(self, *_: object) -> None:
         if not torch.is_grad_enabled():
             return
+        for name, shard, count in self._own_hooks:
+            if gradient_hook_count(shard) > count:
+                raise ValueError(hook_is_refused(name))
         for name, parameter, requires_grad in self._flags:
-            refuse_gradient_hooks(name, parameter)
             if parameter.requires_grad != requires_grad:
                 raise RuntimeError(
                     f"requires_grad of {name} was changed after prepare(); "

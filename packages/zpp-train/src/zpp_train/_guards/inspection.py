@@ -3,19 +3,21 @@
 from collections.abc import Iterator
 
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
 
 from zpp_train._base.config import DTYPES
-from zpp_train._base.torch_internals import has_gradient_hooks
+from zpp_train._base.torch_internals import gradient_hook_count
 from zpp_train._base.units import can_be_unit
+from zpp_train._job.groups import groups_of
+
+_PARALLEL = ("FSDPModule", "DistributedDataParallel", "DataParallel")
 
 
 def check_model(model: nn.Module) -> None:
     if not isinstance(model, nn.Module) or not can_be_unit(model):
         raise TypeError(f"model is a {type(model).__name__}; it must be a Module with a forward()")
     for name, module in model.named_modules():
-        if isinstance(module, FSDPModule | nn.parallel.DistributedDataParallel | nn.DataParallel):
+        if groups_of(module) or any(kind.__name__ in _PARALLEL for kind in type(module).__mro__):
             raise ValueError(f"{name or 'the model'} is already parallel; pass the plain model")
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
             if module.sparse:
@@ -30,7 +32,6 @@ def check_model(model: nn.Module) -> None:
         if type(parameter) is not nn.Parameter or parameter.is_complex():
             kind = f"{type(parameter).__name__} of {parameter.dtype}"
             raise TypeError(f"{name} is a {kind}; it must be a plain, real nn.Parameter")
-        refuse_gradient_hooks(name, parameter)
         first = addresses.setdefault((parameter.device, parameter.data_ptr()), name)
         if parameter.numel() and first != name and not parameter.is_meta:
             raise ValueError(
@@ -39,12 +40,18 @@ def check_model(model: nn.Module) -> None:
             )
 
 
-def refuse_gradient_hooks(name: str, parameter: Tensor) -> None:
-    if has_gradient_hooks(parameter):
-        raise ValueError(
-            f"{name} has a gradient hook, which would not see the gradient that zpp applies; "
-            f"hook a tensor inside forward() instead"
-        )
+def check_hooks(model: nn.Module, stage: int) -> None:
+    """A hook stays with its parameter, and `prepare` replaces those in stage 3 or on meta."""
+    for name, parameter in model.named_parameters():
+        if (stage == 3 or parameter.is_meta) and gradient_hook_count(parameter):
+            raise ValueError(hook_is_refused(name))
+
+
+def hook_is_refused(name: str) -> str:
+    return (
+        f"{name} has a gradient hook, which would not see the gradient that zpp applies; hook a "
+        f"tensor inside forward(), or hook the parameter after prepare() in a stage below 3"
+    )
 
 
 def check_pairing(model: nn.Module, optimizer: Optimizer) -> None:

@@ -1,64 +1,75 @@
 """Tensors that raise when used, for code that would otherwise do nothing.
 
-Gradients wait for the step in the exchange's buffers. With `.grad` left as None,
+Above stage 0, gradients wait for the step in the exchange's buffers. With `.grad` left as None,
 `clip_grad_norm_` would clip nothing and `model.zero_grad()` would discard nothing, both silently.
 """
 
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor, nn
+
+from zpp_optim._guards import absent_gradient
+from zpp_train._base.hooks import weakly
 
 
 class Retired(nn.Parameter):
-    """What a parameter becomes once sharding has replaced it and taken its values."""
+    """What a parameter becomes once another has replaced it and taken its values."""
 
     @classmethod
     def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
         raise RuntimeError(
-            "this parameter was replaced by prepare(); take parameters from the model afterwards"
+            "this parameter was replaced by prepare() or quantize_frozen(); take parameters from "
+            "the model afterwards"
         )
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return "<a parameter that prepare() replaced>"
-
-
-class Placeholder(Tensor):
-    @classmethod
-    def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
-        raise RuntimeError(
-            "zpp keeps gradients outside .grad until the step; clip them with "
-            "Config.max_grad_norm, read their norm in optimizer.grad_norm, and discard them with "
-            "optimizer.zero_grad()"
-        )
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return "<a gradient that zpp holds>"
+        return "<a parameter that zpp has replaced>"
 
 
 class Placeholders:
-    """Stands in `.grad` of each parameter whose gradient has been taken."""
+    """They stand in `.grad` of `parameters`, and make way whenever autograd brings a gradient."""
 
-    def __init__(self) -> None:
-        self._made: dict[Tensor, Tensor] = {}
-        self._standing: list[Tensor] = []
+    def __init__(self, parameters: Iterable[Tensor]) -> None:
+        self._parameters = list(parameters)
+        self._made = {parameter: absent_gradient(parameter) for parameter in self._parameters}
+        self._standing: set[Tensor] = set()
+        self._hooks = [
+            parameter.register_hook(weakly(self._make_way, position))
+            for position, parameter in enumerate(self._parameters)
+        ]
 
     def __bool__(self) -> bool:
         return bool(self._standing)
 
-    def leave_in(self, parameter: Tensor) -> None:
-        if parameter not in self._made:
-            zero = torch.zeros((), dtype=parameter.dtype, device=parameter.device)
-            self._made[parameter] = zero.expand(parameter.shape).as_subclass(Placeholder)
-        parameter.grad = self._made[parameter]
-        self._standing.append(parameter)
+    def __contains__(self, parameter: Tensor) -> bool:
+        return parameter in self._standing
 
-    def withdraw(self, *, check: bool = True) -> None:
-        if check and any(p.grad is not self._made[p] for p in self._standing):
+    def leave_in(self, parameter: Tensor) -> None:
+        parameter.grad = self._made[parameter]
+        self._standing.add(parameter)
+
+    def check(self) -> None:
+        for parameter in self._standing:
+            self._check(parameter)
+
+    def withdraw(self) -> None:
+        while self._standing:
+            self._standing.pop().grad = None
+
+    def remove_hooks(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _make_way(self, position: int, gradient: Tensor) -> None:
+        if (parameter := self._parameters[position]) in self._standing:
+            self._check(parameter)
+            self._standing.remove(parameter)
+            parameter.grad = None
+
+    def _check(self, parameter: Tensor) -> None:
+        if parameter.grad is not self._made[parameter]:
             raise RuntimeError(
                 "a .grad was reset between backward and step, as by model.zero_grad(), but zpp "
                 "still holds that gradient; discard gradients with optimizer.zero_grad()"
             )
-        for parameter in self._standing:
-            parameter.grad = None
-        self._standing.clear()

@@ -1,4 +1,4 @@
-"""Ways of saving a model that would see only one rank's shards."""
+"""Ways of saving a model that would see shards or codes, and not its weights."""
 
 import functools
 import logging
@@ -6,30 +6,33 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+from torch.distributed.tensor import DTensor
 
+from zpp_quant import FrozenLayer
 from zpp_train._guards.edits import EditGuard
 
 _logger = logging.getLogger("zpp")
 
 
-def guard_save_pretrained(model: nn.Module, watch: EditGuard) -> None:
+def guard_save_pretrained(model: nn.Module, edits: EditGuard) -> None:
     """PEFT's own gathers the adapter, and so works if every rank calls it."""
+    is_sharded = _is_sharded(model)
     for module in model.modules():
         is_peft = any(base.__name__ == "PeftModel" for base in type(module).__mro__)
         if hasattr(type(module), "save_pretrained") and not is_peft:
-            vars(module)["save_pretrained"] = _guarded(module.save_pretrained, watch)
+            vars(module)["save_pretrained"] = _guarded(module, edits, is_sharded)
 
 
-def warn_of_shards(model: nn.Module, watch: EditGuard, saver: str) -> None:
-    """Once. Scripts for DDP, or for DeepSpeed below stage 3, save `state_dict()` on one rank."""
-    has_warned = False
+def warn_of_shards(model: nn.Module, edits: EditGuard, saver: str) -> None:
+    """Once. Scripts written for DDP save `state_dict()` on one rank."""
+    is_due = _is_sharded(model)
 
     def hook(module: nn.Module, prefix: str, keep_vars: bool) -> None:
-        nonlocal has_warned
-        if not (keep_vars or watch.is_open or has_warned):  # Our own calls set `keep_vars`.
-            has_warned = True
+        nonlocal is_due
+        if is_due and not (keep_vars or edits.is_open):  # Our own calls set `keep_vars`.
+            is_due = False
             _logger.warning(
-                "state_dict() holds only this rank's shards, in every stage; for whole weights, "
+                "in stage 3, state_dict() holds only this rank's shards; for whole weights, "
                 "call %s or zpp_train.full_state_dict on all ranks",
                 saver,
             )
@@ -37,14 +40,23 @@ def warn_of_shards(model: nn.Module, watch: EditGuard, saver: str) -> None:
     model.register_state_dict_pre_hook(hook)
 
 
-def _guarded(save: Any, watch: EditGuard) -> Callable[..., Any]:
+def _is_sharded(model: nn.Module) -> bool:
+    return any(isinstance(parameter, DTensor) for parameter in model.parameters())
+
+
+def _guarded(module: Any, edits: EditGuard, is_sharded: bool) -> Callable[..., Any]:
+    save = module.save_pretrained
+
     @functools.wraps(save)
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("state_dict") is None and len(args) < 3 and not watch.is_open:
+        has_codes = any(isinstance(layer, FrozenLayer) for layer in module.modules())
+        is_given = kwargs.get("state_dict") is not None or len(args) >= 3
+        if (is_sharded or has_codes) and not (is_given or edits.is_open):
+            seen = "only this rank's shards" if is_sharded else "the codes of frozen weights"
             raise RuntimeError(
-                "save_pretrained() would see only this rank's shards; on all ranks, call "
-                "trainer.save_model or engine.save_16bit_model, or else zpp_train.full_state_dict "
-                "and pass its result as state_dict="
+                f"save_pretrained() would see {seen}; on all ranks, call trainer.save_model or "
+                f"engine.save_16bit_model, or else zpp_train.full_state_dict and pass its result "
+                f"as state_dict="
             )
         return save(*args, **kwargs)
 

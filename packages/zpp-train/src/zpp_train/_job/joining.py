@@ -64,11 +64,13 @@ def _fresh_prefix(store: Any, rank: int, world_size: int) -> str:
     return token
 
 
-def find_topology(ranks_per_node: int | None, hosts: list[str]) -> Topology:
-    """Nodes are as given, else as torchrun says, else the ranks that share a host name."""
-    rank = dist.get_rank()
+def find_topology(
+    ranks_per_node: int | None, hosts: list[str], group: dist.ProcessGroup | None = None
+) -> Topology:
+    """Nodes are as given, else as torchrun says of a whole job, else the ranks of one host."""
+    rank = dist.get_rank(group)
     environ = {"RANK": str(rank), "WORLD_SIZE": str(len(hosts))}
-    if "LOCAL_WORLD_SIZE" in os.environ:
+    if "LOCAL_WORLD_SIZE" in os.environ and group is None:
         environ["LOCAL_WORLD_SIZE"] = os.environ["LOCAL_WORLD_SIZE"]
     elif ranks_per_node is None:
         ranks_per_node = hosts.count(hosts[0])
@@ -81,8 +83,8 @@ def find_topology(ranks_per_node: int | None, hosts: list[str]) -> Topology:
     return Topology.from_env(ranks_per_node, environ)
 
 
-def host_names() -> list[str]:
-    return from_all_ranks(socket.gethostname())
+def host_names(group: dist.ProcessGroup | None = None) -> list[str]:
+    return from_all_ranks(socket.gethostname(), group)
 
 
 def _select_gpu() -> torch.device:

@@ -8,10 +8,10 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from zpp_comm import Groups
 from zpp_train._hf.pretrained import Pretrained
 from zpp_train._hf.tensor_files import Location, TensorRef
 from zpp_train._job.agreement import agreement, from_all_ranks
+from zpp_train._job.groups import ModelGroups
 from zpp_train._loading.initialization import Init, Initialization
 
 _logger = logging.getLogger("zpp")
@@ -80,7 +80,7 @@ class WeightLoader:
         yield "the number of tensors that init fills", len(self._missing)
         yield from () if self._files is None else self._files.facts()
 
-    def load(self, sink: Sink, groups: Groups, shards: int) -> None:
+    def load(self, sink: Sink, groups: ModelGroups, shards: int) -> None:
         """What can fail comes first, and raises on all ranks. Only then are tensors released.
 
         Ranks that are equal modulo `shards` keep the same rows.
@@ -98,7 +98,7 @@ class WeightLoader:
             _logger.warning(NEW_ADAPTERS)
         for unit in self._units if self._missing else ():
             values: dict[Tensor, Tensor] = {}
-            with agreement():
+            with agreement(groups.everyone):
                 if groups.topology.rank == 0:
                     values = self._initialization.run(unit, groups.device)
             for tensor in self._initialization.tensors(unit):
@@ -108,7 +108,7 @@ class WeightLoader:
                 self._from_rank_zero(tensor, tensor, sink, groups)
             sink.release(tensor)
 
-    def _read_files(self, sink: Sink, groups: Groups, shards: int) -> None:
+    def _read_files(self, sink: Sink, groups: ModelGroups, shards: int) -> None:
         checksum = 0
 
         def read(stored: TensorRef, rows: range) -> Pieces:
@@ -119,13 +119,13 @@ class WeightLoader:
                 yield piece.start, values
 
         wholes = {}
-        with agreement():
+        with agreement(groups.everyone):
             for tensor, stored in self._stored.items():
                 if (rows := sink.rows(tensor)) is None:
                     wholes[tensor] = stored.read().to(tensor.dtype)
                 else:
                     sink.add_rows(tensor, read(stored, rows))
-        checksums = from_all_ranks(checksum)
+        checksums = from_all_ranks(checksum, groups.everyone)
         for rank, theirs in enumerate(checksums):
             if theirs != checksums[rank % shards]:
                 raise ValueError(
@@ -135,7 +135,9 @@ class WeightLoader:
         for tensor, values in wholes.items():
             sink.add_whole(tensor, groups.broadcast(values))
 
-    def _from_rank_zero(self, tensor: Tensor, values: Tensor, sink: Sink, groups: Groups) -> None:
+    def _from_rank_zero(
+        self, tensor: Tensor, values: Tensor, sink: Sink, groups: ModelGroups
+    ) -> None:
         def broadcast(part: Tensor) -> Tensor:
             return groups.broadcast(torch.empty_like(part, device="cpu") if part.is_meta else part)
 

@@ -1,4 +1,4 @@
-"""Replacing parameters by ones on the meta device, which FSDP2 can shard without any memory."""
+"""Replacing parameters by ones on the meta device, which have no memory to shard or convert."""
 
 from collections.abc import Mapping
 
@@ -23,6 +23,15 @@ def frozen_formats(model: nn.Module, config: Config) -> dict[Tensor, str]:
     weights = map(model.get_parameter, quantize_frozen(model, config.frozen, dry_run=True))
     of_embeddings = config.frozen_embeddings or config.frozen
     return {weight: of_embeddings if weight in embeddings else config.frozen for weight in weights}
+
+
+def settle_frozen_layers(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    """A `FrozenLayer` decodes to the dtype of its one empty buffer."""
+    for module in model.modules():
+        if isinstance(module, FrozenLayer):
+            for name, buffer in module.named_buffers(recurse=False):
+                if buffer.is_floating_point() and not buffer.numel():
+                    setattr(module, name, buffer.to(device, dtype))
 
 
 def install_meta_parameters(

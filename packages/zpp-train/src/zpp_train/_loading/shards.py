@@ -2,56 +2,69 @@
 
 import ctypes
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from zpp_comm import Groups, NodeExchange
 from zpp_quant import QuantizedTensor, quantize
 from zpp_train._loading.loader import Pieces
 
 
-class Shards:
-    """A `Sink`. Each shard has as many rows as rank 0's, filled up with zeros, as FSDP2 wants.
+@dataclass(frozen=True)
+class Share:
+    """This rank keeps part `place` of `count`. Tensors are cut along dimension 0, as in FSDP2."""
 
-    `sharded` are the parameters to shard over `groups.node`. `formats` names those to keep as
-    codes, and `index` has the place in `exchange` of those that are trained. Shards are kept on
-    `home`.
+    place: int
+    count: int
+
+    def room(self, tensor: Tensor) -> int:
+        """The rows of the largest part, to which the others are padded."""
+        return -(-len(tensor) // self.count)
+
+    def rows(self, tensor: Tensor) -> range:
+        start = self.room(tensor) * self.place
+        return range(len(tensor))[start : start + self.room(tensor)]
+
+
+class Shards:
+    """A `Sink` that keeps `share` of each of `parameters` on `home`, padded with zeros.
+
+    `formats` names those to keep as codes. For the others, `on_loaded` gets the parameter, this
+    rank's rows in `dtype`, and the same rows before that cast.
     """
 
     def __init__(
         self,
-        sharded: Collection[Tensor],
+        parameters: Collection[Tensor],
         formats: Mapping[Tensor, str],
-        index: Mapping[Tensor, int],
-        exchange: NodeExchange,
-        groups: Groups,
+        share: Share,
         dtype: torch.dtype,
         home: torch.device,
+        on_loaded: Callable[[Tensor, Tensor, Tensor], None],
     ) -> None:
-        self._home = home
-        self._sharded, self._formats, self._index = sharded, formats, index
-        self._exchange, self._groups, self._dtype = exchange, groups, dtype
+        self._parameters, self._formats, self._share = parameters, formats, share
+        self._dtype, self._home, self._on_loaded = dtype, home, on_loaded
         self.padded: dict[Tensor, Tensor | QuantizedTensor] = {}
         self.wholes: dict[Tensor, Tensor] = {}
 
     def rows(self, tensor: Tensor) -> range | None:
-        return self._rows(tensor) if tensor in self._sharded else None
+        return self._share.rows(tensor) if tensor in self._parameters else None
 
     def add_whole(self, tensor: Tensor, values: Tensor) -> None:
         self.wholes[tensor] = values
 
     def add_rows(self, tensor: Tensor, pieces: Pieces) -> None:
         self._fill(tensor, pieces)
-        _return_free_memory()
+        return_free_memory()
 
     def _fill(self, tensor: Tensor, pieces: Pieces) -> None:
-        rows, device = self._rows(tensor), self._home
-        shape = (self._room(tensor), *tensor.shape[1:])
+        rows, device = self._share.rows(tensor), self._home
+        shape = (self._share.room(tensor), *tensor.shape[1:])
         places = ((slice(at - rows.start, at - rows.start + len(p)), p) for at, p in pieces)
         if (format := self._formats.get(tensor)) is not None:
-            self.padded[tensor] = codes = zero_codes(shape, format, device)
+            self.padded[tensor] = codes = _zero_codes(shape, format, device)
             for place, piece in places:
                 # From the source's own precision, so that nothing is rounded twice.
                 values = piece.float() if piece.dtype == torch.float64 else piece
@@ -59,33 +72,36 @@ class Shards:
             return
         dtype = self._dtype if tensor.is_floating_point() else tensor.dtype
         self.padded[tensor] = padded = torch.zeros(shape, dtype=dtype, device=device)
-        index, shard = self._index.get(tensor), padded[: len(rows)]
-        values = shard if index is None else shard.float()  # Masters start before the cast.
+        shard = padded[: len(rows)]
+        values = shard.float() if tensor.requires_grad else shard
         for place, piece in places:
             values[place] = piece
-        if index is not None:
-            self._exchange.track(index, shard.copy_(values), values)
+        self._on_loaded(tensor, shard.copy_(values), values)
 
     def release(self, tensor: Tensor) -> None:
-        """Keep its shape but not its memory, since the optimizer still holds it."""
-        if tensor in self._sharded and not tensor.is_meta:
-            tensor.grad, tensor.data = None, tensor.new_empty(()).expand(tensor.shape)
-
-    def _room(self, tensor: Tensor) -> int:
-        return -(-len(tensor) // self._groups.topology.ranks_per_node)
-
-    def _rows(self, tensor: Tensor) -> range:
-        start = self._room(tensor) * self._groups.topology.local_rank
-        return range(len(tensor))[start : start + self._room(tensor)]
+        if tensor in self._parameters and not tensor.is_meta:
+            free_values(tensor)
 
 
-def _return_free_memory() -> None:
+def free_values(parameter: Tensor) -> None:
+    """Keep its shape but not its memory, since the optimizer still holds it."""
+    parameter.grad, parameter.data = None, parameter.new_empty(()).expand(parameter.shape)
+
+
+def return_free_memory() -> None:
     """glibc would keep the holes that pieces leave between shards, which can outgrow the shards."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 
 
-def zero_codes(shape: tuple[int, ...], format: str, device: torch.device) -> QuantizedTensor:
+def codes_of(rows: Tensor, room: int, format: str) -> QuantizedTensor:
+    """Padded to `room` rows. No block spans two rows, so each rank can quantize its own."""
+    codes = _zero_codes((room, rows.shape[1]), format, rows.device)
+    quantize(rows.detach(), format, out=codes[: len(rows)])
+    return codes
+
+
+def _zero_codes(shape: tuple[int, ...], format: str, device: torch.device) -> QuantizedTensor:
     codes = QuantizedTensor.empty(shape, format, device=device)
     codes.codes.zero_()
     codes.scales.zero_()

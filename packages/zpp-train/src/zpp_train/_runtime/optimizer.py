@@ -7,25 +7,30 @@ from torch.optim import Optimizer
 from zpp_core import Traffic
 from zpp_optim import MixedPrecisionOptimizer
 from zpp_train._base.config import Config, check_count, new_loss_scaler
+from zpp_train._runtime.interface import Prepared
 from zpp_train._runtime.runtime import Runtime
 
 
 class PreparedOptimizer(MixedPrecisionOptimizer):
-    def __init__(self, optimizer: Optimizer, config: Config, transport: Runtime) -> None:
+    def __init__(self, optimizer: Optimizer, config: Config, runtime: Runtime) -> None:
         super().__init__(
             optimizer,
             max_grad_norm=config.max_grad_norm,
             loss_scaler=new_loss_scaler(config),
             count_zero_gradients=config.count_zero_gradients,
-            transport=transport,
+            transport=runtime,
         )
-        self._runtime = transport
+        self._runtime = runtime
         self._group_numbers = [n for n, g in enumerate(self.param_groups) for _ in g["params"]]
+
+    @property
+    def _prepared(self) -> Prepared:
+        return self._runtime
 
     @property
     def traffic(self) -> Traffic:
         """The bytes that left this node in the last step, and the time that this rank waited."""
-        return self._runtime.traffic
+        return self._runtime.layout.traffic
 
     @property
     def accumulation_steps(self) -> int | None:
@@ -35,7 +40,7 @@ class PreparedOptimizer(MixedPrecisionOptimizer):
     @accumulation_steps.setter
     def accumulation_steps(self, count: int | None) -> None:
         check_count("accumulation_steps", count)
-        if count != self.accumulation_steps and self._runtime.holds_gradients():
+        if count != self.accumulation_steps and self._runtime.has_gradients():
             raise RuntimeError(
                 "this step has gradients already; change accumulation_steps after step()"
             )
@@ -62,6 +67,6 @@ class PreparedOptimizer(MixedPrecisionOptimizer):
 
 
 def checked_pair(model: object, optimizer: object) -> PreparedOptimizer:
-    if not isinstance(optimizer, PreparedOptimizer) or optimizer._runtime.model.root is not model:
+    if not isinstance(optimizer, PreparedOptimizer) or optimizer._runtime.model is not model:
         raise TypeError("model and optimizer must be the pair that prepare() returned, unwrapped")
     return optimizer

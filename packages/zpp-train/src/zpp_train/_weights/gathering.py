@@ -12,12 +12,12 @@ from torch.optim import Optimizer
 
 from zpp_train._base.slots import Slot, find_slots, substituted
 from zpp_train._base.torch_internals import own_tensors
-from zpp_train._fsdp.sharding import ShardedModel
 from zpp_train._job.agreement import agreement, from_all_ranks
 from zpp_train._job.failures import waiting_for
+from zpp_train._job.groups import ModelGroups
+from zpp_train._runtime.catalog import Entry
+from zpp_train._runtime.interface import Prepared
 from zpp_train._runtime.optimizer import PreparedOptimizer, checked_pair
-from zpp_train._runtime.runtime import Runtime
-from zpp_train._weights.catalog import Entry, catalog
 from zpp_train._weights.redirection import redirected
 
 
@@ -31,15 +31,15 @@ def gathered(
     reaches all ranks and the masters when the block ends; of several ranks that edit a parameter,
     the lowest wins. If the block raises on any rank, it raises on all and no edit is kept.
     """
-    transport = checked_pair(model, optimizer)._runtime
+    prepared = checked_pair(model, optimizer)._prepared
     with waiting_for("parameters to be gathered"):
-        transport.pause()
-        with agreement() as facts:
+        prepared.pause()
+        with agreement(prepared.groups.everyone) as facts:
             if module is not None and all(module is not each for each in model.modules()):
                 raise ValueError("module must be the model or a module in it")
             wanted = set((model if module is None else module).parameters())
-            entries = _chosen(transport, wanted, facts, may_edit=True)
-    with _whole(transport, entries):
+            entries = _chosen(prepared, wanted, facts, may_edit=True)
+    with _whole(prepared, entries):
         yield
 
 
@@ -48,61 +48,60 @@ def gathered_in_place(
     optimizer: PreparedOptimizer, parameters: Collection[Tensor], editor: int | None
 ) -> Iterator[None]:
     """`parameters` themselves are whole, for code that holds them. Only `editor`'s edits count."""
-    transport = optimizer._runtime
+    prepared = optimizer._prepared
     with waiting_for("parameters to be gathered"):
-        transport.pause()
-        with agreement() as facts:
-            names = names_by_parameter(transport.model)
+        prepared.pause()
+        with agreement(prepared.groups.everyone) as facts:
+            names = names_by_parameter(prepared)
             if not all(parameter in names for parameter in parameters):
                 raise ValueError("a parameter is not the model's; take it from the model anew")
-            find = transport.model.root.get_parameter
+            find = prepared.model.get_parameter
             wanted = {find(names[parameter]) for parameter in parameters}
-            entries = _chosen(transport, wanted, facts, may_edit=editor is not None)
+            entries = _chosen(prepared, wanted, facts, may_edit=editor is not None)
             facts["modifier_rank"] = editor
     with (
-        _whole(transport, entries, editors=() if editor is None else (editor,)),
+        _whole(prepared, entries, editors=() if editor is None else (editor,)),
         redirected({parameter: find(names[parameter]) for parameter in parameters}),
     ):
         yield
 
 
-def names_by_parameter(model: ShardedModel) -> dict[Tensor, str]:
+def names_by_parameter(prepared: Prepared) -> dict[Tensor, str]:
     """Of the shards, and of the gathered parameters that take turns with them in the modules."""
-    names: dict[Tensor, str] = {p: name for name, p in model.root.named_parameters()}
-    for unit in model.units:
-        for pair in unit.shards_by_whole().items():
-            names |= dict.fromkeys(pair, next(names[each] for each in pair if each in names))
+    names: dict[Tensor, str] = {p: name for name, p in prepared.model.named_parameters()}
+    for pair in prepared.shards_by_whole().items():
+        names |= dict.fromkeys(pair, next(names[each] for each in pair if each in names))
     return names
 
 
 def _chosen(
-    transport: Runtime, wanted: Set[Tensor], facts: dict[str, object], *, may_edit: bool
+    prepared: Prepared, wanted: Set[Tensor], facts: dict[str, object], *, may_edit: bool
 ) -> list[Entry]:
-    if may_edit and transport.holds_gradients():
+    if may_edit and prepared.has_gradients():
         raise ValueError("there are gradients; call optimizer.step() or zero_grad() first")
-    transport.watch.check_weights()
-    entries = [entry for entry in catalog(transport.model) if entry.parameter in wanted]
+    prepared.edits.check_weights()
+    entries = [entry for entry in prepared.entries() if entry.parameter in wanted]
     facts["what is gathered"] = [entry.name for entry in entries]
     return entries
 
 
 @contextmanager
 def _whole(
-    transport: Runtime,
+    prepared: Prepared,
     entries: Sequence[Entry],
     editors: Sequence[int] | None = None,
 ) -> Iterator[None]:
     """Of the `editors`, by default all ranks, the first that edits a parameter wins."""
-    model = transport.model.root
+    model, group = prepared.model, prepared.groups.everyone
     with waiting_for("parameters to be gathered"):
-        originals = [whole_values(entry, transport.model.groups.device) for entry in entries]
+        originals = [whole_values(entry, prepared.groups) for entry in entries]
     slots = find_slots(model.modules())
     wholes = {e.parameter: whole.clone() for e, whole in zip(entries, originals, strict=True)}
     with (
         waiting_for("the other ranks to be done with gathered parameters"),
-        agreement(),
+        agreement(prepared.groups.everyone),
         substituted(slots, wholes),
-        transport.watch.opened(wholes, slots),
+        prepared.edits.opened(wholes, slots),
         model.register_forward_pre_hook(_refuse_forward, prepend=True),
     ):
         yield
@@ -115,22 +114,22 @@ def _whole(
             name = entries[mine.index(True)].name
             raise ValueError(f"{name} was edited, and that would be lost; give a modifier_rank")
     with waiting_for("edited parameters"), torch.no_grad():
-        by_rank = from_all_ranks(mine)
+        by_rank = from_all_ranks(mine, group)
         editors = range(len(by_rank)) if editors is None else editors
         for at, entry in enumerate(entries):
             if (editor := next((rank for rank in editors if by_rank[rank][at]), None)) is not None:
-                dist.broadcast(edited[at].view(-1).view(torch.uint8), editor)
+                dist.broadcast(edited[at].view(-1).view(torch.uint8), group=group, group_src=editor)
                 _adopt(entry, edited[at].view(-1), originals[at].view(-1))
                 if entry.master is None:
-                    transport.model.changed_frozen.add(entry.parameter)
+                    prepared.changed_frozen.add(entry.parameter)
         if any(map(any, by_rank)):
-            transport.accept_edits()
+            prepared.accept_edits()
 
 
 @torch.no_grad()
-def whole_values(entry: Entry, device: torch.device) -> Tensor:
+def whole_values(entry: Entry, groups: ModelGroups) -> Tensor:
     """On all ranks: a parameter's masters, or else its weights."""
-    parameter = entry.parameter
+    parameter, device = entry.parameter, groups.device
     if entry.master is None:
         whole = parameter.full_tensor() if isinstance(parameter, DTensor) else parameter
         return whole.detach().to(device, copy=True)
@@ -138,7 +137,8 @@ def whole_values(entry: Entry, device: torch.device) -> Tensor:
     for start, stop in entry.ranges:
         whole[start:stop] = entry.master[at : at + stop - start]
         at += stop - start
-    dist.all_reduce(whole.view(torch.int32))  # Each element has one owner, so the bits are kept.
+    # Each element has one owner, so the sum keeps its bits.
+    dist.all_reduce(whole.view(torch.int32), group=groups.everyone)
     return whole.view(parameter.shape)
 
 

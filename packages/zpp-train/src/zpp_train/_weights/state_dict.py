@@ -3,17 +3,15 @@
 from collections.abc import Callable, Mapping
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from zpp_quant import FrozenLayer
 from zpp_train._base.slots import find_slots, substituted
 from zpp_train._job.failures import waiting_for
+from zpp_train._job.groups import groups_of
 from zpp_train._runtime.optimizer import checked_pair
-from zpp_train._weights.catalog import catalog
 from zpp_train._weights.gathering import whole_values
 
 
@@ -34,17 +32,18 @@ def full_state_dict(
 def gather_state(
     model: nn.Module, optimizer: Optimizer | None, wants_frozen: Callable[[str], bool]
 ) -> dict[str, Tensor]:
-    if not isinstance(model, FSDPModule):
+    if (groups := groups_of(model)) is None:
         raise TypeError(f"model is a {type(model).__name__} that prepare() has not returned")
+    is_first = groups.topology.rank == 0
     result: dict[str, Tensor] = {}
     gathered: dict[Tensor, Tensor | None] = {}
     if optimizer is not None:
-        transport = checked_pair(model, optimizer)._runtime
-        transport.pause()
-        for entry in catalog(transport.model):
+        prepared = checked_pair(model, optimizer)._prepared
+        prepared.pause()
+        for entry in prepared.entries():
             if entry.master is not None:
-                masters = whole_values(entry, transport.model.groups.device)
-                gathered[entry.parameter] = None if dist.get_rank() else masters.cpu()
+                masters = whole_values(entry, groups)
+                gathered[entry.parameter] = masters.cpu() if is_first else None
     for name, tensor in model.state_dict(keep_vars=True).items():
         if isinstance(tensor, nn.Parameter) and not (tensor.requires_grad or wants_frozen(name)):
             continue
@@ -54,7 +53,9 @@ def gather_state(
             continue
         is_codes = layer is not None and tensor is layer.weight_codes
         if tensor not in gathered:
-            gathered[tensor] = _decoded(layer) if layer is not None and is_codes else _kept(tensor)
+            gathered[tensor] = (
+                _decoded(layer, is_first) if layer and is_codes else _kept(tensor, is_first)
+            )
         if (whole := gathered[tensor]) is not None:
             result[f"{path}.weight".lstrip(".") if is_codes else name] = whole
     return result
@@ -77,15 +78,15 @@ def _frozen_layer(model: nn.Module, path: str) -> FrozenLayer | None:
     return layer if isinstance(layer, FrozenLayer) else None
 
 
-def _decoded(layer: FrozenLayer) -> Tensor | None:
+def _decoded(layer: FrozenLayer, is_wanted: bool) -> Tensor | None:
     wholes = {part: _whole(part) for part in (layer.weight_codes, layer.weight_scales)}
     with substituted(find_slots([layer]), wholes):
-        return layer.weight.clone().cpu() if dist.get_rank() == 0 else None
+        return layer.weight.clone().cpu() if is_wanted else None
 
 
-def _kept(tensor: Tensor) -> Tensor | None:
+def _kept(tensor: Tensor, is_wanted: bool) -> Tensor | None:
     whole = _whole(tensor)
-    if dist.get_rank():
+    if not is_wanted:
         return None
     return whole.detach().to("cpu", copy=True) if isinstance(whole, Tensor) else whole
 

@@ -76,7 +76,7 @@ def _zpp(model: GPT, micro_batches: int, **settings: Any) -> Contender:
         optimizer.zero_grad()
         return loss.detach()
 
-    return Contender(step, lambda: optimizer.traffic, optimizer._runtime.wait_for_forwards)
+    return Contender(step, lambda: optimizer.traffic, optimizer._prepared.wait_for_forwards)
 
 
 def _fsdp(model: Any, mesh: DeviceMesh, reshard: bool | int) -> Contender:

@@ -36,9 +36,9 @@ class Engine(nn.Module):
         self.module, self.optimizer, self.lr_scheduler = module, optimizer, lr_scheduler
         self.training, self.training_dataloader = module.training, loader
         self.global_steps = self.skipped_steps = self.global_samples = self.micro_steps = 0
-        self._runtime, self._batch = optimizer._runtime, batch
-        self._settings, topology = self._runtime.model.config, self._runtime.model.topology
-        self.device = self._runtime.model.groups.device
+        self._prepared, self._batch = optimizer._prepared, batch
+        self._settings, topology = self._prepared.config, self._prepared.groups.topology
+        self.device = self._prepared.groups.device
         self.global_rank, self.world_size = topology.rank, topology.world_size
         self.local_rank = int(os.environ.get("LOCAL_RANK", topology.local_rank))
         self._forced_boundary: bool | None = None
@@ -47,7 +47,7 @@ class Engine(nn.Module):
         self._position = self._committed_backwards = 0
         # The backward calls of this micro-batch, and of the one that ended the step before.
         self._backwards, self._usual_backwards = 0, 1
-        warn_of_shards(module, self._runtime.watch, "engine.save_16bit_model")
+        warn_of_shards(module, self._prepared.edits, "engine.save_16bit_model")
         engines.add(self)
 
     def __getattr__(self, name: str) -> Any:
@@ -76,7 +76,7 @@ class Engine(nn.Module):
             loss = loss.float() / self._batch.accumulation_steps
         self._backwards += 1
         if self.is_gradient_accumulation_boundary() and self._backwards == self._usual_backwards:
-            self._runtime.begin_last_backward()
+            self._prepared.begin_last_backward()
         self.optimizer.backward(loss, retain_graph=retain_graph)
         return loss
 
@@ -86,7 +86,7 @@ class Engine(nn.Module):
         backwards, self._backwards, self._was_applied = self._backwards, 0, False
         self.micro_steps += 1
         if not self.is_gradient_accumulation_boundary():
-            self._position, self._committed_backwards = self._position + 1, self._runtime.backwards
+            self._position, self._committed_backwards = self._position + 1, self._prepared.backwards
             return
         samples = (self._position + 1) * self._batch.micro_batch * self.world_size
         self._position, self._committed_backwards, self._usual_backwards = 0, 0, max(1, backwards)
@@ -102,14 +102,14 @@ class Engine(nn.Module):
         self.optimizer.zero_grad(set_to_none)
 
     def _check_gradients(self) -> None:
-        if self._runtime.backwards < self._committed_backwards:
+        if self._prepared.backwards < self._committed_backwards:
             self._position = self._committed_backwards = self._backwards = 0
             self.optimizer.zero_grad()
             raise RuntimeError(
                 "zero_grad() or optimizer.step() ran between the micro-batches of a step, which "
                 "loses their gradients; remove that call, since engine.step() does both"
             )
-        if self._batch.accumulation_steps > 1 and self._runtime.has_plain_gradients():
+        if self._batch.accumulation_steps > 1 and self._prepared.has_plain_gradients():
             raise RuntimeError(
                 "loss.backward() does not divide by gradient_accumulation_steps; call "
                 "engine.backward(loss)"
@@ -134,7 +134,7 @@ class Engine(nn.Module):
                 f"train_batch_size is {train_batch_size}; it must be a multiple of {each}, the "
                 f"micro-batch times the ranks"
             )
-        if steps != self._batch.accumulation_steps and self._runtime.holds_gradients():
+        if steps != self._batch.accumulation_steps and self._prepared.has_gradients():
             raise RuntimeError("this step has gradients already; change its size after the step")
         self._batch = dataclasses.replace(self._batch, accumulation_steps=steps)
 

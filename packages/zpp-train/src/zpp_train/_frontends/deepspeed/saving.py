@@ -34,7 +34,7 @@ def save_checkpoint(
     is_latest: bool,
     excludes_frozen: bool,
 ) -> None:
-    engine.optimizer._runtime.pause()
+    engine.optimizer._prepared.pause()
     with agreement() as facts:
         root = checked_path(folder)
         facts.update(tag=_checked_tag(tag), save_latest=is_latest)
@@ -63,7 +63,7 @@ def load_checkpoint(
     scheduler: bool,
     counters: bool,
 ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
-    engine.optimizer._runtime.pause()
+    engine.optimizer._prepared.pause()
     scheduler = scheduler and engine.lr_scheduler is not None
     with agreement() as facts:
         root = checked_path(folder)
@@ -97,7 +97,7 @@ def save_weights(engine: "Engine", folder: Location, name: str, excludes_frozen:
     model = engine.module
     state = full_state_dict(model, engine.optimizer, include_frozen=not excludes_frozen)
     names = (name for name, _ in model.named_parameters(remove_duplicate=False))
-    state = cast_state(state, dict.fromkeys(names, engine.optimizer._runtime.model.dtype))
+    state = cast_state(state, dict.fromkeys(names, engine.optimizer._prepared.dtype))
 
     def write(path: Path) -> None:
         if name.endswith(".safetensors"):  # which refuses tensors that share their memory

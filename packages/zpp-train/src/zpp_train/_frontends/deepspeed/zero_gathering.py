@@ -28,7 +28,7 @@ def GatheredParameters(
     ranks = dist.get_world_size() if dist.is_initialized() else 1
     if wanted and modifier_rank is not None and modifier_rank not in range(ranks):
         raise ValueError(f"modifier_rank is {modifier_rank!r}; it must be from 0 to {ranks - 1}")
-    known = ((engine, names_by_parameter(engine._runtime.model)) for engine in engines)
+    known = ((engine, names_by_parameter(engine._prepared)) for engine in engines)
     owners = [engine for engine, names in known if not names.keys().isdisjoint(wanted)]
     is_sharded = any(isinstance(parameter, DTensor) for parameter in wanted)
     if len(owners) > 1:

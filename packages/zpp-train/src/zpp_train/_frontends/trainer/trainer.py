@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 import transformers
 from torch import Tensor
-from torch.distributed.fsdp import FSDPModule
 
 from zpp_core import Topology
 from zpp_train._base.config import Config
@@ -25,6 +24,7 @@ from zpp_train._hf.adapters import adapter_configs
 from zpp_train._hf.tensor_files import Location
 from zpp_train._job import joining
 from zpp_train._job.agreement import agreement
+from zpp_train._job.groups import groups_of
 from zpp_train._loading.initialization import Init
 from zpp_train._runtime.optimizer import PreparedOptimizer
 from zpp_train._runtime.prepare import prepare
@@ -158,7 +158,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         model = self.model
         if not isinstance(self.optimizer, PreparedOptimizer):
             with agreement():
-                if isinstance(model, FSDPModule):
+                if groups_of(model) is not None:
                     raise ValueError(
                         "the model is sharded already, perhaps by another Trainer; go on with "
                         "that one, or call its save_model and open the result with from_pretrained"
@@ -168,7 +168,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             name = type(model).__name__
             self.optimizer = prepare(model, self.optimizer, self._config, **self._sources)[1]
             self._settle(arguments.OF_OPTIMIZER)
-            warn_of_shards(model, self.optimizer._runtime.watch, "trainer.save_model")
+            warn_of_shards(model, self.optimizer._prepared.edits, "trainer.save_model")
             # FSDP2 has made a subclass. Label smoothing shifts the labels only for names it knows.
             type(model).__name__ = name
         # The accelerator forgets both in every train(). It would move an unknown model.
@@ -192,7 +192,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _backward(self, loss: Tensor, *, retain_graph: bool = False) -> None:
         if self.accelerator.sync_gradients:
-            self.optimizer._runtime.begin_last_backward()
+            self.optimizer._prepared.begin_last_backward()
         self.optimizer.backward(loss, retain_graph=retain_graph)
 
     def _save_own(self, folder: str, **options: Any) -> None:

@@ -6,10 +6,12 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from zpp_comm import NodeExchange
+from zpp_core import Topology
 from zpp_quant import FrozenLayer
-from zpp_train._base.slots import find_slots
 from zpp_train._base.torch_internals import frozen_layout, local
-from zpp_train._fsdp.sharding import ShardedModel
+from zpp_train._loading.shards import Share
+from zpp_train._parameters.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class Entry:
     Attributes:
         aliases: the other names of a tied parameter.
         shard: a flat view of this rank's weights, which begin at `start`.
+        copy: which of the ranks that hold the same shard this one is, and how many they are.
         master: this rank's `ranges` end to end, or None unless the parameter is trained.
         position: the master's place among the optimizer's parameters.
         codes: if these are the codes of a frozen weight, how to decode them.
@@ -29,45 +32,37 @@ class Entry:
     parameter: Tensor
     shard: Tensor
     start: int
+    copy: tuple[int, int]
     master: Tensor | None
     ranges: list[tuple[int, int]]
     position: int | None
     codes: dict[str, Any] | None
 
-    @property
-    def is_replica(self) -> bool:
-        return not isinstance(self.parameter, DTensor)
 
-
-def catalog(model: ShardedModel) -> list[Entry]:
+def catalog(plan: Plan, topology: Topology, share: Share, exchange: NodeExchange) -> list[Entry]:
     """Call it while no unit is gathered."""
     names: dict[Tensor, list[str]] = {}
-    for name, tensor in model.root.state_dict(keep_vars=True).items():
+    for name, tensor in plan.model.state_dict(keep_vars=True).items():
         if isinstance(tensor, nn.Parameter):
             names.setdefault(tensor, []).append(name)
-    for name, parameter in model.root.named_parameters():
+    for name, parameter in plan.model.named_parameters():
         names.setdefault(parameter, [name])  # A hook may have left it out of the state dict.
     codes: dict[Tensor, dict[str, Any]] = {
         layer.weight_codes: frozen_layout(layer) | {"scales": names[layer.weight_scales][0]}
-        for layer in model.root.modules()
+        for layer in plan.model.modules()
         if isinstance(layer, FrozenLayer)
     }
-    slots, topology = find_slots(model.root.modules()), model.groups.topology
-    positions = {tensor: position for position, tensor in enumerate(model.tensors)}
+    indices = {parameter: index for index, parameter in plan.trained().items()}
+    positions = {index: position for position, index in enumerate(plan.master_indices)}
     entries = []
-    for parameter in model.root.parameters():
-        (name, *aliases), shard, start = names[parameter], local(parameter).detach(), 0
+    for parameter in plan.model.parameters():
+        (name, *aliases), shard = names[parameter], local(parameter).detach().view(-1)
+        start, parts = 0, 1
         if isinstance(parameter, DTensor):
-            rows = -(-len(parameter) // topology.ranks_per_node) * topology.local_rank
-            start = min(rows, len(parameter)) * parameter.shape[1:].numel()
-        tensor = model.index_by_slot.get(slots[parameter][0]) if parameter.requires_grad else None
+            start, parts = share.rows(parameter).start * parameter.shape[1:].numel(), share.count
+        held = shard, start, (topology.rank // parts, topology.world_size // parts)
         trained: tuple[Any, Any, Any] = None, [], None
-        if tensor is not None:
-            trained = (
-                model.exchange.masters[tensor],
-                model.exchange.ranges(tensor),
-                positions[tensor],
-            )
-        flat = shard.view(-1)
-        entries.append(Entry(name, aliases, parameter, flat, start, *trained, codes.get(parameter)))
+        if (index := indices.get(parameter)) is not None:
+            trained = exchange.masters[index], exchange.ranges(index), positions[index]
+        entries.append(Entry(name, aliases, parameter, *held, *trained, codes.get(parameter)))
     return entries

@@ -1,0 +1,217 @@
+"""A module whose parameters FSDP2 gathers and frees together.
+
+Note [Taking gradients]
+A hook on each gathered parameter takes its gradient as soon as autograd has it. FSDP2 so finds none
+to reduce, and only frees the unit. From there a gradient takes the same way as in stage 2.
+"""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+
+from zpp_train._base.hooks import weakly
+from zpp_train._base.slots import Slot, find_slots, put
+from zpp_train._base.torch_internals import local, own_tensors, sharing_parameters, version
+from zpp_train._fsdp import internals
+from zpp_train._fsdp.outputs import protect_output
+from zpp_train._loading.shards import return_free_memory
+
+
+class Owner(Protocol):
+    """What a unit calls as it runs."""
+
+    def before_gather(self, unit: "Unit") -> None: ...
+
+    def allocate(self, size: Sequence[int], dtype: torch.dtype) -> Tensor: ...
+
+    def gather(self, unit: "Unit", whole: Tensor, shards: Tensor) -> None: ...
+
+    def take_gradient(self, unit: "Unit", member: "Member", gradient: Tensor) -> None: ...
+
+
+@dataclass(eq=False)
+class Member:
+    """One parameter. `shard` and `whole` take turns in `slot`, and FSDP2 makes `whole` only once.
+
+    Attributes:
+        stamp: the version and the storage of `whole`, which only an edit changes.
+        flag: the `requires_grad` with which `whole` was last gathered.
+    """
+
+    slot: Slot
+    shard: Tensor
+    whole: Tensor | None = None
+    stamp: tuple[int, object] | None = None
+    flag: bool = False
+    is_hooked: bool = False
+
+    @property
+    def current(self) -> Tensor:
+        return own_tensors(self.slot[0])[self.slot[1]]
+
+
+class Unit:
+    """Shards the meta parameters in `module`, and moves their padded shards out of `values`.
+
+    Attributes:
+        members: in the order in which FSDP2 lays their shards end to end.
+    """
+
+    def __init__(
+        self,
+        module: Any,
+        name: str,
+        mesh: DeviceMesh,
+        values: dict[Slot, Tensor],
+        owner: Owner,
+        *,
+        offloads: bool,
+    ) -> None:
+        self.module = module
+        self.name, self._mesh, self._owner, self._offloads = name, mesh, owner, offloads
+        self._was_gathered = False
+        # `fully_shard` puts its hooks before and after these two.
+        module.register_forward_pre_hook(self._after_gather, prepend=True)
+        if name:
+            module.register_forward_hook(protect_output, with_kwargs=True)
+        self.members = self._shard(module, values)
+        module.register_forward_pre_hook(self._before_gather, prepend=True)
+        self.module.set_custom_all_gather(_AllGather(self, owner))
+
+    @property
+    def is_gathered(self) -> bool:
+        return bool(self.members) and self.members[0].current is not self.members[0].shard
+
+    def enter_backward(self, *_: object) -> None:
+        internals.enter_backward(self.module)
+
+    def gather_input(self) -> Tensor:
+        """What FSDP2 would put into the unit's all-gather on this rank, as bytes."""
+        parts = []
+        for member in self.members:
+            shard, data = member.shard, local(member.shard).detach().reshape(-1).view(torch.uint8)
+            room = -(-len(shard) // self._mesh.size()) * shard.shape[1:].numel()
+            parts += [data, data.new_zeros(room * shard.dtype.itemsize - len(data))]
+        return torch.cat(parts).to(self._mesh.device_type)
+
+    def follow_gather(self) -> None:
+        """Note the parameters that FSDP2 has just gathered. See Note [Taking gradients]."""
+        for member in self.members:
+            if (whole := member.current) is not member.whole:
+                member.whole, member.stamp, member.is_hooked = whole, _stamp(whole), False
+            member.flag = whole.requires_grad
+            if member.flag and not member.is_hooked:
+                member.is_hooked = True
+                whole.register_post_accumulate_grad_hook(weakly(self._take, weakref.ref(member)))
+
+    def check_gathered(self, *, flags: bool = True) -> None:
+        """Refuse to throw away a change to the gathered parameters."""
+        for member in self.members:
+            if (whole := member.whole) is None:
+                continue
+            is_reflagged = whole.requires_grad not in (member.flag, member.shard.requires_grad)
+            if _stamp(whole) != member.stamp or (flags and is_reflagged):
+                member.stamp, member.flag = _stamp(whole), whole.requires_grad
+                raise RuntimeError(
+                    f"{self._name_of(member)} was edited, frozen or unfrozen during or after a "
+                    f"forward, and that would be lost; change parameters before prepare()"
+                )
+
+    def keep_flags(self) -> None:
+        """Carry `requires_grad` over from the gathered parameters, where a user may have set it."""
+        for member in self.members:
+            if member.whole is not None and member.whole.requires_grad != member.flag:
+                member.flag = member.whole.requires_grad
+                member.shard.requires_grad_(member.flag)
+
+    def release(self) -> None:
+        self.module.reshard()
+        self.check_gathered()
+
+    def follow_freezing(self, values: dict[Slot, Tensor]) -> None:
+        """Where a weight has left its layer, shard the meta parameters that stand there now."""
+        stays = [name in own_tensors(layer) for layer, name in (m.slot for m in self.members)]
+        if all(stays):
+            return
+        layers = {layer for layer, _ in values}
+        twins = {sharing_parameters(m): m for m in self.module.modules() if m in layers}
+        for twin, layer in twins.items():
+            values.update({(twin, n): values.pop((m, n)) for m, n in list(values) if m is layer})
+        new = self._shard(donor := nn.Sequential(*twins), values)
+        internals.replace_members(self.module, stays, donor)
+        self.members = [member for member, stay in zip(self.members, stays, strict=True) if stay]
+        self.members += [Member((twins[m.slot[0]], m.slot[1]), m.shard) for m in new]
+
+    def _shard(self, module: nn.Module, values: dict[Slot, Tensor]) -> list[Member]:
+        slots, order = find_slots(module.modules()), dict[Tensor, None]()
+        # Not pinned: FSDP2 would then read a shard while the step may be writing it.
+        policy = CPUOffloadPolicy(pin_memory=False) if self._offloads else OffloadPolicy()
+        fully_shard(
+            module,
+            mesh=self._mesh,
+            offload_policy=policy,
+            ignored_params={p for p in module.parameters() if not p.is_meta},
+            shard_placement_fn=order.setdefault,  # It answers None, for FSDP2's default.
+        )
+        members = [_filled(slots[meta], values) for meta in order]
+        if members:
+            internals.adopt_shards(module)
+        return members
+
+    def _before_gather(self, *_: object) -> None:
+        self._owner.before_gather(self)
+        self.check_gathered(flags=torch.is_grad_enabled())
+        self._was_gathered = self.is_gathered and self.members[0].current is self.members[0].whole
+        if torch.is_inference_mode_enabled():
+            # Gathered parameters outlive the forward, so they must not be inference tensors.
+            with torch.inference_mode(False), torch.no_grad():
+                self.module.unshard()
+
+    def _after_gather(self, *_: object) -> None:
+        if not self._was_gathered or torch.is_grad_enabled():
+            self.follow_gather()
+
+    def _take(self, reference: "weakref.ref[Member]", whole: Tensor) -> None:
+        gradient, whole.grad = whole.grad, None
+        if gradient is not None and (member := reference()) is not None:
+            self._owner.take_gradient(self, member, gradient)
+
+    def _name_of(self, member: Member) -> str:
+        layer, name = member.slot
+        path = next(path for path, each in self.module.named_modules() if each is layer)
+        return ".".join(filter(None, (self.name, path, name)))
+
+
+def _filled(slots: Sequence[Slot], values: dict[Slot, Tensor]) -> Member:
+    """`DTensor.from_local` would spare the copy, but moves an offloaded shard to the GPU."""
+    padded, *_ = [values.pop(slot) for slot in slots]
+    meta = own_tensors(slots[0][0])[slots[0][1]]
+    shard = torch.empty_like(meta, dtype=padded.dtype, device=padded.device)
+    local(shard).copy_(padded[: len(local(shard))])
+    put(slots, parameter := nn.Parameter(shard, meta.requires_grad))
+    del padded, _
+    return_free_memory()
+    return Member(slots[0], parameter)
+
+
+def _stamp(whole: Tensor) -> tuple[int, object]:
+    return version(whole), whole.untyped_storage()
+
+
+class _AllGather:
+    """The interface that FSDP2 asks of a custom all-gather."""
+
+    def __init__(self, unit: Unit, owner: Owner) -> None:
+        self._unit, self._owner = unit, owner
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return self._owner.allocate(size, dtype)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, *_: Any, **__: Any) -> None:
+        self._owner.gather(self._unit, output_tensor, input_tensor)

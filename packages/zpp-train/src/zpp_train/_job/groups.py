@@ -1,0 +1,114 @@
+"""The process groups of one prepared model, which end when nothing can use them any more."""
+
+import itertools
+import weakref
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from zpp_comm import Groups
+from zpp_comm._transfer import share
+from zpp_core import Topology
+from zpp_train._base.torch_internals import forget_groups
+from zpp_train._job.agreement import from_all_ranks
+
+# Up to so many ranks, messages from Python cost less than waking gloo's worker thread.
+_FEW_RANKS = 4
+
+
+class ModelGroups(Groups):
+    """`everyone` is the ranks that train the model, or None if they are the whole job."""
+
+    def __init__(
+        self,
+        topology: Topology,
+        device: torch.device,
+        everyone: dist.ProcessGroup | None,
+        chunk_elements: int | None = None,
+    ) -> None:
+        super().__init__(topology, device, within=everyone, chunk_elements=chunk_elements)
+        self.everyone = everyone
+        self._meshes: list[DeviceMesh] = []
+        self._derived: list[Groups] = []
+
+    def as_one_node(self) -> "ModelGroups":
+        """The same ranks, seen as a single node."""
+        if self.topology.nodes == 1:
+            return self
+        topology = Topology(1, self.topology.world_size, self.topology.rank)
+        self._derived.append(groups := ModelGroups(topology, self.device, self.everyone))
+        return groups
+
+    def new_host_group(self) -> dist.ProcessGroup:
+        """Of all ranks, for a thread whose collectives must not mix with the training's."""
+        return self._mine_of(torch.arange(self.topology.world_size)[None], "gloo")
+
+    def new_mesh(self, group: dist.ProcessGroup) -> DeviceMesh:
+        # DTensor's caches would take a mesh of the same ranks and name for this one.
+        name = f"zpp_{group.group_name}"
+        mesh = DeviceMesh.from_group(group, self.device.type, mesh_dim_names=(name,))
+        self._meshes.append(mesh)
+        return mesh
+
+    def from_node(self, number: int) -> list[int]:
+        """The `number` of each rank of this node. It travels between hosts, in one hop."""
+        numbers = torch.full((self.node_host.size(), 1), number, dtype=torch.int64, device="cpu")
+        if len(numbers) > _FEW_RANKS:
+            dist.all_to_all_single(numbers, numbers.clone(), group=self.node_host)
+        else:
+            share(self.node_host, numbers).wait()
+        return numbers.view(-1).tolist()
+
+    def close(self) -> None:
+        for mesh in self._meshes:
+            forget_groups(mesh)
+        for groups in self._derived:
+            groups.close()
+        super().close()
+
+
+class Lease:
+    """When a lease is collected, its groups are closed. All ranks make their leases together."""
+
+    def __init__(self, groups: ModelGroups) -> None:
+        self.groups = groups
+        _close_abandoned(groups.everyone)
+        weakref.finalize(self, _abandon, next(_numbers), groups).atexit = False
+
+    def give_to(self, model: nn.Module, shards: Iterable[Tensor]) -> None:
+        """A shard may outlive its model, as in a state dict, and `full_tensor` needs a group."""
+        _leases[model] = self
+        for shard in shards:
+            weakref.finalize(shard.untyped_storage(), id, self).atexit = False
+
+
+_leases = weakref.WeakKeyDictionary[nn.Module, Lease]()
+_numbers = itertools.count()
+_abandoned: dict[int, Groups] = {}
+
+
+def groups_of(model: object) -> ModelGroups | None:
+    """None unless `prepare` has returned `model`."""
+    lease = _leases.get(model) if isinstance(model, nn.Module) else None
+    return None if lease is None else lease.groups
+
+
+def _closes_alone(groups: Groups) -> bool:
+    """Destroying an NCCL group waits for its other ranks, which collect garbage at other times."""
+    return groups.device.type == "cpu"
+
+
+def _abandon(number: int, groups: Groups) -> None:
+    if _closes_alone(groups):
+        groups.close()
+    else:
+        _abandoned[number] = groups
+
+
+def _close_abandoned(everyone: dist.ProcessGroup | None) -> None:
+    by_rank = from_all_ranks(list(_abandoned), everyone)
+    for number in sorted(set(by_rank[0]).intersection(*by_rank)):
+        _abandoned.pop(number).close()

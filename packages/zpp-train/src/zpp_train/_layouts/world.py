@@ -1,0 +1,88 @@
+"""The `world` layout, which is ZeRO++: all ranks together hold one copy of the weights.
+
+To shards, masters and votes, all ranks are one node. Only the links know of the real nodes.
+"""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from zpp_comm import NodeExchange, WorldExchange
+from zpp_core import Partition, Topology, Traffic
+from zpp_train._base.config import DTYPES, Config, gradient_format, hpz_size, weight_format
+from zpp_train._base.sizes import Sizes
+from zpp_train._job.groups import ModelGroups
+from zpp_train._layouts.layout import Link
+
+_logger = logging.getLogger("zpp")
+
+
+class WorldLayout:
+    """A `Layout`. Its exchange sends nothing: it only adds up gradients and holds the masters."""
+
+    has_own_copy = False
+
+    def __init__(
+        self, shapes: Sequence[Sequence[int]], config: Config, groups: ModelGroups, sizes: Sizes
+    ) -> None:
+        self._topology = topology = groups.topology
+        weights, gradients = weight_format(config, topology), gradient_format(config, topology)
+        hpz = hpz_size(config, topology)
+        self._world = WorldExchange(groups, weights=weights, gradients=gradients, hpz=hpz)
+        self.sharers = groups.as_one_node()
+        self.partition = Partition(
+            shapes, self.sharers.topology, bucket_elements=sizes.bucket_elements
+        )
+        self.exchange = NodeExchange(
+            self.partition,
+            self.sharers,
+            gradients="exact",
+            weights="exact",
+            dtype=DTYPES[config.precision],
+            offload=config.offload_optimizer,
+        )
+        self.keeps_copies = hpz not in (None, topology.world_size)
+        copies = f"an hpZ copy on every {hpz} rank(s)" if self.keeps_copies else "no hpZ copy"
+        self.description = f"world, with weights as {weights}, gradients as {gradients}, {copies}"
+        self.traffic = Traffic()
+        self._vote_bytes, self._vote_seconds = 0, 0.0
+        _warn_of_idle_formats(config, topology)
+
+    def link(self, parameters: Sequence[Tensor]) -> Link:
+        return self._world.unit(parameters)
+
+    def count_vote(self, nbytes: int, seconds: float) -> None:
+        in_node = self._topology.ranks_per_node
+        if pairs := in_node * (self._topology.world_size - in_node):
+            self._vote_bytes += pairs * nbytes
+            self._vote_seconds += seconds
+
+    def reduce(self) -> list[Tensor | None]:
+        self.traffic = dataclasses.replace(
+            self._world.take_traffic(),
+            control_bytes=self._vote_bytes,
+            control_wait_seconds=self._vote_seconds,
+        )
+        self._vote_bytes, self._vote_seconds = 0, 0.0
+        return self.exchange.reduce()
+
+    def end_step(self, *, applied: bool) -> None:
+        self._world.end_step(applied=applied)
+        self._world.applied_steps = self.exchange.applied_steps  # which a load may have set
+
+    def drop_prefetched(self) -> None:
+        self._world.drop_prefetched()
+
+    def drop_copies(self) -> None:
+        self._world.drop_copies()
+
+
+def _warn_of_idle_formats(config: Config, topology: Topology) -> None:
+    for name, is_idle, place in (
+        ("weights", topology.world_size == 1, "rank"),
+        ("gradients", topology.nodes == 1, "node"),
+    ):
+        if is_idle and getattr(config, name) not in ("auto", "exact") and topology.rank == 0:
+            _logger.warning("Config.%s has no effect in the world layout on one %s", name, place)

@@ -1,0 +1,62 @@
+"""What the step knows of how a node holds its parameters."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from torch import Tensor
+
+from zpp_train._base.slots import Slot
+from zpp_train._guards.edits import EditGuard
+from zpp_train._loading.shards import Share
+
+
+class Parameters(Protocol):
+    """Brings each gradient from autograd to the layout's exchange, and new weights to the model.
+
+    Attributes:
+        share: the part of each parameter that this rank keeps between uses.
+        edits: notices changes that did not come from zpp.
+    """
+
+    share: Share
+    edits: EditGuard
+
+    def collecting(self, loss: Tensor, *, is_last: bool) -> AbstractContextManager[None]:
+        """Surrounds the backward of `loss` that the optimizer runs."""
+
+    def has_gradients(self) -> bool:
+        """Whether this rank has had a gradient since `clear`."""
+
+    def has_plain_gradients(self) -> bool:
+        """Whether one of them came outside `collecting`."""
+
+    def finish_gradients(self) -> None:
+        """Bring all of the node's gradients into the exchange. All ranks call it, for a step."""
+
+    def can_defer(self) -> bool:
+        """Whether the model may be handed back before its new weights have arrived."""
+
+    def take_update(self, *, is_deferred: bool) -> None:
+        """The exchange has published new weights. All ranks call it."""
+
+    def clear(self) -> None:
+        """Forget this rank's gradients, after `finish_gradients` or `meet`."""
+
+    def meet(self) -> None:
+        """Serve the other ranks of the node until all are here."""
+
+    def receive(self) -> None:
+        """Wait for the new weights of a deferred update."""
+
+    def release(self, *, keeps_flags: bool = False) -> None:
+        """Free gathered weights. `keeps_flags` keeps a `requires_grad` that was set on them."""
+
+    def shards_by_whole(self) -> Mapping[Tensor, Tensor]:
+        """Gathered parameters, which a user may hold, and the shards that they take turns with."""
+
+    def accept_edits(self) -> None:
+        """Weights and masters have been given new values together, on all ranks."""
+
+    def accept_freezing(self, values: dict[Slot, Tensor]) -> None:
+        """Follow parameters that are now frozen. `values` fill the slots that have become codes."""

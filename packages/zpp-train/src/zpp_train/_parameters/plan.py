@@ -1,0 +1,96 @@
+"""What becomes of each parameter of a model, and the loading of its values."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from zpp_quant import FrozenLayer, QuantizedTensor
+from zpp_train._base.config import DTYPES, Config
+from zpp_train._base.slots import find_slots, like, put
+from zpp_train._base.torch_internals import own_tensors
+from zpp_train._job.groups import ModelGroups
+from zpp_train._layouts.layout import Layout
+from zpp_train._loading.loader import WeightLoader
+from zpp_train._loading.meta_parameters import frozen_formats
+from zpp_train._loading.shards import Shards, Share
+
+
+class Plan:
+    """Building it changes nothing. A *master index* is a trained parameter's place in the exchange.
+
+    Attributes:
+        units: the modules that are gathered as one in stage 3, and the model last.
+        shapes: for each master index, the shape by which the parameter is shared out.
+        master_indices: that of each of the optimizer's parameters, or None if it is frozen.
+        index_by_slot: that of each place in the model that had a trained parameter.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        units: Mapping[nn.Module, Sequence[Tensor]],
+        optimized: Sequence[Tensor],
+        config: Config,
+    ) -> None:
+        self.model, self.units, self.config = model, list(units), config
+        self.dtype = DTYPES[config.precision]
+        self._special = _find_special(model)
+        trained = {parameter for parameter in optimized if parameter.requires_grad}
+        # Buckets fill in the order of backward: the last block first, and the model's own last.
+        *blocks, rest = units.values()
+        order = [p for own in (*reversed(blocks), rest) for p in reversed(own) if p in trained]
+        self._index = {parameter: index for index, parameter in enumerate(order)}
+        self.shapes = [(p.numel(),) if p in self._special else tuple(p.shape) for p in order]
+        self.master_indices = [self._index.get(parameter) for parameter in optimized]
+        slots = find_slots(model.modules())
+        self.index_by_slot = {slot: at for p, at in self._index.items() for slot in slots[p]}
+
+    def trained(self) -> dict[int, Tensor]:
+        """The parameters that have masters and are not frozen, while no unit is gathered."""
+        found = {at: own_tensors(m).get(name) for (m, name), at in self.index_by_slot.items()}
+        return {at: p for at, p in found.items() if p is not None and p.requires_grad}
+
+    def load(
+        self, loader: WeightLoader, groups: ModelGroups, layout: Layout, share: Share
+    ) -> dict[Tensor, Tensor | QuantizedTensor]:
+        """Fill the masters, buffers and special parameters. Return `share` of all the others."""
+
+        def track(parameter: Tensor, kept: Tensor, values: Tensor) -> None:
+            if (index := self._index.get(parameter)) is not None:
+                is_whole = kept.numel() == parameter.numel()
+                mine = layout.partition.shards[index] if is_whole else slice(None)
+                layout.exchange.track(index, kept.view(-1)[mine], values.view(-1)[mine])
+
+        ordinary = {p for p in self.model.parameters() if p not in self._special}
+        formats = frozen_formats(self.model, self.config)
+        home = torch.device("cpu") if self.config.offload_parameters else groups.device
+        shards = Shards(ordinary, formats, share, self.dtype, home, track)
+        loader.load(shards, groups, share.count)
+        slots = find_slots(self.model.modules())
+        for original, values in shards.wholes.items():
+            if original in self._special and values.is_floating_point():
+                values = values.float()
+            track(original, values, values)
+            if original.is_meta:
+                put(slots[original], like(original, values))
+            else:
+                original.grad, original.data = None, values
+        return shards.padded
+
+
+def _find_special(model: nn.Module) -> set[Tensor]:
+    """The few parameters that are whole in every stage, and in fp32 unless they are integers.
+
+    FSDP2 rejects scalars. Batch norm needs weights with the dtype of its fp32 running statistics,
+    so its buffers are in the result too.
+    """
+    found: set[Tensor] = {
+        p for p in model.parameters() if p.dim() == 0 or p.numel() == 0 or not p.is_floating_point()
+    }
+    for module in model.modules():
+        if isinstance(module, FrozenLayer):
+            found -= {module.weight_codes, module.weight_scales}
+        if isinstance(getattr(module, "running_mean", None), Tensor):
+            found.update(module.parameters(recurse=False), module.buffers(recurse=False))
+    return found

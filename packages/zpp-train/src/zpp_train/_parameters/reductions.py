@@ -1,0 +1,107 @@
+"""Bundles' gradients on their way to the exchange, while backward goes on.
+
+Note [One launch order]
+Messages carry no names, so all ranks must start them in one order. Everything here therefore starts
+right after a vote, and depends only on what the vote has told all ranks. That is also the best
+moment: the vote's own small message would queue behind a large one.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.profiler import record_function
+
+from zpp_comm import Groups
+from zpp_train._parameters.bundles import Bundle
+
+# Each holds one bundle's gradients in fp32, over the ranks of a node.
+_IN_FLIGHT = 2
+
+
+@dataclass
+class _Reduction:
+    bundle: Bundle
+    used: set[int]
+    mean: Tensor
+    stages: Iterator[None]
+    age: int = 0
+    is_done: bool = False
+
+    def advance(self) -> None:
+        self.is_done = next(self.stages, self) is self
+
+    def finish(self) -> None:
+        while not self.is_done:
+            self.advance()
+
+
+class Reductions:
+    """See Note [One launch order]. Without `overlaps` it waits at once, and sums in the same order.
+
+    Its work runs on a stream of its own. torch's streams for CPUs do nothing.
+    """
+
+    def __init__(self, groups: Groups, overlaps: bool) -> None:
+        self._groups, self._overlaps = groups, overlaps
+        self._device: Any = torch.get_device_module(groups.device)
+        self._stream = self._device.Stream()
+        self._queue: deque[_Reduction] = deque()
+        self._input: Tensor | None = None
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Work that follows what the current stream has done, and does not hold that stream up."""
+        self._stream.wait_stream(self._device.current_stream())
+        with self._device.stream(self._stream):
+            yield
+
+    def start(self, bundle: Bundle) -> None:
+        """All ranks of the node call this together."""
+        if self._groups.topology.ranks_per_node == 1:
+            return  # The bundle has passed on each gradient as it came.
+        with record_function("zpp::reduce_unit"):
+            self._join()
+            self._input, used = bundle.pack()
+            with self.aside():
+                mean = self._groups.empty((bundle.row_size,), self._input.dtype)
+                stages = bundle.link.reduce_in_stages(mean, self._input)
+                self._queue.append(reduction := _Reduction(bundle, used, mean, stages))
+                reduction.advance() if self._overlaps else reduction.finish()
+                self._deliver_done()
+
+    def advance(self) -> None:
+        """Call it after each vote. A reduction starts to cross one vote after its own."""
+        if not self._queue:
+            return
+        with self.aside():
+            for reduction in self._queue:
+                if reduction.age == 1:
+                    reduction.advance()
+                reduction.age += 1
+            while len(self._queue) > _IN_FLIGHT and self._queue[0].age > 1:
+                self._queue[0].finish()
+                self._deliver_done()
+
+    def finish(self) -> None:
+        """Afterwards the exchange has every gradient, as the current stream sees it."""
+        self.advance()
+        with self.aside():
+            while self._queue:
+                self._queue[0].finish()
+                self._deliver_done()
+        self._join()
+
+    def _deliver_done(self) -> None:
+        while self._queue and self._queue[0].is_done:
+            reduction = self._queue.popleft()
+            reduction.bundle.deliver(reduction.mean, reduction.used)
+
+    def _join(self) -> None:
+        """The input belongs to the current stream, which may reuse it only after ours is done."""
+        self._device.current_stream().wait_stream(self._stream)
+        self._input = None

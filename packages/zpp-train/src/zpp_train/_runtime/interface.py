@@ -1,0 +1,60 @@
+"""All that checkpoints, front ends and the readers of weights may know of a prepared model."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from zpp_train._base.config import Config
+from zpp_train._guards.edits import EditGuard
+from zpp_train._job.groups import ModelGroups
+from zpp_train._runtime.catalog import Entry
+
+
+class Prepared(Protocol):
+    """All ranks call `pause`, `wait_for_forwards`, `accept_edits` and `check_drift` together.
+
+    Attributes:
+        dtype: that of the weights that the model computes with.
+        has_own_copy: whether those weights are built from rounded differences, and so are not a
+            cast of the masters.
+        changed_frozen: frozen parameters that were trained or edited, so no base model has them.
+        backwards: the `optimizer.backward` calls of this step so far.
+    """
+
+    model: nn.Module
+    config: Config
+    groups: ModelGroups
+    dtype: torch.dtype
+    has_own_copy: bool
+    edits: EditGuard
+    changed_frozen: set[Tensor]
+    backwards: int
+
+    def begin_last_backward(self) -> None:
+        """Only a hint: a later backward costs bytes, and changes no result."""
+
+    def has_gradients(self) -> bool:
+        """Whether this rank has had a gradient in this step."""
+
+    def has_plain_gradients(self) -> bool:
+        """Whether one of them came outside `optimizer.backward`."""
+
+    def wait_for_forwards(self) -> None:
+        """Serve the other ranks until all are here, and wait for weights that are on their way."""
+
+    def pause(self) -> None:
+        """`wait_for_forwards`, and free all gathered weights."""
+
+    def entries(self) -> list[Entry]:
+        """Each parameter, and this rank's parts of it. Call it after `pause`."""
+
+    def shards_by_whole(self) -> Mapping[Tensor, Tensor]:
+        """Gathered parameters, which a user may hold, and the shards that they take turns with."""
+
+    def accept_edits(self) -> None:
+        """The entries' weights and masters have been given new values together."""
+
+    def check_drift(self) -> None:
+        """Raise on all ranks unless those that should hold the same weights do."""

@@ -1,0 +1,57 @@
+"""What `prepare` tells the log: its choices at INFO, and settings with no effect as warnings."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator
+
+from zpp_quant import FrozenLayer
+from zpp_train._base.torch_internals import frozen_layout
+from zpp_train._job.groups import ModelGroups
+from zpp_train._layouts.layout import Layout
+from zpp_train._parameters.plan import Plan
+
+_logger = logging.getLogger("zpp")
+
+
+def report(plan: Plan, layout: Layout, groups: ModelGroups) -> None:
+    for choice in _choices(plan, layout, groups):
+        _logger.info("%s", choice)
+    for setting in _idle_settings(plan, groups):
+        _logger.warning("%s", setting)
+
+
+def _choices(plan: Plan, layout: Layout, groups: ModelGroups) -> Iterator[str]:
+    config, topology = plan.config, groups.topology
+    yield (
+        f"stage {config.stage} in {config.precision}, on {topology.nodes} node(s) of "
+        f"{topology.ranks_per_node} {groups.device.type} rank(s)"
+    )
+    yield f"layout: {layout.description}"
+    if config.stage == 3:
+        kinds = Counter(type(unit).__name__.removeprefix("FSDP") for unit in plan.units[:-1])
+        yield f"units: {''.join(f'{n} × {kind}, ' for kind, n in kinds.items())}the model itself"
+    else:
+        yield "units: none, since the parameters stay whole"
+    buckets, nodes = layout.partition.buckets, layout.sharers.topology.nodes
+    largest = nodes * max(bucket.chunk_size for bucket in buckets)
+    yield (
+        f"buckets: {len(buckets)} of at most {largest:,} elements, "
+        f"{sum(bucket.exact for bucket in buckets)} of them for small tensors, which stay exact"
+    )
+    layers = (layer for layer in plan.model.modules() if isinstance(layer, FrozenLayer))
+    if formats := Counter(frozen_layout(layer)["format"] for layer in layers):
+        yield f"frozen: {', '.join(f'{n} layer(s) as {name}' for name, n in formats.items())}"
+
+
+def _idle_settings(plan: Plan, groups: ModelGroups) -> Iterator[str]:
+    config, is_cpu = plan.config, groups.device.type == "cpu"
+    if config.frozen and not any(isinstance(m, FrozenLayer) for m in plan.model.modules()):
+        yield "Config.frozen has no effect yet: no large linear or embedding is frozen"
+    if config.stage < 3 and not isinstance(config.hpz, bool):
+        yield "Config.hpz has no effect below stage 3, where every rank holds all weights"
+    if config.stage < 3 and config.overlap:
+        yield "Config.overlap=True adds nothing below stage 3, where step() waits for the weights"
+    if is_cpu and config.precision == "tf32":
+        yield "Config.precision is 'tf32', which is plain fp32 on CPUs"
+    if is_cpu and config.offload_optimizer:
+        yield "offload has no effect on CPUs, where all is in host memory"
