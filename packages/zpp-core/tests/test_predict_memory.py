@@ -14,7 +14,9 @@ EVERYTHING = OPTIMIZER | {"offload_parameters": True}
         ({}, 6 / 8 + 12 / 32, 0),
         (OPTIMIZER, 6 / 8, 12 / 32),
         (EVERYTHING, 4 / 8, 2 / 8 + 12 / 32),
-        ({"stage": 2, "moments": 0}, 2 + 6 / 8 + 4 / 32, 0),
+        ({"stage": 2, "moments": 0}, 2 + 4 / 8 + 4 / 32, 0),
+        ({"stage": 1, "layout": "world"}, 2 + 4 / 8 + 12 / 32, 0),
+        ({"stage": 0, **OPTIMIZER}, 4 + 4 / 8, 12 / 32),
         ({"layout": "world", "hpz": False}, 18 / 32, 0),
         ({"layout": "world", "hpz": 16, **EVERYTHING}, (1 + 4 / 128) / 16, 18 / 32),
         ({"layout": "replicated"}, 16, 0),
@@ -31,7 +33,7 @@ def test_bytes_for_each_parameter(settings, on_device, offloaded):
 @pytest.mark.parametrize(
     "setting",
     [
-        *({"layout": "ring"}, {"stage": 0}, {"precision": "fp8"}, {"frozen": "int3"}),
+        *({"layout": "ring"}, {"stage": 4}, {"precision": "fp8"}, {"frozen": "int3"}),
         *({"weights": None}, {"moments": -1}, {"hpz": 2}, {"offload_parameters": True}),
         *({"accumulation_steps": 0}, {"frozen_shapes": [100]}, {"frozen_shapes": [(-1, 2)]}),
     ],

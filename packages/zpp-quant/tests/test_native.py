@@ -7,6 +7,7 @@ import shutil
 import pytest
 import torch
 from hypothesis import given, note, settings
+from zpp_quant._job import Action, Job
 
 import runners
 from quant_cases import (
@@ -20,7 +21,6 @@ from quant_cases import (
 )
 from zpp_quant import _core, _native
 from zpp_quant._formats import FORMATS
-from zpp_quant._job import Action, Job
 
 
 def need(*programs):

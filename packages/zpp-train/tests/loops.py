@@ -1,7 +1,8 @@
 """One training recipe, run by zpp on every rank and by plain PyTorch in one process."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -17,6 +18,10 @@ from zpp_train._runtime.prepare import prepare_with
 EXACT = {"precision": "fp32", "weights": "exact", "gradients": "exact"}
 SMALL = Sizes(bucket_elements=1024, chunk_elements=512)
 both_layouts = pytest.mark.parametrize("layout", ["node", "world"])
+# Below stage 3 the layouts run the same code, and so do stages 1 and 2.
+each_way = pytest.mark.parametrize(
+    ("layout", "stage"), [("node", 3), ("world", 3), ("node", 2), ("node", 0)]
+)
 
 
 def adamw(model):
@@ -67,10 +72,21 @@ def loss_at(model, place):
 
 
 def weights(model):
-    return {
-        name: (p.full_tensor() if isinstance(p, DTensor) else p).detach().cpu().clone()
-        for name, p in model.named_parameters(remove_duplicate=False)
-    }
+    """Whole, and in one collective where `full_tensor` would take one for each parameter."""
+    named = dict(model.named_parameters(remove_duplicate=False))
+    shards = {name: p for name, p in named.items() if isinstance(p, DTensor)}
+    if shards:
+        group = next(iter(shards.values())).device_mesh.get_group()
+        with torch.no_grad():
+            mine = {
+                name: p.to_local().cpu().reshape(-1).view(torch.uint8) for name, p in shards.items()
+            }
+        parts = [None] * group.size()
+        dist.all_gather_object(parts, {name: data.numpy() for name, data in mine.items()}, group)
+        for name, p in shards.items():
+            data = torch.from_numpy(np.concatenate([part[name] for part in parts]))
+            named[name] = data.view(p.dtype).view(p.shape)
+    return {name: p.detach().cpu().clone() for name, p in named.items()}
 
 
 def take_step(model, optimizer, step, micro_batches=1):
@@ -102,6 +118,10 @@ def with_zpp(recipe):
     return history
 
 
+def each_with_zpp(recipes):
+    return [with_zpp(recipe) for recipe in recipes]
+
+
 def with_plain_torch(recipe, world_size):
     """What each rank should see."""
     torch.manual_seed(0)
@@ -131,3 +151,17 @@ def assert_equals_one_process(nodes, ranks_per_node, recipe, **options):
     expected = with_plain_torch(recipe, nodes * ranks_per_node)
     assert_close(actual, expected, rtol=1e-5, atol=1e-5)
     return actual
+
+
+def assert_each_equals_one_process(nodes, ranks_per_node, recipe, settings):
+    """`settings` are pairs of a layout and a stage."""
+    recipes = {
+        f"{layout}, stage {stage}": replace(
+            recipe, layout=layout, config=recipe.config | {"stage": stage}
+        )
+        for layout, stage in settings
+    }
+    by_rank = ranks.run(nodes, ranks_per_node, each_with_zpp, list(recipes.values()))
+    actual = dict(zip(recipes, zip(*by_rank, strict=True), strict=True))
+    expected = with_plain_torch(recipe, nodes * ranks_per_node)
+    assert_close(actual, dict.fromkeys(recipes, expected), rtol=1e-5, atol=1e-5)

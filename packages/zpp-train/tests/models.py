@@ -219,3 +219,25 @@ class Convolutional(nn.Module):
 
     def forward(self, x, place):
         return error(self.layers(x.view(3, 4, 5, 8)))
+
+
+AWKWARD = [
+    BlockOnOneRank,
+    BlockInLastMicroBatch,
+    BlockNeverUsed,
+    BlockCalledThreeTimes,
+    BranchesInsideBlocks,
+    RandomRoutes,
+    Checkpointed,
+    CheckpointedReentrant,
+    DictOutputs,
+    NoneOutputs,
+    NoneFromTheRoot,
+    AuxiliaryLosses,
+    LossOnAnInnerActivation,
+    InPlaceOnViews,
+    TinyParameters,
+    Tied,
+    PartlyFrozen,
+    Convolutional,
+]

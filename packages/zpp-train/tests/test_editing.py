@@ -8,10 +8,11 @@ from torch.testing import assert_close
 
 import models
 import ranks
-from loops import EXACT, Recipe, both_layouts, loss_at, prepared, sgd, take_step
+from loops import EXACT, Recipe, each_way, loss_at, prepared, sgd, take_step
 from models import Place
 from zpp_comm import _publication
 from zpp_train import full_state_dict, gathered, save
+from zpp_train._base.torch_internals import local
 
 
 class Editable(models.Tied):
@@ -33,8 +34,8 @@ def edit(model):
     model.scalar.fill_(0.5)
 
 
-def edit_between_steps(layout, editor):
-    config = EXACT | {"stage": 2}
+def edit_between_steps(layout, stage, editor):
+    config = EXACT | {"stage": stage}
     model, optimizer = prepared(
         Recipe(Editable, sgd, max_grad_norm=None, layout=layout, config=config)
     )
@@ -47,18 +48,20 @@ def edit_between_steps(layout, editor):
     return full_state_dict(model)
 
 
-@pytest.mark.parametrize(("layout", "editor"), [("node", 0), ("world", 3)])
-def test_one_ranks_edits_reach_all_ranks_and_the_masters(layout, editor):
+@pytest.mark.parametrize(
+    ("layout", "stage", "editor"), [("node", 3, 0), ("world", 3, 3), ("node", 2, 1), ("node", 0, 2)]
+)
+def test_one_ranks_edits_reach_all_ranks_and_the_masters(layout, stage, editor):
     torch.manual_seed(0)
     edit(model := Editable())
     (sum(loss_at(model, Place(0, 0, rank)) for rank in range(4)) / 4).backward()
     sgd(model).step()
-    assert_close(ranks.run(2, 2, edit_between_steps, layout, editor)[0], model.state_dict())
+    assert_close(ranks.run(2, 2, edit_between_steps, layout, stage, editor)[0], model.state_dict())
 
 
-def look_and_fail(layout):
+def look_and_fail(layout, stage):
     (model, optimizer), (expected, reference) = (
-        prepared(Recipe(Editable, layout=layout, config={})) for _ in range(2)
+        prepared(Recipe(Editable, layout=layout, config={"stage": stage})) for _ in range(2)
     )
     take_step(model, optimizer, 0)
     with gathered(model, optimizer, model.blocks[2]):
@@ -81,23 +84,24 @@ def look_and_fail(layout):
     assert_close(full_state_dict(model), full_state_dict(expected), rtol=0, atol=0)
 
 
-@both_layouts
-def test_looking_and_failed_edits_change_nothing(layout):
-    ranks.run(2, 2, look_and_fail, layout)
+@each_way
+def test_looking_and_failed_edits_change_nothing(layout, stage):
+    ranks.run(2, 2, look_and_fail, layout, stage)
 
 
-def edit_through_data(folder):
-    model, optimizer = prepared(Recipe(models.Plain, config={}))
+def edit_through_data(folder, stage):
+    model, optimizer = prepared(Recipe(models.Plain, config={"stage": stage}))
     if dist.get_rank() == 3:
-        model.stem.weight.data.to_local()[0, 0] += 1
+        local(model.stem.weight.data)[0, 0] += 1
     with pytest.raises(ValueError, match=r"stem\.weight was changed after prepare"):
         save(folder, model, optimizer)
     with pytest.raises(RuntimeError, match=r"stem\.weight was changed after prepare"):
         take_step(model, optimizer, 0)
 
 
-def test_an_edit_through_data_on_one_rank_raises_on_all(tmp_path):
-    ranks.run(2, 2, edit_through_data, tmp_path)
+@pytest.mark.parametrize("stage", [2, 3])
+def test_an_edit_through_data_on_one_rank_raises_on_all(tmp_path, stage):
+    ranks.run(2, 2, edit_through_data, tmp_path, stage)
 
 
 def drift(folder):

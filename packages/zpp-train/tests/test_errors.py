@@ -20,7 +20,7 @@ from zpp_train import Config, prepare
         {"hpz": False},
         {"hpz": 1},
         {"precision": "fp8"},
-        {"stage": 0},
+        {"stage": 4},
         {"timeout": 0.5},
         {"drift_check_steps": 0},
         {"stage": True},
@@ -137,10 +137,6 @@ def edit_a_weight(model, optimizer):
     nn.init.zeros_(model.head.weight)
 
 
-def switch_off_sync(model, optimizer):
-    model.set_requires_gradient_sync(False)
-
-
 def disagree_on_zero_grad(model, optimizer):
     optimizer.zero_grad() if dist.get_rank() else optimizer.step()
 
@@ -167,7 +163,7 @@ MISUSES = {
     "head.weight was edited, frozen": after_forward(lambda m: m.head.requires_grad_(False)),
     "head.weight has a gradient hook": lambda model, _: model.head.weight.register_hook(torch.neg),
     "would not reach the master": lambda model, _: model.head.load_state_dict({}),
-    "clip them with Config.max_grad_norm": after_backward(
+    "clip with max_grad_norm": after_backward(
         lambda model: nn.utils.clip_grad_norm_(model.parameters(), 1)
     ),
     "as by model.zero_grad": after_backward(nn.Module.zero_grad),
@@ -177,7 +173,6 @@ MISUSES = {
     "requires_grad of head.weight": lambda model, _: model.head.requires_grad_(False),
     "load before it": lambda model, _: model.load_state_dict(model.state_dict()),
     "already parallel": lambda model, optimizer: prepare(model, optimizer),
-    "remove set_requires_gradient_sync": switch_off_sync,
     "in the same order": disagree_on_zero_grad,
 }
 

@@ -37,32 +37,10 @@ def test_any_topology_trains_rank_zeros_weights_as_one_process_would(topology, r
     assert history[0]["norm"] > 0.5  # so clipping had something to do
 
 
-@pytest.mark.parametrize(
-    "model",
-    [
-        models.BlockOnOneRank,
-        models.BlockInLastMicroBatch,
-        models.BlockNeverUsed,
-        models.BlockCalledThreeTimes,
-        models.BranchesInsideBlocks,
-        models.RandomRoutes,
-        models.Checkpointed,
-        models.CheckpointedReentrant,
-        models.DictOutputs,
-        models.NoneOutputs,
-        models.NoneFromTheRoot,
-        models.AuxiliaryLosses,
-        models.LossOnAnInnerActivation,
-        models.InPlaceOnViews,
-        models.TinyParameters,
-        models.Tied,
-        models.PartlyFrozen,
-        models.Convolutional,
-    ],
-)
+@pytest.mark.parametrize("model", models.AWKWARD)
 @both_layouts
 def test_awkward_models_train_as_one_process_would(model, layout):
-    assert_equals_one_process(2, 2, Recipe(model, layout=layout))
+    assert_equals_one_process(2, 2, Recipe(model, steps=3, layout=layout))
 
 
 @pytest.mark.parametrize("model", [models.TinyParameters, models.RandomRoutes])

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import models
 import ranks
 import zpp_quant
-from loops import EXACT, Recipe, both_layouts, loss_at, prepared, sgd, take_step
+from loops import EXACT, Recipe, both_layouts, each_way, loss_at, prepared, sgd, take_step
 from models import WIDTH, Place
 from zpp_train import Config, full_state_dict, prepare, quantize_frozen
 
@@ -162,8 +162,8 @@ def freeze_more(model):
         module.requires_grad_(False)
 
 
-def freeze_later(layout):
-    model, optimizer = prepared(recipe_for(Adapted, layout))
+def freeze_later(layout, stage):
+    model, optimizer = prepared(recipe_for(Adapted, layout, stage=stage))
     take_step(model, optimizer, 0)
     take_step(model, optimizer, 1)
     before = optimizer.traffic
@@ -186,9 +186,9 @@ def freeze_later(layout):
     return names, full_state_dict(model)
 
 
-@both_layouts
-def test_weights_frozen_later_become_codes_and_the_rest_trains_on(layout):
-    names, state = ranks.run(2, 2, freeze_later, layout)[0]
+@each_way
+def test_weights_frozen_later_become_codes_and_the_rest_trains_on(layout, stage):
+    names, state = ranks.run(2, 2, freeze_later, layout, stage)[0]
     torch.manual_seed(0)
     plain = Adapted()
     round_frozen(plain, "int8")

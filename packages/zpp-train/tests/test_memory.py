@@ -17,6 +17,7 @@ SETTINGS = [
     {"precision": "fp32", "accumulation_steps": 1},
     {"precision": "fp16", "stage": 2, "accumulation_steps": 1, "gradients": "exact"},
     {"precision": "tf32", "stage": 1, "weights": "exact"},
+    {"stage": 0, "accumulation_steps": 1},
     {"frozen": "nf4"},
     {"frozen": "fp12_e4m7", "stage": 2},
     {"frozen": "int8", "offload_optimizer": True, "offload_parameters": True},

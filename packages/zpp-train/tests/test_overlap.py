@@ -81,7 +81,9 @@ def without_and_with_overlap(recipes):
         ("node", (2, 2), models.TinyParameters, {"weights": "exact"}),
         ("node", (3, 1), models.Tied, {"weights": "rot1", "gradients": "rot2", "stage": 2}),
         ("world", (2, 2), models.Checkpointed, {}),
-        ("world", (5, 1), models.Plain, {"stage": 2}),
+        ("world", (5, 1), models.Plain, {}),
+        ("node", (2, 2), models.CheckpointedReentrant, {"stage": 2}),
+        ("node", (2, 2), models.BranchesInsideBlocks, {"stage": 0}),
         ("world", (2, 1), models.PartlyFrozen, {"hpz": False}),
     ],
 )
@@ -90,7 +92,7 @@ def test_with_delays_overlap_changes_no_bit(layout, shape, model, config):
     ranks.run(*shape, without_and_with_overlap, [recipe])
 
 
-def in_flight_at_each_block(layout, overlap):
+def in_flight_at_each_block(layout, overlap, stage=3):
     """The kinds of message that are on their way as block 0 starts its forward and backward."""
     open_transfers, seen = {}, {}
     start, wait = _transfer.Transfer.__init__, _transfer.Transfer.wait
@@ -112,7 +114,7 @@ def in_flight_at_each_block(layout, overlap):
         "wait",
         lambda transfer: (open_transfers.pop(transfer, None), wait(transfer)),
     )
-    config = {"overlap": overlap}
+    config = {"overlap": overlap, "stage": stage}
     model, optimizer = prepared(Recipe(models.Plain, micro_batches=1, layout=layout, config=config))
     model.blocks[0].up.register_forward_hook(after_forward)
     for step in range(2):
@@ -125,6 +127,12 @@ def test_weights_travel_during_the_forward_and_gradients_during_backward(layout)
     on, off = (ranks.run(2, 1, in_flight_at_each_block, layout, o) for o in (None, False))
     assert on == [{"forward": {"weight"}, "backward": {"gradient"}}] * 2
     assert off == [{"forward": set(), "backward": set()}] * 2
+
+
+@pytest.mark.parametrize("stage", [0, 2])
+def test_gradients_of_whole_parameters_travel_during_backward(stage):
+    for seen in ranks.run(2, 2, in_flight_at_each_block, "node", None, stage):
+        assert seen == {"forward": set(), "backward": {"gradient"}}
 
 
 def is_pending(optimizer):

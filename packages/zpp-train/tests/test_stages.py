@@ -13,23 +13,19 @@ from loops import (
     EXACT,
     Recipe,
     both_layouts,
+    each_with_zpp,
     loss_at,
     prepared,
     sgd,
     take_step,
     weights,
     with_plain_torch,
-    with_zpp,
 )
 from models import Place
 from zpp_optim import DynamicLossScaler, StaticLossScaler
 
-STAGES = (1, 2, 3)
+STAGES = (0, 1, 2, 3)
 EXACTLY = {"rtol": 0, "atol": 0}
-
-
-def each_with_zpp(recipes):
-    return [with_zpp(recipe) for recipe in recipes]
 
 
 def recipe_for(layout, model=models.Plain, **config):
@@ -46,43 +42,10 @@ def test_every_stage_and_precision_follows_one_process(layout, precision, tolera
     recipes = [recipe_for(layout, stage=stage, precision=precision) for stage in STAGES]
     expected = with_plain_torch(recipes[0], 4)
     for runs, history in zip(ranks.run(2, 2, each_with_zpp, recipes), expected, strict=True):
-        assert_close(runs[0], history, rtol=tolerance, atol=tolerance, check_dtype=False)
-        assert_close(runs[1:], [runs[0]] * 2, **EXACTLY)
-
-
-AWKWARD = [
-    *(models.RandomRoutes, models.Checkpointed, models.CheckpointedReentrant, models.Tied),
-    *(models.NoneFromTheRoot, models.AuxiliaryLosses, models.PartlyFrozen, models.InPlaceOnViews),
-]
-
-
-@both_layouts
-def test_stage_2_trains_awkward_models_between_evaluations(layout):
-    config = EXACT | {"stage": 2}
-    recipes = [
-        Recipe(model, steps=2, evaluate=True, layout=layout, config=config) for model in AWKWARD
-    ]
-    recipes += [Recipe(models.RandomRoutes, plain_backward=True, layout=layout, config=config)]
-    actual = ranks.run(2, 2, each_with_zpp, recipes)
-    for runs, recipe in zip(zip(*actual, strict=True), recipes, strict=True):
-        assert_close(runs, with_plain_torch(recipe, 4), rtol=1e-5, atol=1e-5)
-
-
-def bytes_of_weights():
-    counts = []
-    for stage, micro_batches in ((2, 1), (2, 3), (3, 1)):
-        config = {"stage": stage, "hpz": False}
-        model, optimizer = prepared(
-            Recipe(models.Plain, overlap=False, layout="world", config=config)
-        )
-        take_step(model, optimizer, 0, micro_batches)
-        counts.append(optimizer.traffic.weight_bytes)
-    return counts
-
-
-def test_stage_2_gathers_once_a_step():
-    one, three, stage_3 = ranks.run(2, 1, bytes_of_weights)[0]
-    assert one == three < stage_3 / 1.5
+        assert_close(runs, [history] * 4, rtol=tolerance, atol=tolerance, check_dtype=False)
+        # Stage 0 adds up a rank's gradients before the node's, and `world` rounds the job's mean.
+        alike = runs[1:] if layout == "node" else runs[1:3]
+        assert_close(alike, [runs[1]] * len(alike), **EXACTLY)
 
 
 def edit_frozen_weights(stage):
@@ -99,7 +62,7 @@ def edit_frozen_weights(stage):
     return [*losses, loss_at(model, place).item()]
 
 
-def test_kept_weights_do_not_hide_an_edit_to_frozen_ones():
+def test_an_edit_to_frozen_weights_counts_in_whole_and_sharded_stages():
     kept, freed = (ranks.run(1, 2, edit_frozen_weights, stage)[0] for stage in (2, 3))
     assert kept == freed
     assert len(set(kept)) == 3
@@ -210,7 +173,7 @@ def mistakes(layout, stage):
             loss = loss_at(model, Place(9, 0, 0))
             is_plain = kind == "plain" and dist.get_rank() == 3
             loss.backward() if is_plain else optimizer.backward(loss)
-        with pytest.raises(RuntimeError, match="clip them with Config"):
+        with pytest.raises(RuntimeError, match="clip with max_grad_norm"):
             nn.utils.clip_grad_norm_(model.blocks.parameters(), 1)
         with pytest.raises(RuntimeError, match=r"call optimizer\.backward\(loss\)"):
             optimizer.step()
@@ -223,7 +186,7 @@ def mistakes(layout, stage):
 
 
 @both_layouts
-@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("stage", [0, 2, 3])
 def test_plain_backward_clipping_and_a_second_step_under_fp16(layout, stage):
     ranks.run(2, 2, mistakes, layout, stage)
 

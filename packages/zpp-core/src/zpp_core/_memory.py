@@ -12,7 +12,7 @@ _FORMAT_BITS = {
     **{"int8": 8, "int4": 4, "nf4": 4, "rot3": 3, "rot2": 2, "rot1": 1},
     **{"fp8_e4m3": 8, "fp8_e5m2": 8, "fp6_e3m2": 6, "fp4_e2m1": 4, "fp12_e4m7": 12},
 }
-_STAGES = {"node": (1, 2, 3), "world": (1, 2, 3), "replicated": (0, 1, 2)}
+_STAGES = {"node": (0, 1, 2, 3), "world": (0, 1, 2, 3), "replicated": (0, 1, 2)}
 _BLOCK_SIZE = 128
 _FP32_BYTES = 4
 
@@ -24,9 +24,9 @@ class Memory:
     """Without activations, buffers, the unit that is running, and the allocator's overhead.
 
     Attributes:
-        weight_bytes: this rank's shards of the trained weights.
+        weight_bytes: the trained weights, or in stage 3 this rank's shards of them.
         frozen_bytes: the same of the frozen weights.
-        copy_bytes: hpZ's copy, and the gathered weights that stages 1 and 2 keep.
+        copy_bytes: hpZ's copy.
         gradient_bytes: gradients, in their accumulators or in `.grad`.
         optimizer_bytes: masters and moments.
         message_bytes: gradients that have left during the last backward, and those that have come.
@@ -102,28 +102,31 @@ def predict_memory(
         frozen_bytes = _over_shards(frozen_shapes, 1, stored_frozen)
         return _replicated(shapes, topology.world_size, stage, width, moments, frozen_bytes)
 
-    ranks = topology.world_size if layout == "world" else topology.ranks_per_node
+    is_world = layout == "world" and stage == 3  # Whole parameters cross as in "node".
+    ranks = topology.world_size if is_world else topology.ranks_per_node
+    parts = ranks if stage == 3 else 1
     elements = _over_shards(shapes, ranks, lambda _, count: count)
-    weight_bytes = elements * width
-    frozen_bytes = _over_shards(frozen_shapes, ranks, stored_frozen)
-    copy_bytes = ranks * (weight_bytes + frozen_bytes) if stage < 3 else 0
-    owned, message_bytes = elements, 0
-    if layout == "node":
+    weight_bytes = _over_shards(shapes, parts, lambda _, count: count * width)
+    frozen_bytes = _over_shards(frozen_shapes, parts, stored_frozen)
+    owned, copy_bytes, message_bytes, sharers = elements, 0, 0, _hpz_size(hpz, topology)
+    if not is_world:
         owned = -(-elements // nodes)
         if accumulation_steps is not None:
             sent = _sent("int4" if gradients == "auto" else gradients, _FP32_BYTES)
             message_bytes = 2 * _over_shards(shapes, ranks, sent) * (nodes - 1) // nodes
-    elif (sharers := _hpz_size(hpz, topology)) < ranks:
+    elif sharers < ranks:
         sent = _sent(("int8" if nodes > 1 else "exact") if weights == "auto" else weights, width)
         codes = [shape for shape in frozen_shapes if frozen and _can_be_codes(shape)]
         dense = [*shapes, *(s for s in frozen_shapes if not (frozen and _can_be_codes(s)))]
         messages = _over_shards(dense, ranks, sent) + _over_shards(codes, ranks, stored_frozen)
-        copy_bytes += messages * ranks // sharers
+        copy_bytes = messages * ranks // sharers
 
     gradient_bytes, optimizer_bytes = elements * _FP32_BYTES, owned * _FP32_BYTES * (1 + moments)
     offloaded = 0
     if offload_optimizer:
-        offloaded += optimizer_bytes + (gradient_bytes if layout == "world" or nodes == 1 else 0)
+        offloaded += optimizer_bytes + (gradient_bytes if is_world or nodes == 1 else 0)
+    if stage == 0:
+        gradient_bytes += weight_bytes
     if offload_parameters:
         offloaded += weight_bytes + frozen_bytes
     held = weight_bytes, frozen_bytes, copy_bytes, gradient_bytes, optimizer_bytes, message_bytes

@@ -27,7 +27,8 @@ def default_timeout() -> timedelta | None:
 
 
 def set_default_timeout(timeout: timedelta) -> None:
-    dist.distributed_c10d._set_pg_timeout(timeout)
+    # It became public after torch 2.13.
+    (getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout)(timeout)
 
 
 def forget_groups(mesh: Any) -> None:

@@ -70,28 +70,30 @@ def zpp(job: Job, settings: Mapping[str, Any]) -> Cost:
         **{key: settings[key] for key in _MEMORY_SETTINGS.split() if key in settings},
     )
     weights, gradients = (settings.get(kind, "auto") for kind in ("weights", "gradients"))
-    is_node, is_gloo = settings.get("layout") != "world", job.backend == "gloo"
-    overlap = settings.get("overlap")
+    is_sharded, is_world = settings.get("stage", 3) == 3, settings.get("layout") == "world"
+    is_node = not (is_world and is_sharded)  # Whole parameters cross as in "node".
     if not is_node:
         traffic = _world_traffic(job, settings, weights, gradients)
-        beside_gradients = _BACKWARD_SHARE * job.compute_seconds * is_gloo
+        beside_gradients = _BACKWARD_SHARE * job.compute_seconds
     else:
         traffic = predict_node_traffic(
             shapes,
             topology,
             gradient_bits=(WIRE_BITS | {"auto": 4, "exact": 32})[gradients],
-            weight_bits=(WIRE_BITS | {"auto": 4, "exact": job.bits})[weights],
+            weight_bits=(WIRE_BITS | {"auto": 8 if is_world else 4, "exact": job.bits})[weights],
         )
         beside_gradients = job.last_backward_seconds
-    beside_weights = job.first_forward_seconds * (is_gloo or (is_node and overlap is True))
-    hidden = (overlap is not False) * (
+    beside_weights = job.first_forward_seconds * is_sharded
+    hidden = (settings.get("overlap") is not False) * (
         min(beside_gradients, job.wire_seconds(traffic.gradient_bytes))
         + min(beside_weights, job.wire_seconds(traffic.weight_bytes))
     )
     if not is_node:  # The first units' weights and the last ones' gradients travel alone.
         hidden *= 1 - job.model.gathered_parameters / job.model.parameters
     seconds = job.compute_seconds + job.wire_seconds(traffic.total_bytes) - hidden
-    return Cost(memory.device_bytes + job.gathered_bytes, traffic.total_bytes, seconds)
+    # Whole parameters are never gathered, but the gradients of as many wait to cross the node.
+    running = job.gathered_bytes if is_sharded else job.gathered_bytes // 2
+    return Cost(memory.device_bytes + running, traffic.total_bytes, seconds)
 
 
 def hsdp(job: Job) -> Cost:
@@ -118,7 +120,7 @@ def zero3(job: Job) -> Cost:
 
 def _world_traffic(job: Job, settings: Mapping[str, Any], weights: str, gradients: str) -> Traffic:
     hpz, topology = settings.get("hpz", True), job.topology
-    is_kept = settings.get("stage", 3) < 3 or hpz is True or 1 < hpz <= topology.ranks_per_node
+    is_kept = hpz is True or 1 < hpz <= topology.ranks_per_node
     gathers = 1 if is_kept else 2 * job.micro_batches
 
     def predict(where: Topology, gathers: int, reductions: int) -> Traffic:

@@ -47,7 +47,7 @@ SCHEDULERS: dict[str, dict[str, Parser]] = {
 _OWN = {
     "layout": one_of(LAYOUTS),
     "precision": one_of(PRECISIONS),
-    "stage": whole(1, 3),
+    "stage": whole(0, 3),
     "hpz": flag_or_size,
     **_each("count_zero_gradients overlap", flag),
     "timeout": number,

@@ -97,7 +97,7 @@ def remarks(config: DsConfig, ranks: int) -> list[str]:
         "offload_param": zero.get("offload_param.device") == "cpu" and arguments["stage"] != 3,
         "mics_shard_size": zero.get("mics_shard_size") and arguments["layout"] != "node",
         "zero_hpz_partition_size": zero.get("zero_hpz_partition_size", 1) > 1
-        and arguments["layout"] != "world",
+        and (arguments["layout"], arguments["stage"]) != ("world", 3),
     }
     place = f"stage {arguments['stage']} of the {arguments['layout']} layout"
     return found + [f"{key} has no effect in {place}" for key, is_so in unused.items() if is_so]
