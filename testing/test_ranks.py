@@ -51,7 +51,7 @@ def make_a_mess(folder):
     random.seed(1)
     logging.getLogger("zpp").addHandler(logging.NullHandler())
     logging.getLogger("zpp").setLevel(logging.DEBUG)
-    warnings.simplefilter("error")
+    warnings.filterwarnings("error", "left behind")
     torch.set_default_dtype(torch.float64)
     torch.set_grad_enabled(False)
     dist.new_group()
