@@ -19,6 +19,7 @@ import zpp_train
 from loops import Recipe, loss_at, prepared, weights
 from models import Place
 from zpp_optim import DynamicLossScaler
+from zpp_train._checkpoint.background import saves_of
 
 STEPS, OVERFLOW_STEP = 6, 1
 LOSSY = {"precision": "fp16", "loss_scaler": DynamicLossScaler(512, window=2, hysteresis=1)}

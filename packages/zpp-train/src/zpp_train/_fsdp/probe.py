@@ -69,8 +69,9 @@ class _Trial:
             raise ValueError("it gathered other values than the shards")
         if unit.is_gathered:
             raise ValueError("it did not free a unit after its forward")
-        self._block.side_exit.register_hook(lambda _: self._enter(unit))
-        self._block.side_exit.backward()
+        side_exit = vars(self._block).pop("side_exit")  # Its graph's hooks hold the block.
+        side_exit.register_hook(lambda _: self._enter(unit))
+        side_exit.backward()
         if [each.tolist() for each in self._gradients] != [(2 * expected["trained"]).tolist()]:
             raise ValueError("a hook on a gathered parameter did not get its gradient")
         if unit.is_gathered or any(member.shard.grad is not None for member in unit.members):
