@@ -2,12 +2,14 @@
 
 import argparse
 import json
+import pickle
 
 import pytest
 from release_jobs import RELEASES
 from release_surface import breaks, describe, flags_of, parameters_of
 
 import ranks
+import zpp_train
 
 
 def test_a_release_is_pinned():
@@ -20,6 +22,14 @@ def test_every_name_parameter_and_flag_of_a_release_is_still_accepted(release):
     (today,) = ranks.run(1, 1, describe, earlier)
     found = breaks(earlier, today)
     assert not found, "\n".join(found)
+
+
+@pytest.mark.parametrize(
+    ("module", "name"), [("_config", "Config"), ("_trainer.arguments", "TrainingArguments")]
+)
+def test_the_classes_that_pickles_of_8f0e0be_name_are_found(module, name):
+    pytest.importorskip("transformers")
+    assert pickle.loads(f"czpp_train.{module}\n{name}\n.".encode()) is getattr(zpp_train, name)
 
 
 def function(parameters):

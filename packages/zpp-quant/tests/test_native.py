@@ -7,7 +7,6 @@ import shutil
 import pytest
 import torch
 from hypothesis import given, note, settings
-from zpp_quant._job import Action, Job
 
 import runners
 from quant_cases import (
@@ -21,6 +20,7 @@ from quant_cases import (
 )
 from zpp_quant import _core, _native
 from zpp_quant._formats import FORMATS
+from zpp_quant._kernel_job import Action, KernelJob
 
 
 def need(*programs):
@@ -31,7 +31,7 @@ def need(*programs):
 def copy_of(job):
     """At the same alignment."""
     tensors = (shifted(t, t.storage_offset()) for t in (job.values, job.codes, job.scales))
-    return Job(job.action, job.scheme, *tensors, job.noise_seed)
+    return KernelJob(job.action, job.scheme, *tensors, job.noise_seed)
 
 
 @formats
@@ -97,7 +97,9 @@ def with_ties_to_even(run, batch):
     """Bochs 2.7 rounds ties away from zero when it converts to fp16, which no processor does."""
     halves = [j for j in batch if j.values.dtype == torch.float16 and j.action != Action.ENCODE]
     unrounded = [
-        solved(Job(j.action, j.scheme, j.values.float(), j.codes, j.scales, j.noise_seed)).values
+        solved(
+            KernelJob(j.action, j.scheme, j.values.float(), j.codes, j.scales, j.noise_seed)
+        ).values
         for j in halves
     ]
     run(batch)

@@ -158,7 +158,8 @@ def callers_objects(folder):
 def test_the_callers_objects_win_and_idle_keys_are_listed_once(tmp_path):
     (tmp_path / "a.json").write_text(
         """{"train_batch_size": 6, "dataloader_drop_last": true, "bf16": {"enabled": "auto"},
-        "steps_per_print": 1, "optimizer": {"type": "Adam"}, "aio": {}}"""
+        "steps_per_print": 1, "optimizer": {"type": "Adam"}, "aio": {},
+        "zero_optimization": {"stage": 3}}"""
     )
     (first, said), (second, others_said) = ranks.run(2, 1, callers_objects, tmp_path)
     assert [len(samples) for samples in first + second] == [3] * 4

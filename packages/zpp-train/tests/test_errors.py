@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import models
 import ranks
-from loops import Recipe, loss_at, prepared, take_step, weights
+from loops import EXACT, Recipe, loss_at, prepared, take_step, weights
 from zpp_train import Config, prepare
 
 
@@ -204,10 +204,10 @@ def test_a_parameter_from_before_prepare_raises_when_used():
     ranks.run(1, 1, use_an_old_reference)
 
 
-def harmless_calls():
+def harmless_calls(stage):
     results = []
     for call in (lambda model: None, lambda model: (model.to("cpu"), model.zero_grad())):
-        model, optimizer = prepared(Recipe(models.Plain))
+        model, optimizer = prepared(Recipe(models.Plain, config=EXACT | {"stage": stage}))
         for step in range(2):
             call(model)
             take_step(model, optimizer, step)
@@ -215,5 +215,6 @@ def harmless_calls():
     assert_close(*results, rtol=0, atol=0)
 
 
-def test_calls_that_change_no_weight_are_not_mistaken_for_edits():
-    ranks.run(1, 2, harmless_calls)
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_calls_that_change_no_weight_are_not_mistaken_for_edits(stage):
+    ranks.run(1, 2, harmless_calls, stage)

@@ -97,7 +97,7 @@ def rounded(model, format):
     return model
 
 
-@both_layouts
+@pytest.mark.parametrize(("layout", "stage"), [("node", 3), ("world", 3), ("node", 2)])
 @pytest.mark.parametrize(
     ("kind", "lora", "reentrant"),
     [
@@ -108,9 +108,11 @@ def rounded(model, format):
     ],
     ids=["llama-full", "llama-lora", "gpt2-lora", "t5-lora"],
 )
-def test_fine_tuning_and_generating_match_one_process(kind, lora, reentrant, layout, tmp_path):
+def test_fine_tuning_and_generating_match_one_process(
+    kind, lora, reentrant, layout, stage, tmp_path
+):
     plain = saved(kind, tmp_path)
-    config = EXACT | {"layout": layout, "frozen": None if lora is None else "int8"}
+    config = EXACT | {"layout": layout, "stage": stage, "frozen": None if lora is None else "int8"}
     results = ranks.run(2, 2, fine_tune, kind, tmp_path, config, lora, reentrant)
 
     start = results[0]["start"]

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import models
 import ranks
 import zpp_quant
-from loops import EXACT, both_layouts, sgd, take_step
+from loops import EXACT, each_way, sgd, take_step
 from memory import memory_samples
 from zpp_train import Config, full_state_dict, prepare
 from zpp_train._base.sizes import Sizes
@@ -73,11 +73,11 @@ def load_both_ways(folder, config):
     return trained(empty(), config, pretrained=folder), trained(whole, config)
 
 
-@both_layouts
+@each_way
 @pytest.mark.parametrize("config", [EXACT, {"frozen": "nf4"}], ids=["exact", "default-nf4"])
-def test_files_give_the_bits_that_a_whole_model_gives(config, layout, tmp_path):
-    folder = save(tmp_path, stored_state())
-    from_files, from_whole = ranks.run(3, 2, load_both_ways, folder, config | {"layout": layout})[0]
+def test_files_give_the_bits_that_a_whole_model_gives(config, layout, stage, tmp_path):
+    folder, way = save(tmp_path, stored_state()), {"layout": layout, "stage": stage}
+    from_files, from_whole = ranks.run(3, 2, load_both_ways, folder, config | way)[0]
     assert_close(from_files, from_whole, rtol=0, atol=0)
     expected = stored_state()["blocks.0.up.weight"]
     if config is EXACT:
@@ -102,13 +102,13 @@ def dist_rank():
     return dist.get_rank() if dist.is_initialized() else 0
 
 
-def initialize(layout, **source):
-    return trained(empty(), EXACT | {"layout": layout}, init=init, **source)[0]
+def initialize(layout, stage=3, **source):
+    return trained(empty(), EXACT | {"layout": layout, "stage": stage}, init=init, **source)[0]
 
 
-@both_layouts
-def test_init_gives_what_apply_gives_on_rank_zero(layout):
-    state = ranks.run(2, 2, initialize, layout)[0]
+@each_way
+def test_init_gives_what_apply_gives_on_rank_zero(layout, stage):
+    state = ranks.run(2, 2, initialize, layout, stage)[0]
     assert_close(state, Model().apply(init).state_dict(), rtol=0, atol=0)
 
 

@@ -149,6 +149,35 @@ def test_training_arguments_fill_auto_and_an_overflow_holds_the_schedule(tmp_pat
     ranks.run(2, 1, with_a_ds_config, tmp_path)
 
 
+class Sampler(transformers.TrainerCallback):
+    def __init__(self):
+        self.samples = []
+
+    def on_step_end(self, args, state, control, model, **_):
+        if state.is_world_process_zero:
+            self.samples.append(model.generate(torch.tensor([[5, 6]]), max_new_tokens=3))
+
+
+def sample_on_rank_0(folder, config, changes):
+    trainer = trainer_of(folder, config, max_steps=3, save_strategy="no", **changes)
+    trainer.add_callback(sampler := Sampler())
+    trainer.train()
+    if dist.get_rank() == 0:
+        trainer.model.save_pretrained(folder / "alone")
+    return sampler.samples, logs(trainer)
+
+
+def test_below_stage_3_one_rank_generates_in_a_callback_and_saves_alone(tmp_path):
+    automatic = dict.fromkeys(("train_batch_size", "gradient_clipping"), "auto")
+    changes = {"deepspeed": automatic | {"zero_optimization": {"stage": 2}}}
+    ours = ranks.run(1, 2, sample_on_rank_0, tmp_path / "ours", None, changes)
+    theirs = ranks.run(1, 2, sample_on_rank_0, tmp_path / "theirs", "stock", {})
+    assert [len(samples) for samples, _ in ours] == [3, 0]
+    assert_close(ours, theirs, rtol=1e-5, atol=1e-5)
+    files = (load_file(tmp_path / side / "alone/model.safetensors") for side in ("ours", "theirs"))
+    assert_close(*files, rtol=1e-5, atol=1e-5)
+
+
 def misuse(folder):
     trainer = trainer_of(folder, None, ddp_timeout=50)
     trainer.evaluate()

@@ -91,6 +91,20 @@ def test_any_rank_evaluates_alone_with_the_new_weights(stage):
     assert len({alone for alone, _ in results}) == 4
 
 
+def backward_after_the_step(stage):
+    model, optimizer = prepared(one_step(stage))
+    stale = loss_at(model, Place(9, 0, 0))
+    take_step(model, optimizer, 0)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        optimizer.backward(stale)
+
+
+@both_kinds
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_graph_from_before_the_step_raises_as_in_plain_torch(stage, size):
+    ranks.run(1, size, backward_after_the_step, stage)
+
+
 def traffic_by_stage():
     found = []
     for stage, micro_batches in ((3, 1), (2, 3), (0, 3)):
@@ -199,6 +213,7 @@ def plain_step_after(edit, world_size):
     return weights(model)
 
 
+@pytest.mark.filterwarnings("ignore:grad and param do not obey the gradient layout")
 @pytest.mark.parametrize("topology", [(2, 1), (2, 2)], ids=str)
 def test_in_stage_0_the_step_applies_whatever_grad_holds(topology):
     size = topology[0] * topology[1]

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -90,9 +90,21 @@ def unsaved_buffers(module: nn.Module) -> list[Tensor]:
     return [tensors[name] for name in module._non_persistent_buffers_set if name in tensors]
 
 
-def edit_stamp(parameter: Tensor) -> tuple[int, int, int]:
-    """Changes when the parameter is written in place or its memory is replaced."""
-    return parameter._version, local(parameter)._version, local(parameter).data_ptr()
+class EditStamp(NamedTuple):
+    """Changes when a tensor is written in place or its memory is replaced."""
+
+    writes: int
+    local_writes: int
+    address: int
+
+    def is_after(self, earlier: "EditStamp") -> bool:
+        """A `module.to` that moves nothing gives a shard a new count, which starts from 0."""
+        is_written = self.writes > earlier.writes or self.local_writes > earlier.local_writes
+        return is_written or self.address != earlier.address
+
+
+def edit_stamp(tensor: Tensor) -> EditStamp:
+    return EditStamp(tensor._version, local(tensor)._version, local(tensor).data_ptr())
 
 
 def version(tensor: Tensor) -> int:

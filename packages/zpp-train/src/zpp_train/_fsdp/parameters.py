@@ -71,7 +71,8 @@ class ShardedParameters:
         exchange = self._layout.exchange
         for index, shard in self._trained(sharded=True).items():
             masters = exchange.masters[index].clone()
-            exchange.track(index, local(shard))
+            # A write that autograd counted would spoil the views that `to_local` has given out.
+            exchange.track(index, local(shard).data)
             exchange.masters[index].copy_(masters)
 
     def _connect(self) -> None:

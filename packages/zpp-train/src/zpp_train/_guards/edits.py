@@ -72,7 +72,7 @@ class EditGuard:
         current, changed = dict(self._model.named_parameters()), self._fingerprints.changed()
         for parameter, name in self._names.items():
             is_same = current.get(name) is parameter and name not in changed
-            if not is_same or edit_stamp(parameter) != self._stamps[parameter]:
+            if not is_same or edit_stamp(parameter).is_after(self._stamps[parameter]):
                 return name
         return None
 
@@ -85,7 +85,7 @@ class EditGuard:
         current = dict(self._model.named_parameters())
         for parameter, name in self._names.items():
             is_same = current.get(name) is parameter
-            if not is_same or edit_stamp(parameter)[-1] != self._stamps[parameter][-1]:
+            if not is_same or edit_stamp(parameter).address != self._stamps[parameter].address:
                 raise RuntimeError(changed_after_prepare(name))
 
     def check_freezing(self) -> None:

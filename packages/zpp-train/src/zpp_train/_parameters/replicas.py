@@ -69,6 +69,8 @@ class Replicas:
         self._exchange.receive(self.parameters)
         for bundle, indices in self.bundles.items():
             bundle.spread([self.parameters[index] for index in indices])
+        # As after any optimizer's step, a graph that has saved the old weights must now raise.
+        torch.autograd.graph.increment_version(list(self.parameters.values()))
 
     def clear(self) -> None:
         self.placeholders.withdraw()
