@@ -1,5 +1,6 @@
 """A model's process groups: on a part of the job, and gone with the model."""
 
+import contextlib
 import gc
 import logging
 import time
@@ -31,11 +32,18 @@ from zpp_train._runtime.prepare import prepare_with
 needs_proc = pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="needs Linux's /proc")
 
 
+def is_autograds(task):
+    """Torch starts these threads once, in a process's first backward."""
+    with contextlib.suppress(OSError):
+        return (task / "comm").read_text().startswith("pt_autograd")
+
+
 def files_and_threads(at_most=None):
     """A thread takes a moment to end."""
     for _ in range(200):
         gc.collect()
-        counts = [len(list(Path("/proc/self", each).iterdir())) for each in ("fd", "task")]
+        files, tasks = (list(Path("/proc/self", each).iterdir()) for each in ("fd", "task"))
+        counts = [len(files), sum(not is_autograds(task) for task in tasks)]
         if at_most is None or all(now <= most for now, most in zip(counts, at_most, strict=True)):
             break
         time.sleep(0.01)

@@ -13,6 +13,7 @@ from loops import (
     EXACT,
     Recipe,
     both_layouts,
+    each_way,
     each_with_zpp,
     loss_at,
     prepared,
@@ -118,23 +119,18 @@ def overflowing_with_grad_scaler():
     return history, weights(masters)
 
 
-def overflowing_in_each_stage(layout, formats):
-    return [overflowing(layout, formats | {"stage": stage}) for stage in STAGES]
-
-
-@both_layouts
+@each_way
 @pytest.mark.parametrize("format", ["exact", "auto"])
-def test_fp16_skips_the_same_steps_as_grad_scaler(layout, format):
+def test_fp16_skips_the_same_steps_as_grad_scaler(layout, stage, format):
     history, expected = overflowing_with_grad_scaler()
     skipped = [step for step, (applied, *_) in enumerate(history) if not applied]
     assert {0, *INJECTED} <= set(skipped)
     assert len(skipped) < 8
-    formats = {"weights": format, "gradients": format}
-    for runs in ranks.run(2, 2, overflowing_in_each_stage, layout, formats):
-        for actual, trained in runs:
-            assert actual == history
-            tolerance = 2e-3 if format == "exact" else 2e-2
-            assert_close(trained, expected, rtol=0, atol=tolerance, check_dtype=False)
+    config = {"weights": format, "gradients": format, "stage": stage}
+    for actual, trained in ranks.run(2, 2, overflowing, layout, config):
+        assert actual == history
+        tolerance = 2e-3 if format == "exact" else 2e-2
+        assert_close(trained, expected, rtol=0, atol=tolerance, check_dtype=False)
 
 
 class OneBadElement(models.Plain):
@@ -185,8 +181,7 @@ def mistakes(layout, stage):
     assert_close(weights(model), weights(expected), **EXACTLY)
 
 
-@both_layouts
-@pytest.mark.parametrize("stage", [0, 2, 3])
+@each_way
 def test_plain_backward_clipping_and_a_second_step_under_fp16(layout, stage):
     ranks.run(2, 2, mistakes, layout, stage)
 

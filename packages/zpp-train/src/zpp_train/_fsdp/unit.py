@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 
 from zpp_train._base.hooks import weakly
 from zpp_train._base.slots import Slot, find_slots, put
@@ -189,11 +190,15 @@ class Unit:
 
 
 def _filled(slots: Sequence[Slot], values: dict[Slot, Tensor]) -> Member:
-    """`DTensor.from_local` would spare the copy, but moves an offloaded shard to the GPU."""
     padded, *_ = [values.pop(slot) for slot in slots]
-    meta = own_tensors(slots[0][0])[slots[0][1]]
-    shard = torch.empty_like(meta, dtype=padded.dtype, device=padded.device)
-    local(shard).copy_(padded[: len(local(shard))])
+    meta: Any = own_tensors(slots[0][0])[slots[0][1]]
+    shard = DTensor.from_local(
+        padded[: len(local(meta))].clone(memory_format=torch.contiguous_format),
+        meta.device_mesh,
+        meta.placements,
+        shape=meta.shape,
+        stride=meta.stride(),
+    ).to(padded.device)  # `from_local` moves an offloaded shard to the GPU.
     put(slots, parameter := nn.Parameter(shard, meta.requires_grad))
     del padded, _
     return_free_memory()
