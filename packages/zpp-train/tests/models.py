@@ -1,5 +1,6 @@
 """Small models. Each is called with its input and a `Place`, and returns the loss."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -168,6 +169,30 @@ class LossOnAnInnerActivation(Plain):
         return error(caught[0])
 
 
+@dataclass
+class Weights:
+    bias: torch.Tensor
+    row: torch.Tensor
+    frozen: torch.Tensor
+
+
+class BlockThatReturnsWeights(Block):
+    def __init__(self, hidden):
+        super().__init__(hidden)
+        self.norm.requires_grad_(False)
+
+    def forward(self, x):
+        return super().forward(x), Weights(self.down.bias, self.up.weight[0], self.norm.weight)
+
+
+class WeightsInOutputs(Plain):
+    block = BlockThatReturnsWeights
+
+    def call(self, block, x, place):
+        x, own = block(x)
+        return (x + own.bias) * own.frozen + x * own.row
+
+
 class InPlaceOnViews(nn.Module):
     def __init__(self):
         super().__init__()
@@ -235,6 +260,7 @@ AWKWARD = [
     NoneFromTheRoot,
     AuxiliaryLosses,
     LossOnAnInnerActivation,
+    WeightsInOutputs,
     InPlaceOnViews,
     TinyParameters,
     Tied,

@@ -192,6 +192,24 @@ def test_misuse_after_prepare_raises_and_names_the_fix(message):
     ranks.run(1, 2, misuse_then_step, message)
 
 
+def step_a_second_optimizer(stage):
+    model, optimizer = prepared(Recipe(models.Plain, config=EXACT | {"stage": stage}))
+    before, own = weights(model), nn.Parameter(torch.ones(1))
+    (loss_at(model, models.Place(0, 0, dist.get_rank())) + own.sum()).backward()
+    with pytest.raises(RuntimeError, match=r"AdamW holds stem\.weight.*that prepare.. returned"):
+        torch.optim.AdamW(model.parameters()).step()
+    assert_close(weights(model), before, rtol=0, atol=0)
+    torch.optim.SGD([own], lr=1).step()
+    assert own.item() == 0
+    optimizer.step()
+    assert optimizer.step_applied
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_another_optimizer_may_step_only_other_parameters(stage):
+    ranks.run(1, 2, step_a_second_optimizer, stage)
+
+
 def use_an_old_reference():
     model = models.Plain()
     old = model.head.weight

@@ -129,6 +129,34 @@ def test_zero_grad_waits_for_ranks_with_more_to_evaluate(layout):
     assert ranks.run(2, 2, evaluate_unevenly, layout) == [6] * 4
 
 
+class ReturnsItsOwnWeights(models.WeightsInOutputs):
+    def forward(self, x, place):
+        return super().forward(x, place), self.head.bias, self.head.weight.detach()[2:]
+
+
+def outputs_after_a_step(model, optimizer):
+    place = Place(0, 0, 0)
+    with torch.no_grad():
+        evaluated = loss_at(model, place)
+    trained = loss_at(model, place)
+    optimizer.zero_grad()
+    (trained[0] + trained[1].sum()).backward()
+    optimizer.step()
+    return [tensor.detach() for tensor in (*evaluated, *trained)]
+
+
+def prepared_outputs_after_a_step():
+    return outputs_after_a_step(*prepared(Recipe(ReturnsItsOwnWeights, sgd, overlap=False)))
+
+
+def test_weights_that_a_forward_returns_outlive_their_unit():
+    torch.manual_seed(0)
+    expected = outputs_after_a_step(
+        model := ReturnsItsOwnWeights(), torch.optim.SGD(model.parameters(), 0)
+    )
+    assert_close(ranks.run(1, 2, prepared_outputs_after_a_step), [expected] * 2)
+
+
 def penalize_a_sharded_weight():
     recipe = Recipe(models.Plain, sgd, max_grad_norm=None)
     model, optimizer = prepared(recipe)

@@ -163,4 +163,6 @@ def test_rank_zero_logs_what_was_chosen():
 def test_settings_that_whole_parameters_have_no_use_for_say_so():
     lines = ranks.run(2, 1, logged, layout="world", stage=2, hpz=2, overlap=True)[0]
     assert "layout: node, with weights as int8 and gradients as int4" in lines
+    assert "Config.layout='world' runs as 'node' below stage 3, where nothing is gathered" in lines
+    assert "units: 3 × Block, the model itself; their parameters stay whole" in lines
     assert [line.split()[0] for line in lines[-2:]] == ["Config.hpz", "Config.overlap=True"]

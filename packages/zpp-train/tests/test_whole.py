@@ -1,6 +1,7 @@
 """Stages 0, 1 and 2: whole, plain parameters."""
 
 import copy
+import io
 import itertools
 from dataclasses import replace
 
@@ -166,6 +167,8 @@ def read_gradients():
         optimizer.backward(loss_at(model, place))
         loss_at(plain, place).backward()
         assert_close(gradients_of(model), gradients_of(plain), rtol=0, atol=0)
+    torch.save(gradients_of(model), file := io.BytesIO())
+    assert_close(torch.load(io.BytesIO(file.getvalue())), gradients_of(plain), rtol=0, atol=0)
     with pytest.raises(RuntimeError, match="not yet averaged over the ranks; clip with max_grad"):
         nn.utils.clip_grad_norm_(model.parameters(), 1)
     optimizer.step()

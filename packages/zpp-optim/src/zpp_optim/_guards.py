@@ -46,6 +46,10 @@ class Unfinished(Tensor):
     def __deepcopy__(self, memo: object) -> Tensor:
         return self.clone().detach()
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """It is saved as a plain tensor, which `torch.load` accepts."""
+        return self.clone().detach().__reduce_ex__(protocol)
+
 
 class Absent(Unfinished):
     """Has a gradient's shape, but not its values. With None there, clipping would do nothing."""

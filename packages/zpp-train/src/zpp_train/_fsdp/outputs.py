@@ -1,18 +1,37 @@
-"""Making sure that a unit's weights are there when backward reaches it.
+"""Making sure that nothing reads a unit's weights while FSDP2 has freed them."""
 
-FSDP2 gathers them from a hook on the unit's output tensors. Two kinds of output defeat that hook.
-"""
-
+import dataclasses
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from zpp_train._base.torch_internals import is_differentiable_view, tree_leaves, tree_map_only
+from zpp_train._base.torch_internals import (
+    is_differentiable_view,
+    map_tensors,
+    tree_leaves,
+    tree_map_only,
+)
+
+
+def without_aliases(output: object, weights: Iterable[Tensor]) -> object:
+    """`output`, with a copy in the place of each tensor that has the memory of one of `weights`."""
+    storages = {weight.untyped_storage() for weight in weights}
+
+    def is_alias(tensor: Tensor) -> bool:
+        return tensor.layout == torch.strided and tensor.untyped_storage() in storages
+
+    if not any(map(is_alias, _tensors(output))):
+        return output
+    return map_tensors(lambda tensor: tensor.clone() if is_alias(tensor) else tensor, output)
 
 
 def protect_output(unit: Any, args: object, kwargs: object, output: object) -> object:
-    """A forward hook, which must run before FSDP2's."""
+    """A forward hook, which must run before FSDP2's.
+
+    FSDP2 gathers for backward from a hook on the output tensors. Two kinds of output defeat that.
+    """
     if not torch.is_grad_enabled():
         return None
     tensors = _differentiable(output)
@@ -28,6 +47,14 @@ def protect_output(unit: Any, args: object, kwargs: object, output: object) -> o
             Tensor, lambda t: t.clone() if is_differentiable_view(t) else t, output
         )
     return None
+
+
+def _tensors(tree: object) -> Iterator[Tensor]:
+    for leaf in tree_leaves(tree):
+        if isinstance(leaf, Tensor):
+            yield leaf
+        elif dataclasses.is_dataclass(leaf):
+            yield from _tensors([getattr(leaf, f.name, None) for f in dataclasses.fields(leaf)])
 
 
 def _differentiable(tree: object) -> list[Tensor]:

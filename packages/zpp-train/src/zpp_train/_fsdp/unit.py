@@ -20,7 +20,7 @@ from zpp_train._base.hooks import weakly
 from zpp_train._base.slots import Slot, find_slots, put
 from zpp_train._base.torch_internals import local, own_tensors, sharing_parameters, version
 from zpp_train._fsdp import internals
-from zpp_train._fsdp.outputs import protect_output
+from zpp_train._fsdp.outputs import protect_output, without_aliases
 from zpp_train._loading.shards import return_free_memory
 
 
@@ -77,8 +77,9 @@ class Unit:
         self.module = module
         self.name, self._mesh, self._owner, self._offloads = name, mesh, owner, offloads
         self._was_gathered = False
-        # `fully_shard` puts its hooks before and after these two.
+        # `fully_shard` puts its hooks before and after these.
         module.register_forward_pre_hook(self._after_gather, prepend=True)
+        module.register_forward_hook(self._copy_returned_weights)
         if name:
             module.register_forward_hook(protect_output, with_kwargs=True)
         self.members = self._shard(module, values)
@@ -177,6 +178,9 @@ class Unit:
     def _after_gather(self, *_: object) -> None:
         if not self._was_gathered or torch.is_grad_enabled():
             self.follow_gather()
+
+    def _copy_returned_weights(self, module: nn.Module, args: object, output: object) -> object:
+        return without_aliases(output, (m.whole for m in self.members if m.whole is not None))
 
     def _take(self, reference: "weakref.ref[Member]", whole: Tensor) -> None:
         gradient, whole.grad = whole.grad, None

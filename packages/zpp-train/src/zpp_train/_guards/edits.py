@@ -1,5 +1,7 @@
 """Noticing changes to a prepared model that the masters would know nothing about."""
 
+import functools
+import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NoReturn
@@ -7,6 +9,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from zpp_train._base.fingerprints import Fingerprints
 from zpp_train._base.slots import Slot
@@ -27,6 +30,7 @@ class EditGuard:
         self._open_slots: set[Slot] | None = None
         for module in model.modules():
             module.register_load_state_dict_pre_hook(self._check_load)
+        _live_guards().add(self)
 
     def __getstate__(self) -> NoReturn:
         raise TypeError(
@@ -97,6 +101,16 @@ class EditGuard:
                     f"{name} was unfrozen after prepare(), so it has no master weights"
                 )
 
+    def check_optimizer(self, optimizer: Optimizer) -> None:
+        """zpp's own holds the masters. Any other would update each rank's weights on their own."""
+        held = (parameter for group in optimizer.param_groups for parameter in group["params"])
+        name = next((self._names[p] for p in held if p in self._names), None)
+        if name and not self.is_open:
+            raise RuntimeError(
+                f"this {type(optimizer).__name__} holds {name}, which zpp trains; build the "
+                f"optimizer before prepare(), and step the one that prepare() returned"
+            )
+
     def _check_flags(self, *_: object) -> None:
         if not torch.is_grad_enabled():
             return
@@ -121,6 +135,19 @@ class EditGuard:
                 "before it, inside `with zpp_train.gathered(model, optimizer):`, or with "
                 "zpp_train.load"
             )
+
+
+@functools.cache
+def _live_guards() -> "weakref.WeakSet[EditGuard]":
+    """Each sees every optimizer of the process before that steps."""
+    guards = weakref.WeakSet[EditGuard]()
+
+    def check(optimizer: Optimizer, *_: object) -> None:
+        for guard in guards:
+            guard.check_optimizer(optimizer)
+
+    register_optimizer_step_pre_hook(check)
+    return guards
 
 
 def changed_after_prepare(name: str) -> str:

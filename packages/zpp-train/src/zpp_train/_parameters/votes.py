@@ -56,8 +56,9 @@ class Votes:
         requests = [Request(Kind(n >> 32), n & 0xFFFFFFFF) for n in sorted(set(numbers))]
         if requests == [Request(Kind.PAUSE), Request(Kind.STEP)]:
             raise RuntimeError(
-                "some ranks called step() while others called zero_grad(); "
-                "all ranks must call them in the same order"
+                "some ranks called step() while others called zero_grad(), save(), load(), "
+                "gathered(), full_state_dict() or the like; all ranks must call these in the same "
+                "order, so none belongs under `if rank == 0`"
             )
         return requests
 

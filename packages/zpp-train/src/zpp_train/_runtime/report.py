@@ -27,11 +27,11 @@ def _choices(plan: Plan, layout: Layout, groups: ModelGroups) -> Iterator[str]:
         f"{topology.ranks_per_node} {groups.device.type} rank(s)"
     )
     yield f"layout: {layout.description}"
-    if config.stage == 3:
-        kinds = Counter(type(unit).__name__.removeprefix("FSDP") for unit in plan.units[:-1])
-        yield f"units: {''.join(f'{n} × {kind}, ' for kind, n in kinds.items())}the model itself"
-    else:
-        yield "units: none, since the parameters stay whole"
+    if config.layout == "world" and config.stage < 3:
+        yield "Config.layout='world' runs as 'node' below stage 3, where nothing is gathered"
+    kinds = Counter(type(unit).__name__.removeprefix("FSDP") for unit in plan.units[:-1])
+    units = ", ".join([*(f"{n} × {kind}" for kind, n in kinds.items()), "the model itself"])
+    yield f"units: {units}{'' if config.stage == 3 else '; their parameters stay whole'}"
     buckets, nodes = layout.partition.buckets, layout.sharers.topology.nodes
     largest = nodes * max(bucket.chunk_size for bucket in buckets)
     yield (
