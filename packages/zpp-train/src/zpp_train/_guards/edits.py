@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
+from zpp_optim._checks import parameters_of
 from zpp_train._base.fingerprints import Fingerprints
 from zpp_train._base.slots import Slot
 from zpp_train._base.torch_internals import edit_stamp, gradient_hook_count, local, own_tensors
@@ -103,7 +104,7 @@ class EditGuard:
 
     def check_optimizer(self, optimizer: Optimizer) -> None:
         """zpp's own holds the masters. Any other would update each rank's weights on their own."""
-        held = (parameter for group in optimizer.param_groups for parameter in group["params"])
+        held = parameters_of(optimizer.param_groups)
         name = next((self._names[p] for p in held if p in self._names), None)
         if name and not self.is_open:
             raise RuntimeError(
