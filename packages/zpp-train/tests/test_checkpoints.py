@@ -1,9 +1,12 @@
 import copy
 import json
+import os
 import resource
 import shutil
 import threading
+import zlib
 from pathlib import Path
+from unittest import TestCase
 
 import pytest
 import torch
@@ -20,7 +23,7 @@ from models import Place
 from zpp_optim import DynamicLossScaler
 from zpp_train import full_state_dict, load, resume, save
 from zpp_train._checkpoint import save as saving
-from zpp_train._checkpoint.format import Checkpoint, newest_in
+from zpp_train._checkpoint.format import Checkpoint, DamagedError, newest_in
 
 EXACTLY = {"rtol": 0, "atol": 0}
 
@@ -183,6 +186,12 @@ def edit_manifest(folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+def make_format_2(folder):
+    """With the checksum that docs/checkpoint-format.md prescribes for it."""
+    body = json.dumps(Checkpoint(folder).body, separators=(",", ":"))
+    edit_manifest(folder, zpp_checkpoint=2, crc32=zlib.crc32(body.encode(), 1))
+
+
 FILE = "rank-00002.safetensors"
 DAMAGE = [
     (lambda f: (f / FILE).write_bytes((f / FILE).read_bytes()[:-9]), f"{FILE} has .* instead of"),
@@ -192,6 +201,7 @@ DAMAGE = [
     (lambda f: (f / "manifest.json").unlink(), "manifest.json is missing"),
     (lambda f: (f / "manifest.json").write_text('{"zpp_check'), "manifest.json is cut"),
     (lambda f: flip(f / "manifest.json", -5), "manifest.json does not match"),
+    (lambda f: edit_manifest(f, zpp_checkpoint=5), "manifest.json does not match"),
 ]
 
 
@@ -224,7 +234,7 @@ def bad_loads(folder):
         shutil.rmtree(bad, ignore_errors=True)
         damage(shutil.copytree(good, bad))
 
-    newer = lambda f: edit_manifest(f, zpp_checkpoint=2), "has format 2, .* upgrade zpp"
+    newer = make_format_2, "has format 2, .* upgrade zpp"
     for damage, message in (newer, *DAMAGE):
         on_rank_zero(lambda: spoil(damage))  # noqa: B023
         with pytest.raises(ValueError, match=message):
@@ -250,6 +260,67 @@ def bad_loads(folder):
 
 def test_a_bad_checkpoint_raises_on_all_ranks_and_changes_nothing(tmp_path):
     ranks.run(2, 2, bad_loads, tmp_path)
+
+
+def damage_every_byte(folder):
+    model = nn.Linear(2, 2)
+    pair = zpp_train.prepare(model, torch.optim.AdamW(model.parameters()))
+    pair[1].backward(model(torch.ones(2)).sum())
+    pair[1].step()
+    save(folder, *pair, extra={"number": 1})
+    newest = save(folder, *pair, extra={"number": 2}).result()
+    manifest, tensors, body = *sorted(newest.iterdir()), Checkpoint(newest).body
+
+    def assert_falls_back():
+        with TestCase().assertLogs("zpp") as logged:
+            assert resume(folder, *pair) == {"number": 1}
+        assert "zpp-000002 is damaged" in logged.output[0]
+
+    for path in (manifest, tensors):
+        data = path.read_bytes()
+        head = len(data) if path == manifest else 8 + int.from_bytes(data[:8], "little")
+        changes = [(at, data[at] ^ 1 << bit) for at in range(head) for bit in range(8)]
+        changes += [(at, data[at] ^ 1) for at in range(head, len(data), 7)]
+        version = len('{"zpp_checkpoint":')
+        changes += [(version, byte) for byte in range(256) if byte != data[version]]
+        with path.open("r+b", buffering=0) as file:
+            for number, (at, byte) in enumerate(changes):
+                os.pwrite(file.fileno(), bytes([byte]), at)
+                try:
+                    (saved := Checkpoint(newest)).verify([0])
+                except DamagedError:
+                    if number % 499 == 0 or (at == version and chr(byte).isdigit()):
+                        assert_falls_back()
+                else:  # Such as 1E-08 for 1e-08.
+                    assert (path, saved.format, saved.body) == (manifest, 1, body)
+                os.pwrite(file.fileno(), data[at : at + 1], at)
+        for size in (0, head // 2, len(data) - 1):
+            path.write_bytes(data[:size])
+            assert_falls_back()
+        path.unlink()
+        assert_falls_back()
+        path.write_bytes(data)
+    assert resume(folder, *pair) == {"number": 2}
+
+
+def test_damage_to_any_byte_makes_resume_take_the_checkpoint_before(tmp_path):
+    ranks.run(1, 1, damage_every_byte, tmp_path)
+
+
+def meet_a_newer_format(folder):
+    model, optimizer = prepared(Recipe(models.Plain))
+    save(folder, model, optimizer)
+    make_format_2(newer := save(folder, model, optimizer).result())
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"has format 2, .* upgrade zpp"):
+            resume(folder, model, optimizer)
+        (newer / "manifest.json").write_text('{"zpp_checkpoint": 2, "sha256": "", "parts": []}')
+    save(folder, model, optimizer, keep=1)
+    assert sorted(path.name for path in folder.glob("zpp-*")) == ["zpp-000002", "zpp-000003"]
+
+
+def test_a_newer_format_is_neither_passed_over_nor_deleted(tmp_path):
+    ranks.run(1, 1, meet_a_newer_format, tmp_path)
 
 
 def bad_saves(folder):

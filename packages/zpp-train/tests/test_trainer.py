@@ -1,7 +1,6 @@
 """zpp's Trainer against the original under DDP, and the recipe for Accelerate."""
 
 import re
-import shutil
 from pathlib import Path
 from unittest import TestCase, mock
 
@@ -87,7 +86,8 @@ def resume(folder, options):
     assert 0 < unbroken.optimizer.traffic.total_bytes < unbroken.model.num_parameters()
     dist.barrier()
     if dist.get_rank() == 0:
-        shutil.rmtree(folder / "checkpoint-6")
+        damaged = folder / "checkpoint-6/zpp-000001/rank-00001.safetensors"
+        damaged.write_bytes(damaged.read_bytes()[:-1])
         (folder / "checkpoint-4/trainer_state.json").unlink()
     dist.barrier()
     resumed = trainer_of(folder, None, **options)
@@ -95,6 +95,11 @@ def resume(folder, options):
     assert resumed._initial_global_step == 2
     assert_close(logs(resumed), logs(unbroken), rtol=0, atol=0)
     assert_close(weights(resumed.model), weights(unbroken.model), rtol=0, atol=0)
+    if "lora" in options:
+        other = trainer_of(folder, None, **options)
+        other.model.get_input_embeddings().weight.neg_()
+        with pytest.raises(ValueError, match="was trained on another base"):
+            other.train(resume_from_checkpoint=True)
 
 
 @pytest.mark.parametrize("options", [{"bf16": True}, {"lora": True}], ids=["bf16", "lora"])

@@ -8,6 +8,9 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from zpp_train._checkpoint import exit_status
+from zpp_train._checkpoint.claims import Claims
+from zpp_train._job.agreement import from_all_ranks
 from zpp_train._job.failures import waiting_for
 from zpp_train._job.groups import ModelGroups
 from zpp_train._runtime.interface import Prepared
@@ -21,25 +24,78 @@ class Saves:
 
     Attributes:
         damaged: the checkpoints that `resume` has passed over.
+        claims: the folders that the model saves in.
     """
 
     def __init__(self, groups: ModelGroups) -> None:
         self.damaged: set[Path] = set()
+        self.claims = Claims()
         self._groups = groups
         self._thread = ThreadPoolExecutor(1, "zpp-save")
         self._group: dist.ProcessGroup | None = None
-        self._pending: Future[Path] | None = None
+        self._last: _Outcome | None = None
+        self._has_failed = False
 
-    def start(self, write: Write) -> Future[Path]:
+    def start(self, write: Write, folder: Path) -> Future[Path]:
         if self._group is None:
             self._group = self._groups.new_host_group()
-        self._pending = self._thread.submit(_run, write, self._group)
-        return self._pending
+        self._last = outcome = _Outcome(folder)
+        exit_status.watch(self._thread.submit(outcome.run, write, self._group))
+        return outcome
+
+    def last_has_failed(self) -> bool:
+        """Wait for the background. The answer is the same on all ranks."""
+        return self._has_failed or (self._last is not None and self._last.wait() is not None)
+
+    def note_foreground_save(self) -> None:
+        """A checkpoint that is whole makes up for a failure before it."""
+        if self._last is not None:
+            exit_status.unnoticed.pop(self._last.key, None)
+        self._last, self._has_failed = None, False
 
     def finish(self) -> None:
-        pending, self._pending = self._pending, None
-        if pending is not None:
-            pending.result()
+        """Wait for the background, and raise on all ranks a failure that none of them has seen."""
+        if (last := self._last) is None or (error := last.wait()) is None:
+            return
+        self._last, self._has_failed = None, True  # The error would keep the model alive.
+        is_unnoticed = exit_status.unnoticed.pop(last.key, None) is not None
+        if all(from_all_ranks(is_unnoticed, self._groups.everyone)):
+            raise error
+
+
+class _Outcome(Future[Path]):
+    """A failure counts as noticed once the program has got it from here."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        # The future itself is no key, since its error refers to the model.
+        self.key, self.folder = object(), folder
+        self.set_running_or_notify_cancel()  # One rank cannot cancel what the others go on with.
+
+    def run(self, write: Write, group: dist.ProcessGroup) -> None:
+        try:
+            with waiting_for("a checkpoint to be saved in the background"):
+                path = write(group)
+        except BaseException as error:
+            too_early = "call result() on what save() returns before destroy_process_group()"
+            cause = error if dist.is_initialized() else too_early
+            _logger.error("a save in the background failed: %s", cause)
+            exit_status.unnoticed[self.key] = self.folder
+            self.set_exception(error)
+        else:
+            self.set_result(path)
+
+    def wait(self) -> BaseException | None:
+        return super().exception()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        exit_status.unnoticed.pop(self.key, None)
+        return error
+
+    def result(self, timeout: float | None = None) -> Path:
+        self.exception(timeout)
+        return super().result()
 
 
 _saves = weakref.WeakKeyDictionary[Prepared, Saves]()
@@ -51,12 +107,8 @@ def saves_of(prepared: Prepared) -> Saves:
     return _saves[prepared]
 
 
-def _run(write: Write, group: dist.ProcessGroup) -> Path:
-    try:
-        with waiting_for("a checkpoint to be saved in the background"):
-            return write(group)
-    except Exception as error:
-        too_early = "call result() on what save() returns before destroy_process_group()"
-        cause = error if dist.is_initialized() else too_early
-        _logger.error("a save in the background failed: %s", cause)
-        raise
+def wait_for_folder(folder: Path) -> None:
+    """A save removes what is partial, which another model of this process may still be writing."""
+    for saves in list(_saves.values()):
+        if saves._last is not None and saves._last.folder.resolve() == folder.resolve():
+            saves._last.wait()

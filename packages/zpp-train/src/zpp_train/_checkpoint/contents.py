@@ -1,20 +1,24 @@
 """The tensors of an export: a whole model, an adapter, or the two merged. None is read yet."""
 
 import functools
+import math
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from zpp_quant import QuantizedTensor
 from zpp_train._checkpoint.format import Checkpoint
+from zpp_train._hf import base_traits
 from zpp_train._hf.tensor_files import read_headers
 
 Read = Callable[[], Tensor]
 Contents = dict[str, Read]
 _LORA_PART = re.compile(r"(.*)\.lora_(embedding_)?[AB]\.[^.]+(\.weight)?")
+_CODES = re.compile(r"weight_codes_\w+$")
+_NOTED_MATRICES = 8
 
 
 def whole_model(saved: Checkpoint) -> Contents:
@@ -48,12 +52,30 @@ def adapter(saved: Checkpoint) -> Contents:
     return {names[name]["adapter"]: contents[name] for name in contents if name in own | trained}
 
 
+def base_note(saved: Checkpoint) -> dict[str, Any]:
+    """For an adapter's file: the base's smallest matrices, which are cheap to read whole."""
+    names, parameters = _names(saved), saved.parameters
+    scales = {facts["codes"]["scales"] for facts in parameters.values() if "codes" in facts}
+    sizes = {
+        name: math.prod(facts.get("codes", facts)["shape"])
+        for name, facts in parameters.items()
+        if "base" in facts and len(facts["shape"]) == 2 and name not in scales
+    }
+    note = {}
+    for name in sorted(sizes, key=sizes.__getitem__)[:_NOTED_MATRICES]:
+        keys = [_CODES.sub("weight", key) for key in names[name]["base"]]
+        note[name] = parameters[name] | {"keys": keys}
+        if codes := parameters[name].get("codes"):
+            note[codes["scales"]] = parameters[codes["scales"]]
+    return note
+
+
 def merged(saved: Checkpoint, base: str | None) -> tuple[Contents, bool]:
     """Under the base model's names, and whether its tied weights are still equal."""
     facts, names, contents = saved.body["hugging_face"], _names(saved), whole_model(saved)
     for name in names:  # Codes have other names than the weights that they stand for.
-        if (dense := re.sub(r"weight_codes_\w+$", "weight", name)) != name:
-            base_names = [re.sub(r"weight_codes_\w+$", "weight", n) for n in names[name]["base"]]
+        if (dense := _CODES.sub("weight", name)) != name:
+            base_names = [_CODES.sub("weight", n) for n in names[name]["base"]]
             names = names | {dense: {"adapter": dense, "base": base_names}}
     origins = dict(contents)
     if missing := lacking(contents):
@@ -63,8 +85,13 @@ def merged(saved: Checkpoint, base: str | None) -> tuple[Contents, bool]:
                 f"init_lora_weights={method!r} changes the base weights, which {saved.path} lacks; "
                 f"export the adapter, and merge it with PEFT"
             )
-        base = base or facts["adapter_config"].get("base_model_name_or_path")
-        contents |= _from_base(base, missing, contents, names)
+        source = base or facts["adapter_config"].get("base_model_name_or_path")
+        reads = _from_base(source, missing, contents, names)
+        stored = {cast(_Parameter, contents[name]).name: read for name, read in reads.items()}
+        unless = None if base else "--base names the one to merge into, even if it differs"
+        found = base_traits.as_trained(saved.parameters, stored)
+        base_traits.check(saved.path, saved.parameters, source, found, unless=unless)
+        contents |= reads
     elif base is not None:
         raise ValueError(f"{saved.path} has its frozen weights, so --base would have no effect")
     result: Contents = {}

@@ -9,10 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zpp_train._checkpoint.contents import Contents, adapter, lacking, merged, whole_model
+from zpp_train._checkpoint.contents import (
+    Contents,
+    adapter,
+    base_note,
+    lacking,
+    merged,
+    whole_model,
+)
 from zpp_train._checkpoint.folder import sync
 from zpp_train._checkpoint.format import Checkpoint, dtype_name, write_tensors
-from zpp_train._hf.adapters import ADAPTER_CONFIG, ADAPTER_FILE
+from zpp_train._hf.adapters import ADAPTER_CONFIG, ADAPTER_FILE, BASE_NOTE
 
 SHARD_BYTES = 2_000_000_000
 _STAGING = "export.partial"
@@ -54,7 +61,9 @@ def export(
     try:
         if kind == "adapter":
             tensors = {name: _cast(read(), dtype) for name, read in contents.items()}
-            write_tensors(staging / ADAPTER_FILE, tensors)
+            write_tensors(
+                staging / ADAPTER_FILE, tensors, {BASE_NOTE: json.dumps(base_note(saved))}
+            )
         else:
             _write_shards(staging, contents, dtype, shard_bytes)
         for name, config in configs.items():

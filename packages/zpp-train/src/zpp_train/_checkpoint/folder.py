@@ -16,6 +16,7 @@ from pathlib import Path
 # Not plain "checkpoint-", which is the name of Hugging Face's.
 _NAME = re.compile(r"zpp-(\d+)")
 _PARTIAL = re.compile(r"zpp-\d+\.\w+\.partial")
+LOCK_FILE = ".zpp-lock"
 
 
 def checked_path(folder: object) -> Path:
@@ -39,11 +40,14 @@ def published(folder: Path) -> list[Path]:
     return [folder / name for _, name in sorted(numbered, reverse=True)]
 
 
-def begin(folder: Path) -> str:
-    """Make an empty partial checkpoint. A rank that finds its new name shares `folder`."""
+def create(folder: Path) -> None:
     if (folder / "manifest.json").exists():
         raise ValueError(f"{folder} is itself a checkpoint; give the folder that holds them")
     folder.mkdir(parents=True, exist_ok=True)
+
+
+def begin(folder: Path) -> str:
+    """Make an empty partial checkpoint. A rank that finds its new name shares `folder`."""
     for path in folder.iterdir():
         if _PARTIAL.fullmatch(path.name):
             _remove(path)
@@ -69,7 +73,7 @@ def delete(checkpoint: Path) -> None:
 
 def foreign_entries(folder: Path) -> list[str]:
     """What is neither a checkpoint nor the remains of one."""
-    names = [path.name for path in folder.iterdir()] if folder.exists() else []
+    names = {path.name for path in folder.iterdir()} - {LOCK_FILE} if folder.exists() else set()
     return sorted(name for name in names if not (_NAME.fullmatch(name) or _PARTIAL.fullmatch(name)))
 
 

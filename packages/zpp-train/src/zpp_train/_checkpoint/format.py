@@ -1,11 +1,13 @@
 """The files of one checkpoint. docs/checkpoint-format.md describes them."""
 
+import errno
 import io
 import json
 import math
 import pickle
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -48,14 +50,16 @@ def unpack(data: Tensor) -> Any:
     return torch.load(io.BytesIO(data.numpy().tobytes()), "cpu", weights_only=True)
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+def write_tensors(
+    path: Path, tensors: dict[str, Tensor], notes: Mapping[str, str] | None = None
+) -> None:
     """Synced, and as readable as its folder."""
     # Imported here, so that everything else works on a machine without it.
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
     try:
-        save_file(tensors, path, {"format": "pt"})
+        save_file(tensors, path, {"format": "pt", **(notes or {})})
         path.chmod(path.parent.stat().st_mode & 0o666)
         sync(path)
     except (OSError, SafetensorError) as error:
@@ -63,7 +67,7 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
 
 
 def write_manifest(folder: Path, body: Mapping[str, Any]) -> None:
-    whole = {"zpp_checkpoint": FORMAT, "crc32": _crc32(body), "body": body}
+    whole = {"zpp_checkpoint": FORMAT, "crc32": _crc32(body, FORMAT), "body": body}
     (folder / MANIFEST).write_text(json.dumps(whole, separators=(",", ":")), "ascii")
     sync(folder / MANIFEST)
 
@@ -85,20 +89,21 @@ class Checkpoint:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._files: dict[int, Any] = {}
+        with self._reading(MANIFEST):
+            text = (path / MANIFEST).read_bytes()
         try:
-            whole = json.loads((path / MANIFEST).read_bytes())
-            self.format, self.crc32, self.body = (
-                whole[key] for key in ("zpp_checkpoint", "crc32", "body")
-            )
-        except FileNotFoundError:
-            raise self._damaged(f"{MANIFEST} is missing") from None
+            whole = json.loads(text)
+            self.format = whole["zpp_checkpoint"]
+            self.crc32, self.body = whole.get("crc32"), whole.get("body")
         except (ValueError, KeyError, TypeError, RecursionError):
             raise self._damaged(f"{MANIFEST} is cut or is no manifest") from None
-        if type(self.format) is int and self.format > FORMAT:
+        # If the checksum is that of a known format, a higher number is damage.
+        is_known = self.crc32 == _crc32(self.body, FORMAT)
+        if type(self.format) is int and self.format > FORMAT and not is_known:
             raise ValueError(
                 f"{path} has format {self.format}, and this zpp reads up to {FORMAT}; upgrade zpp"
             )
-        if self.format != FORMAT or self.crc32 != _crc32(self.body):
+        if self.format != FORMAT or not is_known:
             raise self._damaged(f"{MANIFEST} does not match its checksum")
         self.parameters: dict[str, Any] = self.body["parameters"]
         self.tensors: dict[str, Any] = self.body["tensors"]
@@ -114,11 +119,11 @@ class Checkpoint:
     def verify(self, ranks: Iterable[int]) -> None:
         for rank in ranks:
             path, expected = self.path / rank_file(rank), self.body["files"][rank]
-            if not path.is_file():
-                raise self._damaged(f"{path.name} is missing")
-            if (size := path.stat().st_size) != expected["bytes"]:
+            with self._reading(path.name):
+                size, crc32 = path.stat().st_size, checksum(path)
+            if size != expected["bytes"]:
                 raise self._damaged(f"{path.name} has {size} bytes instead of {expected['bytes']}")
-            if checksum(path) != expected["crc32"]:
+            if crc32 != expected["crc32"]:
                 raise self._damaged(f"{path.name} does not match its checksum")
 
     def open(self, key: str, ranges: Ranges) -> None:
@@ -167,9 +172,22 @@ class Checkpoint:
                 raise self._damaged(f"cannot open {rank_file(rank)} ({error})") from None
         return self._files[rank]
 
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[None]:
+        """Other errors, such as a lack of permission, say nothing of the checkpoint."""
+        try:
+            yield
+        except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+            raise self._damaged(f"{name} is missing") from None
+        except OSError as error:
+            if error.errno != errno.EIO:
+                raise
+            raise self._damaged(f"{name} cannot be read ({error.strerror})") from None
+
     def _damaged(self, problem: str) -> DamagedError:
         return DamagedError(f"{self.path} is damaged: {problem}")
 
 
-def _crc32(body: object) -> int:
-    return zlib.crc32(json.dumps(body, separators=(",", ":")).encode())
+def _crc32(body: object, format: int) -> int:
+    """It starts from another value in each format, and so covers the format's number too."""
+    return zlib.crc32(json.dumps(body, separators=(",", ":")).encode(), format - 1)

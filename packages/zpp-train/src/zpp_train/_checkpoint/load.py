@@ -20,8 +20,8 @@ from zpp_train._checkpoint.rank_state import (
     set_random_state,
     stateful_modules,
 )
-from zpp_train._checkpoint.snapshot import describe
-from zpp_train._hf import export_facts
+from zpp_train._checkpoint.snapshot import describe, own_traits
+from zpp_train._hf import base_traits, export_facts
 from zpp_train._hf.tensor_files import Location
 from zpp_train._job.agreement import agreement, from_all_ranks
 from zpp_train._job.failures import waiting_for
@@ -32,6 +32,7 @@ _logger = logging.getLogger("zpp")
 # They say how this job computes an update, and not what it is.
 _IMPLEMENTATION = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
 _WEIGHTS_ONLY = "load(..., weights_only=True) loads the weights alone"
+_ON_ANOTHER_BASE = "load(..., weights_only=True) puts the trained weights on another one"
 
 
 @waiting_for("every rank to load the checkpoint")
@@ -43,11 +44,12 @@ def load(
     Every rank calls this. What is damaged or does not fit raises on all, before anything changes.
     `weights_only` loads weights, masters and buffers, and leaves all other state as it is.
     """
-    optimizer, group = _paused(model, optimizer)
+    optimizer, group = paused(model, optimizer)
     with agreement(group) as facts:
         facts["weights_only"] = check_flag("weights_only", weights_only)
         path = newest_in(checked_path(folder))
-    return _Loading(_verified(path, group), optimizer, weights_only).run()
+    saves_of(optimizer._prepared).claims.forget_resume(path.parent)
+    return Loading(verified(path, group), optimizer, weights_only).run()
 
 
 @waiting_for("every rank to load the checkpoint")
@@ -57,7 +59,7 @@ def resume(folder: Location, model: nn.Module, optimizer: Optimizer) -> dict[str
     Damaged ones, and those of weights alone, are passed over with a warning. If all are,
     that is an error.
     """
-    optimizer, group = _paused(model, optimizer)
+    optimizer, group = paused(model, optimizer)
     with agreement(group) as facts:
         root = checked_path(folder)
         paths = [newest_in(root)] if is_checkpoint(root) else published(root)
@@ -68,16 +70,17 @@ def resume(folder: Location, model: nn.Module, optimizer: Optimizer) -> dict[str
             _logger.warning(
                 "%s has %s but no zpp checkpoint, so training starts anew", root, others[0]
             )
-    problems = []
+    saves, problems = saves_of(optimizer._prepared), []
+    saves.claims.note_resume(root, paths)
     for path in paths:
         try:
-            checkpoint = _verified(path, group)
+            checkpoint = verified(path, group)
         except DamagedError as error:
-            saves_of(optimizer._prepared).damaged.add(path)
+            saves.damaged.add(path)
             problems.append(str(error))
         else:
             if checkpoint.body["optimizer"] is not None:
-                return _Loading(checkpoint, optimizer, weights_only=False).run()
+                return Loading(checkpoint, optimizer, weights_only=False).run()
             problems.append(f"{path} has no optimizer state; {_WEIGHTS_ONLY}")
         if path != paths[-1] and dist.get_rank(group) == 0:
             _logger.warning("trying an earlier checkpoint, because %s", problems[-1])
@@ -86,7 +89,7 @@ def resume(folder: Location, model: nn.Module, optimizer: Optimizer) -> dict[str
     return None
 
 
-def _paused(
+def paused(
     model: nn.Module, optimizer: Optimizer
 ) -> tuple[PreparedOptimizer, dist.ProcessGroup | None]:
     optimizer = checked_pair(model, optimizer)
@@ -95,7 +98,7 @@ def _paused(
     return optimizer, optimizer._prepared.groups.everyone
 
 
-def _verified(path: Path, group: dist.ProcessGroup | None) -> Checkpoint:
+def verified(path: Path, group: dist.ProcessGroup | None) -> Checkpoint:
     """The ranks share out the files."""
     damage, checkpoint = None, None
     with agreement(group):
@@ -111,7 +114,7 @@ def _verified(path: Path, group: dist.ProcessGroup | None) -> Checkpoint:
     return checkpoint
 
 
-class _Loading:
+class Loading:
     """Building it checks all that can be checked, and changes nothing."""
 
     def __init__(self, saved: Checkpoint, optimizer: PreparedOptimizer, weights_only: bool) -> None:
@@ -131,6 +134,17 @@ class _Loading:
             for _, key, ranges in self._reads:
                 saved.open(key, ranges)
             self._state = None if weights_only else self._optimizer_state()
+            left_out = {name for name in saved.parameters if saved.weights_key(name) is None}
+            own_parts = own_traits(self._entries, left_out)
+        if left_out:
+            base_traits.check(
+                saved.path,
+                saved.parameters,
+                "this model",
+                base_traits.joined(from_all_ranks(own_parts, group)),
+                unless=None if weights_only else _ON_ANOTHER_BASE,
+                warns=dist.get_rank(group) == 0,
+            )
 
     @torch.no_grad()
     def run(self) -> dict[str, Any]:

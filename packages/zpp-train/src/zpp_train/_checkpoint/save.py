@@ -15,9 +15,10 @@ from torch.optim import Optimizer
 
 from zpp_train._base.config import check_count, check_flag
 from zpp_train._checkpoint import folder as folders
-from zpp_train._checkpoint.background import saves_of
+from zpp_train._checkpoint.background import saves_of, wait_for_folder
 from zpp_train._checkpoint.format import Checkpoint, rank_file, write_manifest, write_tensors
 from zpp_train._checkpoint.snapshot import Snapshot
+from zpp_train._hf import base_traits
 from zpp_train._hf.tensor_files import Location
 from zpp_train._job.agreement import agreement, from_all_ranks
 from zpp_train._job.failures import waiting_for
@@ -50,13 +51,17 @@ def save(
 
     Returns:
         A future of the checkpoint's path, which is done unless `background` is set. A background
-        save that fails raises there, and in the next `save`, `load` or `resume`.
+        save that fails raises there, and the next `save` then runs in the foreground. A failure
+        that the program has not seen raises in `load` and `resume`, or makes it exit with status 1.
+
+    Raises:
+        ValueError: another job that is still running saves in `folder`.
     """
     optimizer = checked_pair(model, optimizer)
     prepared = optimizer._prepared
     saves, group = saves_of(prepared), prepared.groups.everyone
     prepared.pause()
-    saves.finish()
+    has_failed = saves.last_has_failed()
     with agreement(group) as facts:
         root, extra = folders.checked_path(folder), {} if extra is None else extra
         if not isinstance(extra, Mapping) or not all(isinstance(key, str) for key in extra):
@@ -72,13 +77,18 @@ def save(
         prepared.edits.check_weights()
         snapshot = Snapshot(optimizer, extra, **flags)
         facts["keep"] = keep
+        facts["whether the last save in the background failed"] = has_failed
     prepared.check_drift()
+    wait_for_folder(root)
+    saves.claims.take(root, group)
     partial = _begin(root, group)
     write = functools.partial(_write, snapshot, partial, keep, saves.damaged)
-    if background:
-        return saves.start(write)
+    # If the cause of a failure lasts, the job must not train on with nothing saved.
+    if background and not has_failed:
+        return saves.start(write, root)
     done: Future[Path] = Future()
     done.set_result(write(group))
+    saves.note_foreground_save()
     return done
 
 
@@ -121,7 +131,7 @@ def _write(
                 snapshot.tensors.clear()
             file = {"bytes": path.stat().st_size, "crc32": folders.checksum(path)}
         reports: list[Any] = [None] * dist.get_world_size(group)
-        report = file, snapshot.index, snapshot.scalars
+        report = file, snapshot.index, snapshot.scalars, snapshot.left_out
         dist.gather_object(report, reports if is_first else None, group=group, group_dst=0)
         with agreement(group):
             if is_first:
@@ -150,7 +160,7 @@ def _delete_old(newest: Path, keep: int, damaged: Set[Path]) -> None:
 def _manifest(body: dict[str, Any], reports: Sequence[Any]) -> dict[str, Any]:
     tensors: dict[str, Any] = {}
     state: dict[str, Any] = {}
-    for rank, (_, index, scalars) in enumerate(reports):
+    for rank, (_, index, scalars, _) in enumerate(reports):
         state |= scalars
         for key, (dtype, ranges) in index.items():
             pieces, offset = tensors.setdefault(key, {"dtype": dtype, "pieces": []})["pieces"], 0
@@ -159,4 +169,6 @@ def _manifest(body: dict[str, Any], reports: Sequence[Any]) -> dict[str, Any]:
                 offset += stop - start
     if body["optimizer"] is not None:
         body["optimizer"]["state"] = state
+    for name, traits in base_traits.joined(left_out for *_, left_out in reports).items():
+        body["parameters"][name]["base"] = traits
     return body | {"tensors": tensors, "files": [file for file, *_ in reports]}

@@ -1,14 +1,15 @@
 """This rank's share of a checkpoint, copied to host memory so that training can go on."""
 
 import pickle
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from zpp_train._checkpoint.format import RANK_STATE, Ranges, dtype_name, pack, unpack
 from zpp_train._checkpoint.rank_state import model_state, random_state
-from zpp_train._hf import export_facts
+from zpp_train._hf import base_traits, export_facts
 from zpp_train._runtime.catalog import Entry
 from zpp_train._runtime.optimizer import PreparedOptimizer
 
@@ -20,6 +21,7 @@ class Snapshot:
         tensors: what this rank's file will hold.
         index: the dtype of each of them, and the ranges of the whole tensor that it has.
         scalars: for each parameter that this rank updates, the state that is not per element.
+        left_out: this rank's part of the traits of each frozen parameter that is not saved.
         body: the manifest, without what the ranks' files add to it.
     """
 
@@ -47,6 +49,12 @@ class Snapshot:
                 self._add_state(entry, optimizer.state.get(entry.master, {}))
                 if prepared.has_own_copy:
                     self._add_weights(entry)
+        left_out = {
+            entry.name
+            for entry in entries
+            if entry.master is None and f"weights/{entry.name}" not in self.index
+        }
+        self.left_out = own_traits(entries, left_out)
         groups = [{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups]
         own = model_state(prepared.model) | {"random": random_state(prepared.groups.device)}
         own |= {"extra": dict(extra), "param_groups": groups}
@@ -72,9 +80,7 @@ class Snapshot:
             self.tensors[key] = values.detach().to("cpu", copy=True)
 
     def _add_weights(self, entry: Entry) -> None:
-        """The ranks that hold the same values share the writing."""
-        turn, turns = entry.copy
-        low, high = (len(entry.shard) * (turn + step) // turns for step in (0, 1))
+        low, high = _own_turn(entry)
         ranges = [(entry.start + low, entry.start + high)]
         self._add(f"weights/{entry.name}", entry.shard[low:high], ranges)
 
@@ -105,6 +111,23 @@ def describe(entry: Entry, optimizer: PreparedOptimizer) -> dict[str, Any]:
     if entry.parameter in optimizer._prepared.changed_frozen:
         facts["changed"] = True
     return facts | ({"codes": entry.codes} if entry.codes else {})
+
+
+def own_traits(entries: Sequence[Entry], names: Set[str]) -> base_traits.Traits:
+    """This rank's part of the traits of these parameters."""
+    scales, parts = {entry.codes["scales"] for entry in entries if entry.codes}, {}
+    for entry in (entry for entry in entries if entry.name in names):
+        low, high = _own_turn(entry)
+        values = entry.shard.view(torch.float32) if entry.name in scales else entry.shard
+        total = entry.parameter.numel()
+        parts[entry.name] = base_traits.traits_of(values[low:high], entry.start + low, total)
+    return parts
+
+
+def _own_turn(entry: Entry) -> tuple[int, int]:
+    """The ranks that hold the same shard each take a range of it."""
+    turn, turns = entry.copy
+    return len(entry.shard) * turn // turns, len(entry.shard) * (turn + 1) // turns
 
 
 def _check_loadable(state: Mapping[str, Any]) -> None:

@@ -8,6 +8,8 @@ from torch import nn
 
 ADAPTER_FILE = "adapter_model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
+# The key, in the metadata of an exported adapter, of what is known of its base.
+BASE_NOTE = "zpp_base_1"
 # They change what an adapter computes, without changing the shape of any tensor.
 _SCALING = ("lora_alpha", "use_rslora", "alpha_pattern", "use_dora")
 

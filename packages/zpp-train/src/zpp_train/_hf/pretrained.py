@@ -2,16 +2,18 @@
 
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from zpp_train._hf.adapters import ADAPTER_FILE, check_adapters
+from zpp_train._hf import base_traits
+from zpp_train._hf.adapters import ADAPTER_FILE, BASE_NOTE, check_adapters
 from zpp_train._hf.stored_names import renamed_keys, spellings
-from zpp_train._hf.tensor_files import Location, TensorRef, read_headers
+from zpp_train._hf.tensor_files import Location, TensorRef, read_headers, read_note
 
 _logger = logging.getLogger("zpp")
 _FLOATS = ("F64", "F32", "F16", "BF16")
@@ -50,6 +52,9 @@ class Pretrained:
                     f"the model has no place for {key} of {stored.path}; build it from that "
                     f"adapter's config"
                 )
+        for path in {stored.path for stored in self._headers.values()}:
+            if path.name == ADAPTER_FILE and dist.get_rank() == 0:
+                _warn_of_another_base(path, by_name)
 
     def _by_name(self, wanted: set[str]) -> dict[str, TensorRef]:
         by_name = dict(self._headers)
@@ -107,6 +112,19 @@ class Pretrained:
                 f"build it without the tie"
             )
         self._used.add(stored.key)
+
+
+def _warn_of_another_base(adapter: Path, by_name: Mapping[str, TensorRef]) -> None:
+    """It is no error, since the user has named both."""
+    note = read_note(adapter, BASE_NOTE)
+    reads = {
+        name: by_name[key].read
+        for name, facts in note.items()
+        for key in facts.get("keys", ())
+        if key in by_name
+    }
+    found = base_traits.as_trained(note, reads)
+    base_traits.check(adapter.parent, note, "pretrained=", found, unless=None)
 
 
 def _are_equal(first: TensorRef, second: TensorRef) -> bool:

@@ -53,6 +53,16 @@ def read_headers(sources: Sequence[Location]) -> dict[str, TensorRef]:
     return found
 
 
+def read_note(path: Path, key: str) -> dict[str, Any]:
+    """A JSON object in a file's metadata, or an empty one."""
+    with _opened(path) as file:
+        text = (file.metadata() or {}).get(key, "{}")
+    try:
+        return dict(json.loads(text))
+    except (ValueError, TypeError):
+        raise ValueError(f"{path} is damaged: {key} in its metadata is no JSON object") from None
+
+
 def locate(source: Location, patterns: list[str]) -> Path:
     """A path as it is, or the folder into which the Hub's matching files have been downloaded."""
     if not isinstance(source, str | os.PathLike):

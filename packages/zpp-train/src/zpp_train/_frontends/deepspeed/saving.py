@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
+from zpp_train._checkpoint.background import saves_of
 from zpp_train._checkpoint.folder import checked_path, foreign_entries, sync
 from zpp_train._checkpoint.format import Checkpoint, newest_in, write_tensors
-from zpp_train._checkpoint.load import load
+from zpp_train._checkpoint.load import Loading, paused, verified
 from zpp_train._checkpoint.save import save
 from zpp_train._hf.tensor_files import Location
 from zpp_train._job.agreement import agreement
@@ -47,7 +48,10 @@ def save_checkpoint(
         extra = {"engine": own, "client_state": dict(client_state)}
         extra["lr_scheduler"] = {} if scheduler is None else scheduler.state_dict()
     pair = engine.module, engine.optimizer
+    claims = saves_of(engine.optimizer._prepared).claims
+    claims.take(root)  # All tags share the file `latest`.
     save(root / str(tag), *pair, extra=extra, keep=1, include_frozen=not excludes_frozen)
+    claims.release(root / str(tag))
     with agreement():
         if is_latest and dist.get_rank() == 0:
             _replace(root / "latest", lambda path: path.write_text(str(tag), "utf-8"))
@@ -63,7 +67,7 @@ def load_checkpoint(
     scheduler: bool,
     counters: bool,
 ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
-    engine.optimizer._prepared.pause()
+    prepared, group = paused(engine.module, engine.optimizer)
     scheduler = scheduler and engine.lr_scheduler is not None
     with agreement() as facts:
         root = checked_path(folder)
@@ -72,23 +76,25 @@ def load_checkpoint(
         facts["the tag, in a folder that all nodes must share,"] = tag
         facts["what is loaded"] = optimizer, scheduler, counters
         if tag is not None:
-            path = _checked_checkpoint(root / _checked_tag(tag), engine, scheduler, counters)
+            path = _checkpoint_in(root / _checked_tag(tag))
     if tag is None:
         if dist.get_rank() == 0:
             others = ", ".join(foreign_entries(root)[:5])
             hint = f"; give tag= to load one of {others}" if others else ""
             _logger.warning("%s has no file named latest, so nothing is loaded%s", root, hint)
         return None, None
-    rates = engine.get_lr()
-    extra = load(path, engine.module, engine.optimizer, weights_only=not optimizer)
+    saved, rates = verified(path, group), engine.get_lr()
+    with agreement():
+        _check_engine(saved, engine, scheduler, counters)
+    extra = Loading(saved, prepared, weights_only=not optimizer).run()
     for name in _COUNTERS if counters else ():
         setattr(engine, name, extra["engine"][name])
     if scheduler:
         engine.lr_scheduler.load_state_dict(extra["lr_scheduler"])
         rates = extra["engine"]["rates"]
     if engine.lr_scheduler is not None:  # The rates go with the scheduler, loaded or not.
-        for group, rate in zip(engine.optimizer.param_groups, rates, strict=False):
-            group["lr"] = rate
+        for settings, rate in zip(engine.optimizer.param_groups, rates, strict=False):
+            settings["lr"] = rate
     return str(path), extra.get("client_state", {})
 
 
@@ -112,14 +118,17 @@ def save_weights(engine: "Engine", folder: Location, name: str, excludes_frozen:
             _replace(root / name, write)
 
 
-def _checked_checkpoint(folder: Path, engine: "Engine", scheduler: bool, counters: bool) -> Path:
+def _checkpoint_in(folder: Path) -> Path:
     if any(folder.glob("*_model_states.pt")):
         raise ValueError(
             f"{folder} was saved by DeepSpeed; turn it into a state dict with its zero_to_fp32.py, "
             f"and load that into the model before initialize()"
         )
-    path = newest_in(folder)
-    own = Checkpoint(path).rank_state(0)["extra"].get("engine")
+    return newest_in(folder)
+
+
+def _check_engine(saved: Checkpoint, engine: "Engine", scheduler: bool, counters: bool) -> None:
+    path, own = saved.path, saved.rank_state(0)["extra"].get("engine")
     if own is None and counters:
         raise ValueError(f"{path} was not saved by an engine; set load_module_only=True")
     if own is not None and own["format"] > _FORMAT:
@@ -129,7 +138,6 @@ def _checked_checkpoint(folder: Path, engine: "Engine", scheduler: bool, counter
             f"the scheduler is {own['scheduler_class']} in {path}, but {ours} here; set "
             f"load_lr_scheduler_states=False"
         )
-    return path
 
 
 def _name_of(scheduler: Any) -> str | None:

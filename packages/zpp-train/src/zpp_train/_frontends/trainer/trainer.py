@@ -1,7 +1,6 @@
 """`transformers.Trainer` over `prepare`. All its private names that we rely on are in this file."""
 
 import logging
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,11 +13,14 @@ from torch import Tensor
 from zpp_core import Topology
 from zpp_train._base.config import Config
 from zpp_train._base.units import UnitSpec
+from zpp_train._checkpoint.background import saves_of
+from zpp_train._checkpoint.claims import Claims
 from zpp_train._checkpoint.folder import published
 from zpp_train._checkpoint.load import load
 from zpp_train._checkpoint.save import save
 from zpp_train._frontends.ds_config import building, reader
 from zpp_train._frontends.trainer import arguments
+from zpp_train._frontends.trainer.resuming import newest_whole
 from zpp_train._guards.saving import warn_of_shards
 from zpp_train._hf.adapters import adapter_configs
 from zpp_train._hf.tensor_files import Location
@@ -36,6 +38,7 @@ _OVERRIDDEN = (
     *("_build_accelerator_args", "_move_model_to_device", "_prepare_for_training"),
     *("_clip_grad_norm", "_get_grad_norm", "_maybe_log_save_evaluate"),
     *("_save_optimizer_and_scheduler", "_load_from_checkpoint", "_load_best_model"),
+    "_save_checkpoint",
 )
 
 
@@ -87,6 +90,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             self._config = arguments.with_timeout(self._config, args)
             facts["gradient_accumulation_steps"] = args.gradient_accumulation_steps
         self._sources: dict[str, Any] = {"units": units, "pretrained": pretrained, "init": init}
+        self._claims = Claims()
         super().__init__(model, args, *others, **options)
         self._settled: dict[str, Any] = {}
         self._settle(arguments.OF_CONFIG + (arguments.OF_OPTIMIZER if self._file else ()))
@@ -104,10 +108,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                         f"TrainingArguments.{name} was changed after zpp had taken {value!r} from "
                         f"it; set it before the Trainer is built"
                     )
+        # Each trial of a search has a folder of its own, which its first save claims.
+        if self.args.save_strategy != "no" and self.hp_search_backend is None:
+            self._claims.take(Path(self.args.output_dir))
         if resume_from_checkpoint is True:
-            with agreement() as facts:
-                resume_from_checkpoint = _newest_whole(Path(self.args.output_dir))
-                facts["the newest checkpoint"] = Path(resume_from_checkpoint).name
+            resume_from_checkpoint = newest_whole(Path(self.args.output_dir))
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
@@ -198,6 +203,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _save_own(self, folder: str, **options: Any) -> None:
         has_base = not adapter_configs(self.model)
         save(folder, self.model, self.optimizer, keep=1, include_frozen=has_base, **options)
+        saves_of(self.optimizer._prepared).claims.release(Path(folder))  # Its parent is claimed.
 
     def _build_accelerator_args(self, **kwargs: Any) -> Any:
         return super()._build_accelerator_args(**kwargs) | {"mixed_precision": "no"}
@@ -228,6 +234,10 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _maybe_log_save_evaluate(self, loss: Tensor, _: Any, *args: Any, **kwargs: Any) -> None:
         super()._maybe_log_save_evaluate(loss, self.optimizer.grad_norm, *args, **kwargs)
 
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        self._claims.take(Path(self._get_output_dir(trial=trial)))
+        super()._save_checkpoint(model, trial)
+
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         self._save_own(output_dir, extra={"lr_scheduler": self.lr_scheduler.state_dict()})
 
@@ -253,17 +263,3 @@ class _Outcome:
     @property
     def step_was_skipped(self) -> bool:
         return not self._optimizer.step_applied
-
-
-def _newest_whole(folder: Path) -> str:
-    """The Trainer writes its own state last, so a checkpoint without it was cut short."""
-    found = (re.fullmatch(r"checkpoint-(\d+)", path.name) for path in folder.glob("checkpoint-*"))
-    for step in sorted((int(match[1]) for match in found if match), reverse=True):
-        path = folder / f"checkpoint-{step}"
-        try:
-            transformers.TrainerState.load_from_json(path / "trainer_state.json")
-            return str(path)
-        except (OSError, ValueError):
-            if dist.get_rank() == 0:
-                _logger.warning("%s was cut short, so an earlier checkpoint is tried", path)
-    raise ValueError(f"resume_from_checkpoint is True, but {folder} has no whole checkpoint")

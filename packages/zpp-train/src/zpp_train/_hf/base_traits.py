@@ -1,0 +1,119 @@
+"""Recognizing frozen weights that are not stored with what was trained, such as an adapter's base.
+
+Note [Traits]
+Two traits of each such parameter are stored, and neither depends on how it is sharded. The
+checksum covers every value, rounded to bf16, so it shows a difference but not its size. A few
+sampled values tell another model from the same one in another precision. Codes and their
+scales are two parameters, and dense weights are quantized before they are compared with them.
+"""
+
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zpp_quant import quantize
+
+_logger = logging.getLogger("zpp")
+_SAMPLES = 32
+# Places that are this share of a tensor apart fall in different rows and columns.
+_GOLDEN = 0.6180339887498949
+_PIECE_ELEMENTS = 1 << 22
+# Twice the error of rounding to bf16, and the smallest step of fp16.
+_RELATIVE_ROUNDING, _ABSOLUTE_ROUNDING = 2**-7, 2**-24
+# Both are by name. `Parameters` is a manifest's, in which `base` holds the traits.
+Traits = dict[str, dict[str, Any]]
+Parameters = Mapping[str, Mapping[str, Any]]
+
+
+def traits_of(values: Tensor, start: int, total: int) -> dict[str, Any]:
+    """Of the flat `values`, which begin at `start` in a tensor of `total` elements."""
+    checksum = torch.zeros((), dtype=torch.int64, device=values.device)
+    for piece in values.split(_PIECE_ELEMENTS):
+        bits = piece.bfloat16().view(torch.int16) if piece.is_floating_point() else piece.real
+        checksum += bits.sum(dtype=torch.int64)
+    places = {int(total * (number * _GOLDEN % 1)) for number in range(1, _SAMPLES + 1)}
+    own = sorted(place for place in places if start <= place < start + len(values))
+    picked = values.real[[place - start for place in own]].tolist()
+    samples = {str(at): float(f"{value:.5g}") for at, value in zip(own, picked, strict=True)}
+    dtype = str(values.dtype).removeprefix("torch.")
+    return {"dtype": dtype, "checksum": int(checksum), "samples": samples}
+
+
+def joined(by_rank: Iterable[Traits]) -> Traits:
+    """Of whole parameters, from those of their parts."""
+    whole: Traits = {}
+    for parts in by_rank:
+        for name, part in parts.items():
+            traits = whole.setdefault(name, part | {"checksum": 0, "samples": {}})
+            traits["checksum"] += part["checksum"]
+            traits["samples"] |= part["samples"]
+    return whole
+
+
+def as_trained(parameters: Parameters, reads: Mapping[str, Callable[[], Tensor]]) -> Traits:
+    """Of dense weights, once they are rounded as the job that trained had them."""
+    found: Traits = {}
+    for name, read in reads.items():
+        if "base" not in (facts := parameters[name]):
+            found[name] = {}
+            continue
+        if codes := facts.get("codes"):
+            dense = read()
+            dense = dense.float() if dense.dtype == torch.float64 else dense
+            rounded = quantize(dense, codes["format"], codes["block_size"])
+            parts = {name: rounded.codes, codes["scales"]: rounded.scales}
+        else:
+            parts = {name: read().to(getattr(torch, facts["base"]["dtype"]))}
+        found |= {key: traits_of(part.flatten(), 0, part.numel()) for key, part in parts.items()}
+    return found
+
+
+def check(
+    trained: object,
+    parameters: Parameters,
+    holder: object,
+    found: Traits,
+    *,
+    unless: str | None,
+    warns: bool = True,
+) -> None:
+    """Refuse another base, and warn of a slight difference. See Note [Traits].
+
+    `trained` names what has `parameters`, and `holder` what has the base that was `found`. `unless`
+    says how to ask for another base. If it is None the user has done so, and gets only a warning.
+    """
+    expected = {name: parameters[name].get("base", {}) for name in found}
+    if not all(expected.values()):
+        message = (
+            f"{trained} is from an earlier zpp, which kept no checksum of the frozen weights that "
+            f"it left out; make sure that {holder} has the base that it was trained on"
+        )
+    elif others := [name for name in found if _is_another(expected[name], found[name])]:
+        message = (
+            f"{trained} was trained on another base than that of {holder}: the checksum and the "
+            f"values of {others[0]} differ"
+        )
+        if unless is not None:
+            raise ValueError(f"{message}. Use the base that it was trained on; {unless}")
+    elif others := [n for n in found if expected[n]["checksum"] != found[n]["checksum"]]:
+        message = (
+            f"the base of {holder} is close to the one that {trained} was trained on, but the "
+            f"checksum of {others[0]} differs. That is harmless only if it is the same model in "
+            f"another precision"
+        )
+    else:
+        return
+    if warns:
+        _logger.warning("%s", message)
+
+
+def _is_another(expected: Mapping[str, Any], found: Mapping[str, Any]) -> bool:
+    pairs = [(value, found["samples"].get(at, value)) for at, value in expected["samples"].items()]
+    if expected["dtype"] == "uint8":  # Rounding their source changes up to a third of the codes.
+        return sum(a != b for a, b in pairs) > 0.75 * len(pairs)
+    # It may also move the scale of a `rot` block far, so a few such values prove nothing.
+    far = sum(abs(a - b) > _RELATIVE_ROUNDING * abs(a) + _ABSOLUTE_ROUNDING for a, b in pairs)
+    return far > 0.5 * len(pairs)
