@@ -170,9 +170,16 @@ def finetune(session: nox.Session) -> None:
 
 @nox.session
 def checkpoints(session: nox.Session) -> None:
-    """Time saves and failures, export distilgpt2, and kill many runs. Needs root and the Hub."""
+    """Time saves and failures, and export distilgpt2. Needs root and the Hub."""
     _install_editable(session, "pytest", "transformers", "peft")
     session.run("python", "tools/measure_checkpoints.py", *session.posargs)
+
+
+@nox.session
+def kills(session: nox.Session) -> None:
+    """Kill 200 jobs, and resume each to the bits of an unbroken run. `-- --kills N` runs fewer."""
+    _install_editable(session, "pytest")
+    session.run("python", "tools/kill_and_resume.py", *session.posargs)
 
 
 @nox.session

@@ -5,7 +5,6 @@ import statistics
 import sys
 import tempfile
 import time
-from collections import Counter
 from pathlib import Path
 
 import torch
@@ -19,11 +18,10 @@ from zpp_train._checkpoint.format import Checkpoint, newest_in
 ROOT = Path(__file__).parents[1]
 sys.path[:0] = [str(ROOT / "testing"), str(ROOT / "packages" / "zpp-train" / "tests")]
 import ranks  # noqa: E402
-import resumable  # noqa: E402
 import test_failures  # noqa: E402
 from memory import allocated_bytes, memory_samples, scratch_bytes  # noqa: E402
 
-MODEL, KILLS_OF_EACH_KIND, SHARD_BYTES = "distilbert/distilgpt2", 25, 16_000_000
+MODEL, SHARD_BYTES = "distilbert/distilgpt2", 16_000_000
 TEXT = "A checkpoint is only as good as the day on which somebody loads it, and trains on."
 
 
@@ -120,25 +118,8 @@ def exports(folder: Path) -> None:
             assert abs(loss / after - 1) < (1e-5 if weights == "exact" else 1e-2)
 
 
-def kills(folder: Path) -> None:
-    """A kill may miss the part that it was aimed at, so it goes on until both have their share."""
-    expected = {layout: resumable.unbroken(folder / layout, layout) for layout in ("node", "world")}
-    places, firsts, seed = Counter(), Counter(), 0
-    while min(places["in a save"], places["between saves"]) < KILLS_OF_EACH_KIND:
-        layout = ("node", "world")[seed % 2]
-        in_save = places["in a save"] <= places["between saves"]
-        place, first = resumable.kill_and_restart(
-            folder / str(seed), layout, seed, in_save, expected[layout]
-        )
-        places[place] += 1
-        firsts[first] += 1
-        seed += 1
-    print(f"  {seed} kills, {dict(places)}; all restarts ended bit-identical")
-    print(f"  restarts by the step that they went on from: {sorted(firsts.items())}")
-
-
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (sizes, failures, exports, kills)}
+    parts = {part.__name__: part for part in (sizes, failures, exports)}
     for name in sys.argv[1:] or parts:
         print(name, flush=True)
         with tempfile.TemporaryDirectory() as folder:
