@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
@@ -117,3 +117,52 @@ def rewritten(packed, at, data):
 def test_a_foreign_buffer_is_refused(change, message):
     with pytest.raises((TypeError, ValueError), match=message):
         unpack(change(quantize(randn(2, 40), "int4").pack()))
+
+
+def with_header(shape, format=b"int8", block_size=128, dtype=0, rotate=0, seed=0, body=0):
+    fields = b"ZPPQ", 1, len(shape), format, seed, block_size, dtype, rotate
+    header = struct.pack(f"<4sHH16sQIBB2x{len(shape)}Q", *fields, *shape)
+    header += bytes(-(len(header) + 4) % 16)
+    header += struct.pack("<I", zlib.crc32(header))
+    return torch.frombuffer(bytearray(header + bytes(body)), dtype=torch.uint8)
+
+
+@pytest.mark.parametrize(
+    ("shape", "message"),
+    [
+        ((2**64 - 1,) * 65535, "needs more than any buffer has"),
+        ((2**62,) * 65534 + (0,), "no tensor can have its shape"),
+        ((0, 2**64 - 1), "no tensor can have its shape"),
+        ((2**62, 2**62, 0), "no tensor can have its shape"),
+    ],
+    ids=["huge", "huge and empty", "too wide", "too many rows"],
+)
+def test_an_absurd_shape_is_refused(shape, message):
+    with pytest.raises(ValueError, match=message):
+        unpack(with_header(shape))
+
+
+@pytest.mark.parametrize("shape", [(0, 2**62), (2**62, 0), (2**31, 0, 2**31), (1,) * 100])
+def test_an_odd_shape_that_can_be_packed_opens(shape):
+    assert unpack(QuantizedTensor.empty(shape, "int4").pack()).shape == shape
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(st.sampled_from([0, 0, 1, 2, 2**31, 2**62, 2**63 - 1, 2**63, 2**64 - 1]), max_size=4),
+    st.sampled_from([name.encode() for name in FORMATS] + [b"", b"\xff"]),
+    st.sampled_from([32, 128, 4096, 0]),
+    st.integers(0, 3),
+    st.sampled_from([1, 1, 0, 255]),
+    st.sampled_from([0, 2**64 - 1]),
+    st.sampled_from([0, 0, 0, 17, 18]),
+)
+def test_any_header_with_a_valid_checksum_gives_a_tensor_or_a_value_error(
+    shape, format, block_size, dtype, rotate, seed, body
+):
+    try:
+        q = unpack(with_header(shape, format, block_size, dtype, rotate, seed, body))
+    except ValueError:
+        return
+    assert q.shape == tuple(shape)
+    assert unpack(q.pack()).shape == q.shape

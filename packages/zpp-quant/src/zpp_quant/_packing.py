@@ -1,6 +1,5 @@
 """The stored form: a header, scales and codes in one run of bytes. docs/formats.md defines it."""
 
-import math
 import struct
 import zlib
 
@@ -16,6 +15,8 @@ _VERSION = 1
 _FIXED = struct.Struct("<4sHH16sQIBB2x")
 _CHECKSUM = struct.Struct("<I")
 _ALIGNMENT = 16
+# No buffer is as long.
+_TOO_MANY = 1 << 63
 
 
 def pack(
@@ -48,16 +49,27 @@ def unpack(buffer: Tensor) -> tuple[Scheme, tuple[int, ...], torch.dtype, Tensor
     scheme, shape, dtype = _read_header(buffer)
     codes_shape, scales_shape = scheme.codes_shape(shape), scheme.scales_shape(shape)
     scales_start = _header_bytes(len(shape))
-    scales_stop = scales_start + 4 * math.prod(scales_shape)
+    scales_stop = scales_start + 4 * _count(scales_shape)
     codes_start = scales_stop + -scales_stop % _ALIGNMENT
-    size = codes_start + math.prod(codes_shape)
+    size = codes_start + _count(codes_shape)
     _check_length(buffer, size)
     if len(buffer) > size:
         raise ValueError(f"the buffer has {len(buffer) - size} bytes after the packed tensor's end")
     if not buffer.is_contiguous() or buffer.data_ptr() % 4 or buffer.storage_offset() % 4:
         buffer = buffer.clone(memory_format=torch.contiguous_format)
-    scales = buffer[scales_start:scales_stop].view(torch.float32).view(scales_shape)
-    return scheme, shape, dtype, buffer[codes_start:].view(codes_shape), scales
+    try:
+        scales = buffer[scales_start:scales_stop].view(torch.float32).view(scales_shape)
+        return scheme, shape, dtype, buffer[codes_start:].view(codes_shape), scales
+    except (RuntimeError, TypeError, ValueError) as error:  # One size is 0, so the length fits.
+        raise ValueError("the buffer's header is damaged: no tensor can have its shape") from error
+
+
+def _count(shape: tuple[int, ...]) -> int:
+    """The elements, up to `_TOO_MANY`. The exact product of many huge sizes takes seconds."""
+    count = 1
+    for size in shape:
+        count = min(count * size, _TOO_MANY)
+    return count
 
 
 def _read_header(buffer: Tensor) -> tuple[Scheme, tuple[int, ...], torch.dtype]:
@@ -89,4 +101,5 @@ def _header_bytes(ndim: int) -> int:
 
 def _check_length(buffer: Tensor, needed: int) -> None:
     if len(buffer) < needed:
-        raise ValueError(f"the buffer is cut short: it has {len(buffer)} bytes, and needs {needed}")
+        amount = needed if needed < _TOO_MANY else "more than any buffer has"
+        raise ValueError(f"the buffer is cut short: it has {len(buffer)} bytes, and needs {amount}")
