@@ -3,6 +3,7 @@
 import math
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -64,6 +65,17 @@ def test_a_megatron_subclass_clips_without_model_parallelism_and_with_none_gradi
     parameters[2].grad.fill_(math.nan)
     optimizer._check_overflow()
     assert (optimizer.overflow, optimizer.clip_master_grads(1)) == (True, -1)
+
+
+def test_a_patched_method_that_ran_out_of_memory_can_be_called_again():
+    parameters = [with_gradient(3), with_gradient(4)]
+    optimizer = patch_fp16_optimizer(FP16_Optimizer(parameters))
+    for call in (optimizer._check_overflow, lambda: optimizer.clip_master_grads(1)):
+        failure = mock.patch.object(torch, "stack", side_effect=torch.OutOfMemoryError)
+        with failure, pytest.raises(torch.OutOfMemoryError):
+            call()
+        call()
+    assert [parameter.grad.item() for parameter in parameters] == pytest.approx([0.6, 0.8])
 
 
 def split_and_whole():

@@ -12,6 +12,7 @@ from torch import Tensor, optim
 from zpp_optim._elementwise import ELEMENTWISE
 from zpp_optim._fused import multiply, runs
 from zpp_optim._guards import absent_gradient
+from zpp_optim._interruptions import Damage, Interruptions
 from zpp_optim._torch_internals import foreach_copy, step_hooks
 from zpp_optim._transport import Streaming
 
@@ -81,6 +82,7 @@ class InnerOptimizer:
         factor: float,
         limit: int,
         stream: Streaming | None,
+        interruptions: Interruptions,
     ) -> None:
         """Apply `factor` times `gradients`, to about `limit` elements at a time where possible."""
         # Another class, or a hook, may count steps or look at all gradients together.
@@ -92,6 +94,7 @@ class InnerOptimizer:
             limit = min(limit, sum(self._sizes) // _STREAMED_PARTS)
         cuts = runs([self._sizes[at] for at in order], limit) if is_separable else [slice(None)]
         parts = [order[cut] for cut in cuts]
+        interruptions.at_stake = Damage.GRADIENTS
         with self._stepping():
             self._detach(order[len(parts[0]) :])
             for part in parts:
@@ -99,11 +102,13 @@ class InnerOptimizer:
                 for number in self._fused:
                     group = self.optimizer.param_groups[number]
                     group["fused"] = self._can_fuse_now(group)
+                interruptions.at_stake = Damage.WEIGHTS
                 self.optimizer.step()
                 if part is not parts[-1]:
                     self._detach(part)
                 if stream is not None:
-                    stream.updated(part)
+                    with interruptions.risking(Damage.WEIGHTS, sends=True):
+                        stream.updated(part)
 
     def step_with(self, prepare: Callable[[], object], closure: Callable[[], Any]) -> Any:
         """Both functions call `set_gradients`. If anything raises, the step is undone."""

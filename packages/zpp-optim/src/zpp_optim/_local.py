@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from zpp_optim._guards import take
+from zpp_optim._interruptions import Refusal
 from zpp_optim._monitor import UNFROZEN, ParameterMonitor, adopt
 from zpp_optim._parallel import sum_over
 from zpp_optim._torch_internals import foreach_copy
@@ -58,7 +59,7 @@ class LocalTransport:
 
     def reduce(self) -> list[Tensor | None]:
         if self._monitor.has_unfrozen():
-            raise RuntimeError(UNFROZEN)
+            raise Refusal(UNFROZEN)
         gradients = list(map(take, self._monitor.parameters))
         spans = []
         for index, gradient in enumerate(gradients):

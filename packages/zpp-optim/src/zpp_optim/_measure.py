@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from zpp_optim import _fused
+from zpp_optim._interruptions import Damage, Interruptions
 from zpp_optim._parallel import ModelParallel
 from zpp_optim._transport import Transport
 
@@ -31,6 +32,7 @@ def measure(
     parameters: Sequence[Tensor],
     transport: Transport,
     parallel: ModelParallel,
+    interruptions: Interruptions,
     *,
     scale: float,
     is_misscaled: bool,
@@ -45,6 +47,7 @@ def measure(
         mine[1] = _fused.count_zeros(parallel.separate(present, owners)[0], device)
     mine[2].fill_(len(present))
     mine[3].fill_(is_misscaled)
-    squares, zeros, tensors, misscaled_ranks = transport.sum(mine).tolist()
+    with interruptions.risking(Damage.NONE, sends=True):
+        squares, zeros, tensors, misscaled_ranks = transport.sum(mine).tolist()
     norm = math.sqrt(squares) / scale if math.isfinite(squares) else math.inf
     return Measurement(norm, int(zeros), tensors > 0, misscaled_ranks > 0)

@@ -1,6 +1,5 @@
 """One step: reduce, measure, clip, update, publish."""
 
-import logging
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -15,6 +14,7 @@ from zpp_optim._arguments import check_count, check_flag, check_positive
 from zpp_optim._checks import check_parameters, check_unused, describe, has_fp16, parameters_of
 from zpp_optim._elementwise import check_elementwise
 from zpp_optim._inner import InnerOptimizer
+from zpp_optim._interruptions import Damage, Interruptions, Refusal
 from zpp_optim._local import LocalTransport
 from zpp_optim._measure import Measurement, measure
 from zpp_optim._parallel import ModelParallel, sharding_group
@@ -23,10 +23,10 @@ from zpp_optim._saved import FORMAT, check_saved, describe_layout
 from zpp_optim._scalers import DynamicLossScaler, LossScaler, StaticLossScaler
 from zpp_optim._schedule import TiedScheduler
 from zpp_optim._sharded import ShardedTransport
+from zpp_optim._skips import SkippedSteps, warn
 from zpp_optim._torch_internals import foreach_copy, holds_hooks, passes_through_fp16
 from zpp_optim._transport import Streaming, Transport
 
-_logger = logging.getLogger("zpp")
 _OwnTransport = LocalTransport | ShardedTransport
 
 
@@ -65,6 +65,7 @@ class MixedPrecisionOptimizer(Optimizer):
         self._parallel = ModelParallel.of(mpu, tensor_group, pipeline_group)
         self._parallel.check_sharding(self._group)
         model_groups = self._parallel.groups
+        self._interruptions = Interruptions([self._group, *model_groups])
         with optimizer_agreement(optimizer, self._group, model_groups) as (facts, everywhere):
             check_unused(optimizer)
             self._parameters = parameters_of(optimizer.param_groups)
@@ -94,7 +95,7 @@ class MixedPrecisionOptimizer(Optimizer):
         self._schedulers: list[TiedScheduler] = []
         self._scale_in_use: float | None = None
         self._last: Measurement | None = None
-        self._applied_steps = 0
+        self._applied_steps, self._skipped = 0, SkippedSteps()
         self._is_just_loaded = False
         # Optimizer.__init__ would build groups of its own; this sets up the rest of the base class.
         self.__setstate__(self._shared_with_inner())
@@ -108,12 +109,15 @@ class MixedPrecisionOptimizer(Optimizer):
                 raise ValueError(
                     f"the transport has {count} masters for {len(self._parameters)} parameters"
                 )
+            self._interruptions = Interruptions([dist.group.WORLD])  # It may send to any rank.
             return given
         check_parameters(self._parameters, sharded=stage > 0)
         scale = self._scaler.scale if isinstance(self._scaler, StaticLossScaler) else None
         if self._group is None:
             return LocalTransport(model_groups, scale)
-        return ShardedTransport(self._group, model_groups, stage, self._bucket_elements, scale)
+        return ShardedTransport(
+            self._group, model_groups, stage, self._bucket_elements, scale, self._interruptions
+        )
 
     @property
     def max_grad_norm(self) -> float | None:
@@ -143,6 +147,7 @@ class MixedPrecisionOptimizer(Optimizer):
     @torch.no_grad()
     def weight_norm(self) -> float:
         """The global norm of the masters. Every rank must call this."""
+        self._interruptions.check(Damage.GRADIENTS)
         self._adopt_edits()
         masters = self._transport.masters
         squares = self._parallel.sum_of_squares(masters, self._parameters, masters[0].device)
@@ -163,11 +168,12 @@ class MixedPrecisionOptimizer(Optimizer):
         """
         if not isinstance(loss, Tensor):
             raise TypeError(f"loss is a {type(loss).__name__}; it must be a tensor")
+        self._interruptions.check()
         self._scale_in_use = scale = self.loss_scale
         if scaled_gradient is None and scale != 1:
             loss = loss.to(torch.promote_types(loss.dtype, torch.float32)) * scale
         if self._looks_for_fp16 and passes_through_fp16(loss):
-            _warn(
+            warn(
                 "backward runs partly in fp16 with no loss scale, so small gradients vanish; "
                 "give loss_scaler=DynamicLossScaler(), or StaticLossScaler(1) if that is intended"
             )
@@ -177,34 +183,57 @@ class MixedPrecisionOptimizer(Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the weights, unless a gradient is not finite. Either way, clear the gradients."""
+        self._interruptions.check()
         for tied in self._schedulers:
             tied.check()
             if self._is_just_loaded and tied.is_at_start:
-                _warn("the optimizer was loaded, but its scheduler starts anew; load that too")
+                warn("the optimizer was loaded, but its scheduler starts anew; load that too")
         self._is_just_loaded = False
         is_local = isinstance(self._transport, LocalTransport)
-        if closure is not None and is_local and self._inner.takes_closure():
-            loss = self._step_with(closure)
-        else:
-            with torch.enable_grad():
-                loss = None if closure is None else closure()
-            self._step_once()
+        evaluates = closure is not None and is_local and self._inner.takes_closure()
+        with torch.enable_grad():
+            loss = None if closure is None or evaluates else closure()
+        self._adopt_edits()
+        # Measuring only reads `.grad`. Any other transport, or a peer, goes past it just once.
+        can_repeat = is_local and not self._interruptions.has_peers
+        try:
+            with self._interruptions.risking(Damage.NONE if can_repeat else Damage.GRADIENTS):
+                if closure is not None and evaluates:
+                    loss = self._step_with(closure)
+                else:
+                    self._step_once()
+        except BaseException:
+            self._last = None
+            raise
         self._conclude()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if not set_to_none:
             raise ValueError("set_to_none=False is not supported; call zero_grad() without it")
+        self._interruptions.check(Damage.GRADIENTS)
+        self._discard_gradients()
+        self._interruptions.mend()
+
+    def _discard_gradients(self) -> None:
         self._transport.clear()
         self._scale_in_use, self._cleared_at = None, running.scaled_backwards
 
     @torch.no_grad()
     def _step_once(self) -> None:
-        self._adopt_edits()
+        """See Note [Interrupted steps]."""
         gradients, factor = self._measure()
         if self.step_applied:
-            self._inner.step(gradients, factor, self._bucket_elements, self._stream)
-            self._transport.publish()
+            limit = self._bucket_elements
+            self._inner.step(gradients, factor, limit, self._stream, self._interruptions)
+        self._finish(publishes=self.step_applied)
+
+    def _finish(self, *, publishes: bool) -> None:
+        with self._interruptions.risking(Damage.GRADIENTS, sends=True):
+            if publishes:
+                self._transport.publish()
+            self._transport.clear()
+            self._applied_steps += self.step_applied
 
     @torch.no_grad()
     def _step_with(self, closure: Callable[[], Any]) -> Any:
@@ -226,30 +255,35 @@ class MixedPrecisionOptimizer(Optimizer):
             hand_over()
             return losses[-1]
 
-        self._adopt_edits()
         try:
-            return self._inner.step_with(hand_over, evaluate)
+            loss = self._inner.step_with(hand_over, evaluate)
+            self._interruptions.at_stake = Damage.WEIGHTS
         except _Overflow:
-            return losses[0] if losses else None
+            loss = losses[0] if losses else None
         finally:
-            self._transport.publish()
+            with self._interruptions.risking(Damage.WEIGHTS, sends=True):
+                self._transport.publish()
+        self._finish(publishes=False)
+        return loss
 
     def _measure(self) -> tuple[Sequence[Tensor | None], float]:
         """The gradients, and the one factor that both unscales and clips them."""
         is_misscaled = self._may_be_misscaled() and self._transport.has_plain_gradients()
-        gradients, scale = self._transport.reduce(), self.loss_scale
+        with self._interruptions.risking(Damage.NONE, sends=True):
+            gradients, scale = self._transport.reduce(), self.loss_scale
         found = measure(
             gradients,
             self._parameters,
             self._transport,
             self._parallel,
+            self._interruptions,
             scale=scale,
             is_misscaled=is_misscaled,
             count_zeros=self._counts_zeros,
         )
         if found.is_misscaled:
             self.zero_grad()
-            raise RuntimeError(
+            raise Refusal(
                 "gradients came without this optimizer's loss scale, and have been discarded. "
                 "In the place of a plain loss.backward(), call optimizer.backward(loss). "
                 "Optimizers that share a loss need equal StaticLossScalers"
@@ -262,21 +296,12 @@ class MixedPrecisionOptimizer(Optimizer):
     def _conclude(self) -> None:
         assert self._last is not None
         scale, overflow = self.loss_scale, self._last.norm == math.inf
-        self.zero_grad()
-        self._applied_steps += self.step_applied
+        self._scale_in_use, self._cleared_at = None, running.scaled_backwards
         for tied in self._schedulers:
             tied.follow(applied=self.step_applied)
-        if not self._last.has_gradients:
-            _warn("zpp skipped a step that had no gradients; call backward before each step")
-            return
-        self._scaler.update(overflow)
-        if overflow and self._is_scaled:
-            _warn(
-                f"zpp skipped a step because a gradient was not finite at loss scale {scale:g}; "
-                f"the next one uses {self.loss_scale:g}"
-            )
-        elif overflow:
-            _warn("zpp skipped a step because a gradient was not finite")
+        if self._last.has_gradients:
+            self._scaler.update(overflow)
+        self._skipped.note(self._last, (scale, self.loss_scale) if self._is_scaled else None)
 
     @property
     def _is_scaled(self) -> bool:
@@ -286,6 +311,7 @@ class MixedPrecisionOptimizer(Optimizer):
         """With no scale here, plain gradients are right unless another optimizer made them."""
         return self._is_scaled or running.scaled_backwards != self._cleared_at
 
+    @torch.no_grad()
     def _adopt_edits(self) -> None:
         if isinstance(self._transport, _OwnTransport):
             self._transport.adopt_edits()
@@ -294,6 +320,7 @@ class MixedPrecisionOptimizer(Optimizer):
         """Every rank of a sharded optimizer must call this."""
         if not isinstance(self._transport, _OwnTransport):
             raise NotImplementedError("add all parameter groups before the model is sharded")
+        self._interruptions.check(Damage.GRADIENTS)
         count = len(self.param_groups)
         try:
             with optimizer_agreement(self, self._group) as (facts, _):
@@ -317,9 +344,13 @@ class MixedPrecisionOptimizer(Optimizer):
         if self._needs_scaler and has_fp16(new):
             raise ValueError("the new group has the first fp16 parameter; wrap with a loss_scaler")
 
-    @torch.no_grad()
     def state_dict(self) -> dict[str, Any]:
         """This rank's masters, state and loss scale. As in torch, the tensors are not copies."""
+        self._interruptions.check(Damage.GRADIENTS)
+        return self._own_state()
+
+    @torch.no_grad()
+    def _own_state(self) -> dict[str, Any]:
         self._adopt_edits()
         state: dict[str, Any] = self._inner.original("state_dict")
         return state | {
@@ -333,6 +364,7 @@ class MixedPrecisionOptimizer(Optimizer):
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also sets the trained weights, and clears the gradients. Every rank must call this."""
+        self._interruptions.check(Damage.WEIGHTS)
         masters = list(self._transport.masters)
         with optimizer_agreement(self, self._group, self._parallel.groups) as (_, facts):
             self._adopt_edits()
@@ -346,7 +378,8 @@ class MixedPrecisionOptimizer(Optimizer):
         self._applied_steps, self._last = state_dict["applied_steps"], None
         self._is_just_loaded = self._applied_steps > 0
         self._transport.publish()
-        self.zero_grad()
+        self._discard_gradients()
+        self._interruptions.mend()
 
     def _describe_layout(self) -> dict[str, Any]:
         ranges = self._transport.ranges() if isinstance(self._transport, _OwnTransport) else None
@@ -376,9 +409,3 @@ def _choose_scaler(given: LossScaler | None, parameters: Sequence[Tensor]) -> Lo
             f"loss_scaler is {given!r}; it must be a DynamicLossScaler or a StaticLossScaler"
         )
     return given
-
-
-def _warn(message: str) -> None:
-    """Once for the job, and not once for each rank."""
-    if not (dist.is_available() and dist.is_initialized() and dist.get_rank()):
-        _logger.warning(message)

@@ -8,6 +8,10 @@ from typing import Any
 from zpp_optim._arguments import check_count, check_flag, check_positive
 
 
+class MinimumScaleError(RuntimeError):
+    """No loss scale makes the gradients finite. All ranks raise it in the same step."""
+
+
 @dataclass(frozen=True)
 class StaticLossScaler:
     """A scale that never changes. A step that overflows is still skipped."""
@@ -77,7 +81,7 @@ class DynamicLossScaler:
         elif self.scale > self.min_scale:
             self.scale = max(self.scale / 2, self.min_scale)
         else:
-            raise RuntimeError(
+            raise MinimumScaleError(
                 f"gradients are not finite even at the minimum loss scale, {self.min_scale:g}; "
                 f"look for a NaN or inf in the data and the loss, lower the learning rate, or "
                 f"train in bf16"

@@ -19,6 +19,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from zpp_optim._guards import absent_gradient, take
+from zpp_optim._interruptions import Damage, Interruptions, Refusal
 from zpp_optim._monitor import UNFROZEN, ParameterMonitor, hook_weakly
 from zpp_optim._parallel import sum_over
 from zpp_optim._segment import Finish, Segment, flat_view
@@ -45,7 +46,9 @@ class ShardedTransport:
         stage: int,
         bucket_elements: int,
         static_scale: float | None,
+        interruptions: Interruptions,
     ) -> None:
+        self._interruptions = interruptions
         self.masters: list[Tensor] = []
         self._group, self._model_groups = group, model_groups
         self._stage, self._bucket_elements = stage, bucket_elements
@@ -102,7 +105,8 @@ class ShardedTransport:
             with self._monitor.backward(self._on_gradient):
                 loss.backward(gradient, retain_graph)
         finally:
-            self._finish_round()
+            with self._interruptions.risking(Damage.GRADIENTS, sends=True):
+                self._finish_round()
             for index in self._used:
                 self._collect(index)
                 parameter = self._parameters[index]
@@ -138,6 +142,9 @@ class ShardedTransport:
     def clear(self) -> None:
         self._discards = 0 if self._is_in_step else self._discards + self._had_round
         if self._had_round:
+            self._in_flight.clear()  # A round that was interrupted has left these.
+            self._arrived.clear()
+            self._sent = 0
             for segment in self._segments:
                 segment.clear()
         self._monitor.clear()
@@ -163,16 +170,16 @@ class ShardedTransport:
         dist.all_reduce(shared, dist.ReduceOp.MAX, self._group)
         flags: list[int] = shared.tolist()
         if flags[_Flag.UNFROZEN]:
-            raise RuntimeError(UNFROZEN)
+            raise Refusal(UNFROZEN)
         if flags[_Flag.GRAD_WAS_RESET]:
-            raise RuntimeError(
+            raise Refusal(
                 "a .grad was reset between backward and step, as by model.zero_grad() or DDP, but "
                 "stage 2 had sent that gradient already; use optimizer.zero_grad(), and no DDP"
             )
         if flags[_Flag.DISCARDS] != -flags[_Flag.MINUS_DISCARDS]:
             self.clear()
             self._discards = 0
-            raise RuntimeError(
+            raise Refusal(
                 "only some ranks discarded gradients with zero_grad(), so all have been discarded; "
                 "in stage 2, call it on every rank, after equally many backward calls"
             )
@@ -206,10 +213,12 @@ class ShardedTransport:
 
     def _send_next(self) -> None:
         segment, number = self._buckets[self._sent]
-        self._launch(segment.send_gradients(number))
-        self._sent += 1
+        finish = segment.send_gradients(number)
+        self._sent += 1  # A backward that raises still ends its round, from here.
+        self._launch(finish)
 
     def _finish_round(self) -> None:
+        self._had_round = True
         while self._sent < len(self._buckets):
             segment, number = self._buckets[self._sent]
             for index in segment.buckets[number]:
@@ -217,7 +226,7 @@ class ShardedTransport:
             self._send_next()
         self._drain()
         self._arrived.clear()
-        self._sent, self._had_round = 0, True
+        self._sent = 0
 
     def _launch(self, finish: Finish) -> None:
         self._in_flight.append(finish)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.profiler import record_function
 
+from zpp_optim._interruptions import Damage, Interruptions
 from zpp_train._fsdp.unit import Unit
 from zpp_train._job.failures import waiting_for
 from zpp_train._layouts.layout import Layout
@@ -32,6 +33,7 @@ class Lockstep:
         self,
         bundles: dict[Unit, Bundle],
         layout: Layout,
+        interruptions: Interruptions,
         before_gather: Callable[[Unit], None],
         *,
         overlaps: bool,
@@ -39,7 +41,7 @@ class Lockstep:
         self._bundles, self._layout, self._before_gather = bundles, layout, before_gather
         self._units = list(bundles)
         self._numbers = {unit: number for number, unit in enumerate(bundles)}
-        self._overlaps = overlaps
+        self._interruptions, self._overlaps = interruptions, overlaps
         self._device: Any = torch.get_device_module(layout.sharers.device)
         self._votes = Votes(layout)
         self.reductions = Reductions(layout.sharers, overlaps)
@@ -67,6 +69,7 @@ class Lockstep:
         self._votes.meet(point, self._serve)
 
     def _ask(self, kind: Kind, unit: Unit, run: Callable[[], None]) -> None:
+        self._interruptions.check(Damage.GRADIENTS)
         mine = Request(kind, self._numbers[unit])
         self._serve(self._votes.cast(mine), mine, run)
 
@@ -77,6 +80,14 @@ class Lockstep:
         requests: Sequence[Request],
         mine: Request | None = None,
         run: Callable[[], None] = lambda: None,
+    ) -> None:
+        """After the vote, the other ranks count on this one's messages."""
+        at_stake = Damage.GRADIENTS if self._interruptions.has_peers else Damage.NONE
+        with self._interruptions.risking(at_stake, sends=True):
+            self._run_all(requests, mine, run)
+
+    def _run_all(
+        self, requests: Sequence[Request], mine: Request | None, run: Callable[[], None]
     ) -> None:
         for request in requests:
             if request == mine:

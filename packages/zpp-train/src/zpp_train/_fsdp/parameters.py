@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 
+from zpp_optim._interruptions import Damage, Interruptions
 from zpp_train._base.slots import Slot
 from zpp_train._base.torch_internals import local
 from zpp_train._fsdp import internals
@@ -35,9 +36,14 @@ class ShardedParameters:
     """A `Parameters`, and the `Owner` of its units. The few special parameters stay whole."""
 
     def __init__(
-        self, plan: Plan, loader: WeightLoader, groups: ModelGroups, layout: Layout
+        self,
+        plan: Plan,
+        loader: WeightLoader,
+        groups: ModelGroups,
+        layout: Layout,
+        interruptions: Interruptions,
     ) -> None:
-        self._plan, self._layout = plan, layout
+        self._plan, self._layout, self._interruptions = plan, layout, interruptions
         model, sharers, offloads = plan.model, layout.sharers, plan.config.offload_parameters
         self.share = Share(sharers.topology.local_rank, sharers.topology.ranks_per_node)
         # Only operations on the shards themselves, such as full_tensor(), use the mesh's group.
@@ -59,7 +65,9 @@ class ShardedParameters:
         model.register_forward_hook(self._after_forward)
         convert_inputs(plan, groups.device, self._generating)
         self.edits = EditGuard(model, plan.index_by_slot)
-        self._pending = PendingWeights(self._trained(sharded=True), layout, self.edits)
+        self._pending = PendingWeights(
+            self._trained(sharded=True), layout, self.edits, interruptions
+        )
 
     def _trained(self, *, sharded: bool) -> dict[int, Tensor]:
         return {
@@ -82,7 +90,11 @@ class ShardedParameters:
         )
         overlaps = plan.config.overlap is not False
         self._lockstep = Lockstep(
-            self._gradients.bundles, layout, self.before_gather, overlaps=overlaps
+            self._gradients.bundles,
+            layout,
+            self._interruptions,
+            self.before_gather,
+            overlaps=overlaps,
         )
         self._replicas = Replicas(
             self._trained(sharded=False), layout, self._note_gradient, takes_gradients=True
@@ -119,6 +131,7 @@ class ShardedParameters:
     # The model's forward and generate.
 
     def _before_forward(self, *_: object) -> None:
+        self._interruptions.check(Damage.GRADIENTS)
         self._hpz.check()
         self._was_gathered, self._has_run = self._root.is_gathered, True
 
@@ -153,7 +166,7 @@ class ShardedParameters:
 
     @contextmanager
     def collecting(self, loss: Tensor, *, is_last: bool) -> Iterator[None]:
-        self._check_placeholders()
+        self.check_gradients()
         self._has_plain = self.has_plain_gradients()
         self._entries.guard(loss)
         self._is_collecting = True
@@ -172,9 +185,12 @@ class ShardedParameters:
     def has_plain_gradients(self) -> bool:
         return self._has_plain or self._gradients.has_direct()
 
+    def check_gradients(self) -> None:
+        self._gradients.placeholders.check()
+        self._replicas.placeholders.check()
+
     def finish_gradients(self) -> None:
         self._settle(Kind.STEP)
-        self._check_placeholders()
         self._pending.receive()
         self._replicas.take_assigned()
         for bundle in self._replicas.bundles:
@@ -237,10 +253,6 @@ class ShardedParameters:
         self._gradients.close_all()
         self._lockstep.meet(point)
         self._gradients.deliver_direct()
-
-    def _check_placeholders(self) -> None:
-        self._gradients.placeholders.check()
-        self._replicas.placeholders.check()
 
     def _forget_pass(self) -> None:
         self._gradients.placeholders.withdraw()  # FSDP2 resets each shard's `.grad`.

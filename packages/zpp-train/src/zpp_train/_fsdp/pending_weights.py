@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.profiler import record_function
 
+from zpp_optim._interruptions import Damage, Interruptions
 from zpp_train._base.torch_internals import guarded_dtensor_class, reference_count
 from zpp_train._guards.edits import EditGuard
 from zpp_train._job.failures import waiting_for
@@ -28,7 +29,14 @@ class PendingWeights:
         shards: the trained ones, by master index.
     """
 
-    def __init__(self, shards: Mapping[int, Tensor], layout: Layout, edits: EditGuard) -> None:
+    def __init__(
+        self,
+        shards: Mapping[int, Tensor],
+        layout: Layout,
+        edits: EditGuard,
+        interruptions: Interruptions,
+    ) -> None:
+        self._interruptions = interruptions
         self.shards, self._exchange, self._edits = shards, layout.exchange, edits
         self._own_references = {index: reference_count(p) for index, p in shards.items()}
         self._class = guarded_dtensor_class(self.receive)
@@ -49,7 +57,9 @@ class PendingWeights:
         due = [at for at in (self._pending if indices is None else indices) if at in self._pending]
         if not due:
             return
+        self._interruptions.check(Damage.WEIGHTS)
         with (
+            self._interruptions.risking(Damage.WEIGHTS, sends=True),
             record_function("zpp::receive_weights"),
             waiting_for("the other ranks' updated weights"),
             torch.inference_mode(False),

@@ -31,6 +31,9 @@ class Parameters(Protocol):
     def has_plain_gradients(self) -> bool:
         """Whether one of them came outside `collecting`."""
 
+    def check_gradients(self) -> None:
+        """Raise if a `.grad` that zpp holds was reset. It sends and changes nothing."""
+
     def finish_gradients(self) -> None:
         """Bring all of the node's gradients into the exchange. All ranks call it, for a step."""
 

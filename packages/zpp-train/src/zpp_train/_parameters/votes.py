@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch.profiler import record_function
 
+from zpp_optim._interruptions import Refusal
 from zpp_train._job.failures import waiting_for
 from zpp_train._layouts.layout import Layout
 
@@ -55,7 +56,7 @@ class Votes:
         self._layout.count_vote(_BYTES, time.perf_counter() - started)
         requests = [Request(Kind(n >> 32), n & 0xFFFFFFFF) for n in sorted(set(numbers))]
         if requests == [Request(Kind.PAUSE), Request(Kind.STEP)]:
-            raise RuntimeError(
+            raise Refusal(
                 "some ranks called step() while others called zero_grad(), save(), load(), "
                 "gathered(), full_state_dict() or the like; all ranks must call these in the same "
                 "order, so none belongs under `if rank == 0`"

@@ -57,4 +57,7 @@ class Prepared(Protocol):
         """The entries' weights and masters have been given new values together."""
 
     def check_drift(self) -> None:
-        """Raise on all ranks unless those that should hold the same weights do."""
+        """Raise on all ranks unless those that should hold the same weights do.
+
+        An interrupted step may have left them and the masters half updated, which raises too.
+        """

@@ -20,7 +20,7 @@ class PreparedOptimizer(MixedPrecisionOptimizer):
             count_zero_gradients=config.count_zero_gradients,
             transport=runtime,
         )
-        self._runtime = runtime
+        self._runtime, self._interruptions = runtime, runtime.interruptions
         self._group_numbers = [n for n, g in enumerate(self.param_groups) for _ in g["params"]]
 
     @property
@@ -57,11 +57,8 @@ class PreparedOptimizer(MixedPrecisionOptimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> NoReturn:
         raise NotImplementedError("load a prepared optimizer with zpp_train.load")
 
-    def _own_state(self) -> dict[str, Any]:
-        return super().state_dict()
-
     def _set_own_state(self, state: dict[str, Any]) -> None:
-        self.zero_grad()
+        self._discard_gradients()
         super().load_state_dict(state)
         self._runtime.set_applied_steps(state["applied_steps"])
 

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from zpp_optim import check_optimizer
+from zpp_optim._interruptions import Interruptions
 from zpp_train._base.config import Config, hpz_size
 from zpp_train._base.sizes import Sizes
 from zpp_train._base.torch_internals import local
@@ -115,7 +116,9 @@ def prepare_with(
     is_world = config.layout == "world" and config.stage == 3
     layout: Layout = (WorldLayout if is_world else NodeLayout)(plan.shapes, config, groups, sizes)
     holding = ShardedParameters if config.stage == 3 else WholeParameters
-    runtime = Runtime(plan, groups, layout, holding(plan, loader, groups, layout))
+    interruptions = Interruptions([dist.group.WORLD if group is None else group])
+    parameters = holding(plan, loader, groups, layout, interruptions)
+    runtime = Runtime(plan, groups, layout, parameters, interruptions)
     prepared = PreparedOptimizer(optimizer, config, runtime)
     lease.give_to(model, (local(p) for p in model.parameters() if isinstance(p, DTensor)))
     guard_save_pretrained(model, runtime.edits)

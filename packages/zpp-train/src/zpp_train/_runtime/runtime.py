@@ -1,12 +1,14 @@
 """One optimizer step, from backward to the new weights, in any stage and layout."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from enum import Enum, auto
 
 import torch
 from torch import Tensor
 from torch.profiler import record_function
 
+from zpp_optim._interruptions import Damage, Interruptions, Refusal
 from zpp_train._guards.drift import check_drift
 from zpp_train._guards.edits import changed_after_prepare
 from zpp_train._job.agreement import from_all_ranks
@@ -30,8 +32,14 @@ class Runtime:
     """The optimizer's `zpp_optim.Transport`, and the `Prepared` that everything else sees."""
 
     def __init__(
-        self, plan: Plan, groups: ModelGroups, layout: Layout, parameters: Parameters
+        self,
+        plan: Plan,
+        groups: ModelGroups,
+        layout: Layout,
+        parameters: Parameters,
+        interruptions: Interruptions,
     ) -> None:
+        self.interruptions = interruptions
         self.plan, self.groups, self.layout, self.parameters = plan, groups, layout, parameters
         self.model, self.config, self.dtype = plan.model, plan.config, plan.dtype
         self.has_own_copy, self.edits = layout.has_own_copy, parameters.edits
@@ -60,6 +68,7 @@ class Runtime:
         self.backwards += 1
 
     def begin_last_backward(self) -> None:
+        self.interruptions.check()
         self._phase = Phase.LAST_BACKWARD
         if self.config.overlap is not False:
             self._exchange.begin_last_backward()
@@ -74,6 +83,8 @@ class Runtime:
     @record_function("zpp::exchange_gradients")
     def reduce(self) -> list[Tensor | None]:
         self._refuse_if_open()
+        with _refusing(Damage.NONE):
+            self.parameters.check_gradients()
         self.parameters.finish_gradients()
         # Deferring holds all messages at once. A step that overlaps its backward has paid for that.
         is_wanted = self.config.overlap or self._phase is Phase.LAST_BACKWARD
@@ -82,7 +93,8 @@ class Runtime:
         gradients = self.layout.reduce()
         every = self.config.drift_check_steps
         if every and (self._exchange.applied_steps + 1) % every == 0:
-            self.check_drift()
+            with _refusing(Damage.GRADIENTS):
+                self.check_drift()
         return [None if at is None else gradients[at] for at in self.plan.master_indices]
 
     @waiting_for("the global norm")
@@ -94,7 +106,7 @@ class Runtime:
         total = self._exchange.sum(torch.cat([values, flag])).cpu()
         if total[-1]:
             names = from_all_ranks(edited, self.groups.everyone)
-            raise RuntimeError(changed_after_prepare(next(filter(None, names))))
+            raise Refusal(changed_after_prepare(next(filter(None, names))), Damage.GRADIENTS)
         return total[:-1]
 
     def update_order(self) -> list[int] | None:
@@ -139,6 +151,11 @@ class Runtime:
 
     def wait_for_forwards(self) -> None:
         self._refuse_if_open()
+        self.interruptions.check(Damage.WEIGHTS)  # A load starts here.
+        if self.interruptions.damage is Damage.WEIGHTS and self._phase is Phase.UPDATING:
+            with self.interruptions.risking(Damage.WEIGHTS, sends=True), torch.no_grad():
+                self.publish()  # Some ranks may have sent more of their weights than others.
+                self.clear()
         self.parameters.meet()
         self.parameters.receive()
 
@@ -157,10 +174,20 @@ class Runtime:
         self.parameters.accept_edits()
 
     def check_drift(self) -> None:
+        self.interruptions.check(Damage.GRADIENTS)
         check_drift(self.model, self.groups, self.parameters.share.count)
 
     def _refuse_if_open(self) -> None:
         if self.edits.is_open:
-            raise RuntimeError(
-                "this cannot run inside zpp_train.gathered; call it after that block"
-            )
+            raise Refusal("this cannot run inside zpp_train.gathered; call it after that block")
+
+
+@contextmanager
+def _refusing(damage: Damage) -> Iterator[None]:
+    """Around a guard, whose verdict is a plain `RuntimeError`. Its subclasses are failures."""
+    try:
+        yield
+    except RuntimeError as error:
+        if type(error) is not RuntimeError:
+            raise
+        raise Refusal(str(error), damage) from None

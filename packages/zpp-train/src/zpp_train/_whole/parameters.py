@@ -5,6 +5,7 @@ from contextlib import contextmanager, nullcontext
 
 from torch import Tensor, nn
 
+from zpp_optim._interruptions import Interruptions
 from zpp_train._base.slots import Slot, find_slots, put
 from zpp_train._guards.edits import EditGuard
 from zpp_train._job.groups import ModelGroups
@@ -26,9 +27,14 @@ class WholeParameters:
     share = Share(0, 1)
 
     def __init__(
-        self, plan: Plan, loader: WeightLoader, groups: ModelGroups, layout: Layout
+        self,
+        plan: Plan,
+        loader: WeightLoader,
+        groups: ModelGroups,
+        layout: Layout,
+        interruptions: Interruptions,
     ) -> None:
-        self._plan, self._layout = plan, layout
+        self._plan, self._layout, self._interruptions = plan, layout, interruptions
         loaded = plan.load(loader, groups, layout, self.share)
         for parameter, values in list(loaded.items()):
             if isinstance(values, Tensor) and not parameter.is_meta:
@@ -57,11 +63,13 @@ class WholeParameters:
             if config.stage
             else KeptGradients(replicas, layout, is_final=is_final)
         )
-        self._rounds = Rounds(replicas.bundles, layout, gradients.begin_round, gradients.fill)
+        self._rounds = Rounds(
+            replicas.bundles, layout, self._interruptions, gradients.begin_round, gradients.fill
+        )
 
     @contextmanager
     def collecting(self, loss: Tensor, *, is_last: bool) -> Iterator[None]:
-        self._replicas.placeholders.check()
+        self.check_gradients()
         self._replicas.take_assigned()
         is_round = self._gradients.wants_round(is_last=is_last)
         self._is_collecting = True
@@ -77,8 +85,10 @@ class WholeParameters:
     def has_plain_gradients(self) -> bool:
         return self._has_plain
 
-    def finish_gradients(self) -> None:
+    def check_gradients(self) -> None:
         self._replicas.placeholders.check()
+
+    def finish_gradients(self) -> None:
         self._replicas.take_assigned()
         if self._gradients.has_unsent():
             with self._rounds.round():

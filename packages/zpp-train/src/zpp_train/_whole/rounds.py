@@ -14,6 +14,7 @@ from contextlib import contextmanager
 
 import torch
 
+from zpp_optim._interruptions import Damage, Interruptions
 from zpp_train._job.failures import waiting_for
 from zpp_train._layouts.layout import Layout
 from zpp_train._parameters.bundles import Bundle
@@ -28,11 +29,13 @@ class Rounds:
         self,
         bundles: Mapping[Bundle, Sequence[int]],
         layout: Layout,
+        interruptions: Interruptions,
         begin: Callable[[], None],
         fill: Callable[[Bundle], None],
     ) -> None:
         self._bundles, self._begin, self._fill = bundles, begin, fill
         self._votes, self._reductions = Votes(layout), Reductions(layout.sharers, overlaps=True)
+        self._interruptions = interruptions
         self._unsent: deque[Bundle] = deque()
         self._counts = Counter[int]()
         self._most: Counter[int] | None = None
@@ -68,7 +71,9 @@ class Rounds:
         finally:  # The other ranks are in this round even if our backward has raised.
             while self._unsent:
                 self._send_next()
-            self._reductions.finish()
+            if not self._interruptions.damage:
+                with self._interruptions.risking(Damage.GRADIENTS, sends=True):
+                    self._reductions.finish()
         if self._counts:
             self._most = self._counts | (self._most or Counter())
 
@@ -80,7 +85,10 @@ class Rounds:
     def _send_next(self) -> None:
         bundle = self._unsent.popleft()
         try:
-            with waiting_for("the gradients of its node"):
+            with (
+                self._interruptions.risking(Damage.GRADIENTS, sends=True),
+                waiting_for("the gradients of its node"),
+            ):
                 self._fill(bundle)
                 self._reductions.start(bundle)
         except BaseException:

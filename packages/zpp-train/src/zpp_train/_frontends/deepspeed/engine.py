@@ -47,6 +47,8 @@ class Engine(nn.Module):
         self._position = self._committed_backwards = 0
         # The backward calls of this micro-batch, and of the one that ended the step before.
         self._backwards, self._usual_backwards = 0, 1
+        # The samples of a step that has raised, until it is repeated or a new one begins.
+        self._unstepped_samples = 0
         warn_of_shards(module, self._prepared.edits, "engine.save_16bit_model")
         engines.add(self)
 
@@ -74,23 +76,23 @@ class Engine(nn.Module):
         self._check_gradients()
         if scale_wrt_gas and self._batch.accumulation_steps > 1:
             loss = loss.float() / self._batch.accumulation_steps
-        self._backwards += 1
-        if self.is_gradient_accumulation_boundary() and self._backwards == self._usual_backwards:
+        is_last = self._backwards + 1 == self._usual_backwards
+        if is_last and self.is_gradient_accumulation_boundary():
             self._prepared.begin_last_backward()
         self.optimizer.backward(loss, retain_graph=retain_graph)
+        self._backwards, self._unstepped_samples = self._backwards + 1, 0
         return loss
 
     def step(self, lr_kwargs: Mapping[str, Any] | None = None) -> None:
         """End a micro-batch. After a step's last, update the weights and step the scheduler."""
         self._check_gradients()
-        backwards, self._backwards, self._was_applied = self._backwards, 0, False
-        self.micro_steps += 1
-        if not self.is_gradient_accumulation_boundary():
-            self._position, self._committed_backwards = self._position + 1, self._prepared.backwards
+        self._was_applied = False
+        if not self._unstepped_samples:
+            self._end_micro_batch()
+        if not self._unstepped_samples:
             return
-        samples = (self._position + 1) * self._batch.micro_batch * self.world_size
-        self._position, self._committed_backwards, self._usual_backwards = 0, 0, max(1, backwards)
         self.optimizer.step()
+        samples, self._unstepped_samples = self._unstepped_samples, 0
         self._was_applied = self.optimizer.step_applied
         self.global_steps += 1
         self.global_samples += samples
@@ -98,8 +100,18 @@ class Engine(nn.Module):
         if self._was_applied and self.lr_scheduler is not None:
             self.lr_scheduler.step(**lr_kwargs or {})
 
+    def _end_micro_batch(self) -> None:
+        backwards, self._backwards = self._backwards, 0
+        self.micro_steps += 1
+        if not self.is_gradient_accumulation_boundary():
+            self._position, self._committed_backwards = self._position + 1, self._prepared.backwards
+            return
+        self._unstepped_samples = (self._position + 1) * self._batch.micro_batch * self.world_size
+        self._position, self._committed_backwards, self._usual_backwards = 0, 0, max(1, backwards)
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.optimizer.zero_grad(set_to_none)
+        self._unstepped_samples = 0
 
     def _check_gradients(self) -> None:
         if self._prepared.backwards < self._committed_backwards:
@@ -215,6 +227,7 @@ class Engine(nn.Module):
             counters=not load_module_only,
         )
         if found[0] is not None:
+            self._unstepped_samples = 0
             self._position = self._committed_backwards = self._backwards = 0
         return found
 
