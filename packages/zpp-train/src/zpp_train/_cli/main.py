@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 from zpp_train._base.choices import LAYOUTS, PRECISIONS, WIRE_FORMATS
 from zpp_train._cli import options
 from zpp_train._cli.launch import UsageError
+from zpp_train._job.launchers import unjoined_tasks
 
 _NEEDS = {
     "context": "model",
@@ -30,6 +31,8 @@ def main() -> int:
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, _exit)
     try:
+        if arguments.command == "bench" and (tasks := unjoined_tasks()):
+            raise UsageError(f"{tasks}, but this command starts its own ranks; run it just once")
         status: int = arguments.start(arguments, sys.argv[1:])
     except UsageError as error:
         print(f"zpp {arguments.command}: error: {error}", file=sys.stderr)

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from zpp_core import Topology
 from zpp_train._base.torch_internals import set_default_timeout
 from zpp_train._job.agreement import from_all_ranks
+from zpp_train._job.launchers import check_launcher
 
 
 def join(timeout: float | None = None, backend: str | None = None) -> torch.device:
@@ -24,6 +25,7 @@ def join(timeout: float | None = None, backend: str | None = None) -> torch.devi
             set_default_timeout(limit)
         on_gpu = "nccl" in dist.get_backend_config() and torch.cuda.is_available()
         return _select_gpu() if on_gpu else torch.device("cpu")
+    check_launcher()
     backend = backend or ("nccl" if torch.cuda.is_available() else "gloo")
     if "nccl" in backend and not torch.cuda.is_available():
         raise ValueError(f"the backend is {backend!r}, but there is no GPU; use 'gloo'")

@@ -89,7 +89,10 @@ def init_distributed(
     rank: int = -1,
     world_size: int = -1,
 ) -> None:
-    """Start the process group unless there is one. It prints nothing, whatever `verbose` is."""
+    """Start the process group unless there is one.
+
+    It prints nothing, whatever `verbose` is, and finds no ranks through MPI.
+    """
     if not dist.is_initialized():
         if dist_init_required is False:
             raise ValueError("dist_init_required is False, but there is no process group yet")
@@ -98,11 +101,6 @@ def init_distributed(
             dist.init_process_group(backend, init_method, timeout, world_size, rank)
         elif "RANK" in os.environ:
             os.environ.setdefault("MASTER_PORT", str(distributed_port))
-        elif auto_mpi_discovery and os.environ.get("OMPI_COMM_WORLD_SIZE", "1") != "1":
-            raise ValueError(
-                "zpp does not find its ranks through MPI; start the job with torchrun, or set "
-                "RANK, LOCAL_RANK, WORLD_SIZE and MASTER_ADDR"
-            )
     joining.join(None if timeout is None else timeout.total_seconds(), dist_backend)
 
 
