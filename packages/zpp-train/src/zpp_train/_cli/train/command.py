@@ -20,13 +20,15 @@ from zpp_train._base.config import DTYPES
 from zpp_train._base.torch_internals import local
 from zpp_train._cli.checkpoints import check_output
 from zpp_train._cli.launch import LOOPBACK, UsageError, launch, under_torchrun
+from zpp_train._cli.train.held_out import DivergedError, Watch, evaluate
 from zpp_train._cli.train.hugging_face import download, fine_tuning
 from zpp_train._cli.train.progress import CHECKPOINTS, Progress
 from zpp_train._cli.train.task import Task, demo
 from zpp_train._cli.train.text import read_documents, read_text
 from zpp_train._job import joining
 from zpp_train._job.agreement import agreement
-from zpp_train._job.failures import LostRankError, waiting_for
+from zpp_train._job.failures import LostRankError
+from zpp_train._job.launchers import check_launcher
 from zpp_train._runtime.optimizer import PreparedOptimizer
 
 # These may differ between nodes, or are compared by what they lead to.
@@ -35,6 +37,7 @@ _LOCAL_ARGUMENTS = {"start", "run_rank", "text", "model", "output", "nodes", "ra
 
 def start(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
     try:
+        check_launcher()
         if under_torchrun():
             joining.join(arguments.timeout)
         elif arguments.model is None:
@@ -58,11 +61,11 @@ def start(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
 def run_rank(arguments: argparse.Namespace) -> int:
     try:
         return _run(arguments, joining.join(arguments.timeout))
-    except UsageError as error:
+    except (UsageError, DivergedError) as error:
         if os.environ.get("LOCAL_RANK", "0") == "0":
             print(f"zpp train: error: {error}", file=sys.stderr, flush=True)
         dist.barrier()  # or the launcher might end that rank before it has spoken
-        return 2
+        return 2 if isinstance(error, UsageError) else 1
     except LostRankError as error:
         print(f"\nzpp train: error: {error}", file=sys.stderr, flush=True)
         # A collective that is still in flight may abort the interpreter as it shuts down.
@@ -91,8 +94,7 @@ def _run(arguments: argparse.Namespace, device: torch.device) -> int:
         if topology.rank == 0:
             print(text, flush=True)
 
-    def show_loss(label: str) -> None:
-        loss = evaluate(task, optimizer, arguments.batch_size, topology, device)
+    def show_loss(label: str, loss: float) -> None:
         show(f"{label}: {loss:.4f} nats per {task.token_name}")
 
     share = "" if trained == parameters else f" ({trained:,} trained)"
@@ -107,16 +109,24 @@ def _run(arguments: argparse.Namespace, device: torch.device) -> int:
         frozen = [p for p in task.model.parameters() if not p.requires_grad]
         if held := sum(local(p).nbytes for p in frozen):
             show(f"Frozen weights on rank 0: {held:,} bytes")
-        show_loss("Held-out loss before training")
+        before = evaluate(task, optimizer, arguments.batch_size, topology, device)
+        show_loss("Held-out loss before training", before)
+    watch = Watch(task, optimizer, arguments, topology, device)
     try:
         with logging_redirect_tqdm():
-            done = _train(task, optimizer, arguments, topology, device, first, progress)
+            done = _train(task, optimizer, arguments, topology, device, first, progress, watch)
+        if done == arguments.steps:
+            show_loss("Held-out loss", watch.check(done, whole=True))
+            if progress:
+                progress.finish()
+    except DivergedError as error:
+        kept = progress.what_is_kept() if progress else ""
+        raise DivergedError(f"{error}. {kept}Try a lower --lr") from None
     except (ValueError, OSError) as error:  # A save has failed, on all ranks.
         raise UsageError(error) from None
     if done < arguments.steps:
         show(f"Stopped at step {done}, which is saved; the same command goes on from there")
         return 128 + signal.SIGTERM
-    show_loss("Held-out loss")
     if first < done:
         show(_traffic_report(optimizer.traffic, config, topology, parameters, trained))
     if progress and topology.rank == 0:
@@ -193,6 +203,7 @@ def _train(
     device: torch.device,
     first: int,
     progress: Progress | None,
+    watch: Watch,
 ) -> int:
     """Returns the number of steps that are done, which is short of --steps after SIGTERM."""
     steps, micro_batches = arguments.steps, arguments.micro_batches
@@ -207,48 +218,29 @@ def _train(
     )
     task.model.train()
     started = time.perf_counter()
-    for step in bar:
-        if progress:
-            progress.begin_step()
-        total = torch.zeros((), device=device)
-        for _ in range(micro_batches):
-            batch = task.corpus.sample(windows)[topology.rank :: topology.world_size]
-            loss = task.loss(batch.to(device)) / micro_batches
-            optimizer.backward(loss)
-            total += loss.detach()
-        optimizer.step()
-        tokens = (step + 1 - first) * micro_batches * windows * task.corpus.context
-        speed = tokens / (time.perf_counter() - started)
-        bar.set_postfix_str(f"loss {total.item():.3f}, {speed:,.0f} tokens/s", refresh=False)
-        if progress and progress.end_step(step + 1):
-            bar.close()
-            return step + 1
+    with bar:
+        for step in bar:
+            if progress:
+                progress.begin_step()
+            total = torch.zeros((), device=device)
+            for _ in range(micro_batches):
+                batch = task.corpus.sample(windows)[topology.rank :: topology.world_size]
+                loss = task.loss(batch.to(device)) / micro_batches
+                # The factor is 1, or NaN for an infinite loss, whose gradients may be finite.
+                optimizer.backward(loss * (1 + 0 * loss.detach()))
+                total += loss.detach()
+            watch.step(step + 1)
+            tokens = (step + 1 - first) * micro_batches * windows * task.corpus.context
+            speed = tokens / (time.perf_counter() - started)
+            bar.set_postfix_str(f"loss {total.item():.3f}, {speed:,.0f} tokens/s", refresh=False)
+            if progress and progress.end_step(step + 1, watch.check):
+                return step + 1
     return int(steps)
 
 
 def _rate(step: int, steps: int) -> float:
     """A warm-up over the first tenth, under a cosine that falls to a tenth."""
     return min(1, (step + 1) / (0.1 * steps)) * (0.55 + 0.45 * math.cos(math.pi * step / steps))
-
-
-@waiting_for("the held-out loss")
-@torch.no_grad()
-def evaluate(
-    task: Task,
-    optimizer: PreparedOptimizer,
-    batch_size: int,
-    topology: Topology,
-    device: torch.device,
-) -> float:
-    task.model.eval()
-    windows = task.corpus.held_out(task.held_out_windows)
-    mine, total = windows[topology.rank :: topology.world_size], torch.zeros((), device=device)
-    for first in range(0, len(mine), batch_size):
-        batch = mine[first : first + batch_size]
-        total += task.loss(batch.to(device)) * len(batch)
-    optimizer.zero_grad()  # This serves the ranks that have more batches.
-    dist.all_reduce(total)
-    return float(total) / len(windows)
 
 
 def _traffic_line(name: str, traffic: Traffic, trained: int) -> str:

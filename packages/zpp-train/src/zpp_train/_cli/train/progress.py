@@ -2,6 +2,7 @@
 
 import argparse
 import signal
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,8 @@ class Progress:
         self._run = {f"--{name.replace('_', '-')}": getattr(arguments, name) for name in _SETTINGS}
         self._run["the text's checksum"] = task.corpus.checksum()
         self._run["the base model's checksum"] = task.base_checksum
-        self._is_terminated = False
+        self._is_terminated = self._is_due = False
+        self._saved_steps = 0
         self._vote: tuple[torch.Tensor, Any] | None = None
 
     def resume(self) -> int:
@@ -55,33 +57,55 @@ class Progress:
             raise ValueError(f"{self.folder} is at step {extra['steps']}, which is past --steps")
         self._scheduler.load_state_dict(extra["scheduler"])
         self._task.corpus.generator.set_state(extra["corpus"])
-        return int(extra["steps"])
+        self._saved_steps = int(extra["steps"])
+        return self._saved_steps
 
     def begin_step(self) -> None:
         """The ranks get a signal at different moments, so they vote, beside the step."""
         flag = torch.full((), int(self._is_terminated), device=self._device)
         self._vote = flag, dist.all_reduce(flag, async_op=True)
 
-    def end_step(self, steps: int) -> bool:
-        """Save if it is time, and say whether to stop for a signal."""
+    def end_step(self, steps: int, check: Callable[[int], object]) -> bool:
+        """Save if it is time, and say whether to stop for a signal. `finish` saves the last step.
+
+        `check` raises for weights that must not replace those of an older checkpoint.
+        """
         assert self._vote is not None
         with waiting_for("the other ranks to end their step"):
             self._vote[1].wait()
-        is_last = steps == self._arguments.steps
-        stops = bool(self._vote[0]) and not is_last
-        if stops or is_last or steps % self._arguments.save_every == 0:
-            extra = {"steps": steps, "run": self._run, "scheduler": self._scheduler.state_dict()}
-            save(
-                self.folder,
-                self._task.model,
-                self._optimizer,
-                extra=extra | {"corpus": self._task.corpus.generator.get_state()},
-                keep=_KEPT,
-                include_frozen=not self._arguments.lora,
-            )
-        if is_last:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if steps == self._arguments.steps:
+            return False
+        stops = bool(self._vote[0])
+        self._is_due |= steps % self._arguments.save_every == 0
+        if stops or (self._is_due and self._optimizer.step_applied):
+            check(steps)
+            self._save(steps)
         return stops
+
+    def finish(self) -> None:
+        if self._saved_steps < self._arguments.steps:
+            self._save(self._arguments.steps)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def what_is_kept(self) -> str:
+        if not self._saved_steps:
+            return "Nothing was saved or exported. "
+        return (
+            f"Nothing was exported, and {self.folder} keeps step {self._saved_steps}, so a run "
+            f"with other options needs another --output. "
+        )
+
+    def _save(self, steps: int) -> None:
+        extra = {"steps": steps, "run": self._run, "scheduler": self._scheduler.state_dict()}
+        save(
+            self.folder,
+            self._task.model,
+            self._optimizer,
+            extra=extra | {"corpus": self._task.corpus.generator.get_state()},
+            keep=_KEPT,
+            include_frozen=not self._arguments.lora,
+        )
+        self._saved_steps, self._is_due = steps, False
 
     def export(self, dtype: torch.dtype) -> str:
         """On rank 0 alone. No rank waits for it, since it may take longer than the timeout."""
