@@ -1,4 +1,5 @@
 import math
+from collections import Counter
 from itertools import pairwise
 
 import pytest
@@ -98,17 +99,32 @@ def test_vectors_and_tiny_matrices_travel_exact_and_last():
     ]
 
 
-@pytest.mark.parametrize(("nodes", "bits"), [(1, 0), (2, 4.25), (4, 6.375)])
-def test_predicted_bits_per_parameter(nodes, bits):
+@pytest.mark.parametrize("nodes", [1, 2, 4])
+def test_predicted_bits_per_parameter(nodes):
     traffic = predict_traffic(Partition([(1024, 1024)], Topology(nodes, 2)))
-    assert 8 * (traffic.gradient_bytes + traffic.weight_bytes) / 2**20 == bits
+    crossing = 2**20 * (nodes - 1) // nodes
+    gains = 2 * (nodes - 1) * (1024 + 512 // nodes + 1)
+    assert traffic.gradient_bytes == crossing * 4.125 / 8 + gains
+    assert traffic.weight_bytes == crossing * 4.25 / 8
+
+
+@given(jobs())
+def test_a_bucket_has_room_for_the_gains_of_every_chunk(job):
+    for partition in job:
+        for bucket in (bucket for bucket in partition.buckets if not bucket.exact):
+            gains = Counter()
+            for piece in bucket.pieces:
+                elements = range(piece.shard_start, piece.shard_start + piece.size)
+                places = [divmod(at, partition.shapes[piece.tensor][1]) for at in elements]
+                gains[piece.node] += sum(len(set(lines)) for lines in zip(*places, strict=True))
+            assert max(gains.values(), default=0) <= bucket.gradient_extra_bytes
 
 
 @given(shapes, st.integers(1, 5), st.integers(1, 3), st.sampled_from([1, 2, 4, 16]))
 def test_the_quick_prediction_is_that_of_the_buckets(tensors, nodes, ranks_per_node, bits):
     topology = Topology(nodes, ranks_per_node)
     full = predict_traffic(Partition(tensors, topology, bucket_elements=700), weight_bits=bits)
-    quick = predict_node_traffic(tensors, topology, weight_bits=bits)
+    quick = predict_node_traffic(tensors, topology, weight_bits=bits, bucket_elements=700)
     assert quick == Traffic(full.gradient_bytes, full.weight_bytes)
 
 

@@ -47,9 +47,17 @@ ZPP_INLINE I round_with_noise(F steps, I noise) {
   return (round_to_int(steps * 0x1p16f) + noise) >> 16;
 }
 
-ZPP_INLINE F block_scale(I peak, float top) {
+ZPP_INLINE F without_noise(F level, I noise) {
+  return level + to_float(65535 - noise - noise) * 0x1p-17f;
+}
+
+ZPP_INLINE F over_gain(F x, F gain) { return gain == 0 ? splat(0.0f) : x / gain; }
+
+// A short scale is rounded up to a bf16.
+ZPP_INLINE F block_scale(I peak, float top, bool is_short) {
   const F scale = as_float(lesser(peak, splat(0x7f7ffff8))) / top;
-  const I normal = greater(as_int(scale), splat(0x00800000));
+  I normal = greater(as_int(scale), splat(0x00800000));
+  if (is_short) normal = (normal + 0xffff) & ~0xffff;
   return as_float(peak < kInfinityBits ? normal : splat(0x7fc00000));
 }
 

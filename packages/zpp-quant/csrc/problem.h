@@ -17,7 +17,7 @@ constexpr int kGroupSize = 32;
 constexpr int kMaxBlockSize = 4096;
 constexpr int kMaxBits = 12;
 
-enum class Action : int32_t { kEncode, kDecode, kAdd };
+enum class Action : int32_t { kEncode, kDecode, kAdd, kMeasure };
 enum class Dtype : int32_t { kFloat32, kBfloat16, kFloat16 };
 enum class Family : int32_t { kInteger, kFloat, kTable, kGaussian };
 
@@ -34,11 +34,21 @@ struct Format {
   float thresholds[16];
 };
 
-// Contiguous matrices of `rows` rows, none of them empty.
+// A part of one matrix among balanced values, as _pieces.py describes it.
+struct Piece {
+  int64_t start, size, columns, first_column, first_gain, column_gains;
+};
+
+// Contiguous matrices of `rows` rows, none of them empty. Values that have pieces are balanced:
+// they are one row of whole blocks, and are divided by their gains before they are rounded.
 struct Problem {
   void* values;
   uint8_t* codes;
-  float* scales;
+  void* scales;
+  const Piece* pieces;
+  uint8_t* gains;
+  int64_t piece_count;
+  int64_t gain_count;
   int64_t rows;
   int64_t columns;
   uint64_t sign_key;
@@ -50,6 +60,13 @@ struct Problem {
   int16_t stochastic;
   Format format;
 };
+
+ZPP_SHARED bool is_balanced(const Problem& problem) { return problem.piece_count != 0; }
+
+// Whether decoding takes the encoder's noise out again.
+ZPP_SHARED bool is_shifted(const Problem& problem) {
+  return is_balanced(problem) && problem.stochastic;
+}
 
 ZPP_SHARED int64_t ceil_shift(int64_t count, int shift) {
   return (count + (int64_t{1} << shift) - 1) >> shift;

@@ -1,12 +1,15 @@
 """Inputs and comparisons that the tests of zpp-quant share."""
 
+import dataclasses
+
 import pytest
 import torch
 from hypothesis import strategies as st
 
 from zpp_quant import _backends, _core
 from zpp_quant._formats import FORMATS
-from zpp_quant._kernel_job import Action, KernelJob, run_reference
+from zpp_quant._kernel_job import Action, Balance, KernelJob, run_reference
+from zpp_quant._pieces import Pieces
 from zpp_quant._scheme import Scheme
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -25,6 +28,7 @@ ERRORS = {
     "fp4_e2m1": 0.109,
     "fp12_e4m7": 0.0016,
 }
+SHIFTS = st.sampled_from([2, 2, 0, 1, 5, 7])
 ROTATING = ["rot3", "rot2", "rot1"]
 PLAIN = [format for format in FORMATS if format not in ROTATING]
 formats = pytest.mark.parametrize("format", FORMATS)
@@ -55,7 +59,7 @@ def assert_same(actual, expected):
 def jobs(draw, format):
     """Encoding of awkward values, or decoding of arbitrary bytes, at any alignment."""
     generator = torch.Generator().manual_seed(draw(st.integers(0, 999)))
-    action = draw(st.sampled_from([Action.ENCODE, *Action]))
+    action = draw(st.sampled_from([Action.ENCODE, Action.ENCODE, Action.DECODE, Action.ADD]))
     fixed, seeds = format in ROTATING, st.integers(0, 2**64 - 1)
     rotate = fixed or draw(st.booleans())
     scheme = Scheme(format, 1 << draw(st.integers(5, 12)), rotate, rotate * draw(seeds))
@@ -69,6 +73,40 @@ def jobs(draw, format):
     offset = draw(st.sampled_from([0, 0, 1, 3]))
     tensors = (shifted(tensor, offset) for tensor in (values, codes, scales))
     return KernelJob(action, scheme, *tensors, None if fixed else draw(st.none() | seeds))
+
+
+@st.composite
+def balanced_jobs(draw, format):
+    """Pieces of awkward matrices with gaps between them. Gains are measured, or arbitrary bytes."""
+    generator = torch.Generator().manual_seed(draw(st.integers(0, 999)))
+    action = draw(st.sampled_from([Action.MEASURE, *Action]))
+    fixed, seeds, block_size = format in ROTATING, st.integers(0, 2**64 - 1), 32 << draw(SHIFTS)
+    rotate = fixed or draw(st.booleans())
+    scheme = Scheme(format, block_size, rotate, rotate * draw(seeds))
+    places, size = [], 0
+    for _ in range(draw(st.sampled_from([1, 2, 3, 0]))):
+        size += block_size * draw(st.sampled_from([0, 0, 1]))
+        columns = draw(st.sampled_from([50, 8, 1, 3, 128, 333, 2100]))
+        own = draw(st.sampled_from([2500, 4300, 100, 1])) + draw(st.integers(0, 40))
+        places.append((size, own, columns, draw(st.integers(0, 3000))))
+        size += own + -own % block_size
+    pieces = Pieces(places, by_columns=draw(st.sampled_from([True, True, False])))
+    size = size or block_size
+    values = _values(draw, format, (1, size), generator)[0]
+    values[: draw(st.integers(0, 700))] = 0
+    codes, gains = (
+        torch.randint(256, (count,), generator=generator, dtype=torch.uint8)
+        for count in (scheme.code_bytes(size), pieces.gain_count)
+    )
+    scales = _values(draw, format, (1, size // block_size), generator)[0].bfloat16()
+    job = KernelJob(Action.MEASURE, scheme, values, codes, scales, None, Balance(pieces, gains))
+    if action is not Action.MEASURE:
+        job = solved(job) if draw(st.sampled_from([True, True, False])) else job
+        values = values.to(draw(st.sampled_from(DTYPES)))
+        noise_seed = None if fixed else draw(st.none() | seeds)
+        job = dataclasses.replace(job, action=action, values=values, noise_seed=noise_seed)
+    offset = draw(st.sampled_from([0, 0, 1, 3]))
+    return job.with_tensors(lambda tensor: shifted(tensor, offset))
 
 
 def _values(draw, format, shape, generator):
@@ -106,7 +144,8 @@ def assert_same_result(job, expected):
     """Inputs are compared too: they must not change."""
     what = f"{job.action.name} {job.scheme} {job.values.dtype} {tuple(job.values.shape)}"
     assert torch.equal(job.codes, expected.codes), what
-    assert torch.equal(job.scales.view(torch.int32), expected.scales.view(torch.int32)), what
+    assert torch.equal(job.scales.view(torch.uint8), expected.scales.view(torch.uint8)), what
+    assert not job.balance or torch.equal(job.balance.gains, expected.balance.gains), what
     assert_same_bits(job.values, expected.values)
 
 

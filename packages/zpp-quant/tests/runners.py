@@ -101,15 +101,19 @@ def _run(folder, command, jobs):
 
 def _serialize(jobs):
     parts = ([_header(job), *(_padded(b.numpy().tobytes()) for b in _buffers(job))] for job in jobs)
-    return b"".join(itertools.chain.from_iterable(parts)) + bytes(256)
+    return b"".join(itertools.chain.from_iterable(parts)) + bytes(512)
 
 
 def _header(job):
-    return _padded(struct.pack("3q", *map(len, _buffers(job))) + _native.problem(job))
+    return _padded(struct.pack("5q", *map(len, _buffers(job))) + _native.problem(job))
 
 
 def _buffers(job):
-    return [tensor.view(-1).view(torch.uint8) for tensor in (job.values, job.codes, job.scales)]
+    table = gains = job.codes.new_empty(0)
+    if job.balance:
+        table, gains = job.balance.pieces.table(gains.device), job.balance.gains
+    tensors = job.values, job.codes, job.scales, table, gains
+    return [tensor.view(-1).view(torch.uint8) for tensor in tensors]
 
 
 def _padded(data):

@@ -1,6 +1,8 @@
 """Every back end gives the reference's bytes, also where this machine can only emulate it."""
 
+import dataclasses
 import functools
+import itertools
 import platform
 import shutil
 
@@ -12,6 +14,7 @@ import runners
 from quant_cases import (
     CPU_KERNELS,
     assert_same_result,
+    balanced_jobs,
     formats,
     jobs,
     need_instruction_set,
@@ -20,7 +23,7 @@ from quant_cases import (
 )
 from zpp_quant import _core, _native
 from zpp_quant._formats import FORMATS
-from zpp_quant._kernel_job import Action, KernelJob
+from zpp_quant._kernel_job import Action
 
 
 def need(*programs):
@@ -30,14 +33,14 @@ def need(*programs):
 
 def copy_of(job):
     """At the same alignment."""
-    tensors = (shifted(t, t.storage_offset()) for t in (job.values, job.codes, job.scales))
-    return KernelJob(job.action, job.scheme, *tensors, job.noise_seed)
+    return job.with_tensors(lambda tensor: shifted(tensor, tensor.storage_offset()))
 
 
 @formats
-def test_this_processors_kernels_give_the_bytes_of_the_reference(format):
+@pytest.mark.parametrize("kind", [jobs, balanced_jobs], ids=["plain", "balanced"])
+def test_this_processors_kernels_give_the_bytes_of_the_reference(kind, format):
     # Drawing a job and solving it take far longer than the kernels do, so all of them share it.
-    @given(jobs(format))
+    @given(kind(format))
     def check(job):
         expected = solved(job)
         for instruction_set in _core.instruction_sets():
@@ -51,10 +54,10 @@ def test_this_processors_kernels_give_the_bytes_of_the_reference(format):
 @functools.cache
 def solved_batch():
     batch = []
-    for format in FORMATS:
+    for format, (kind, count) in itertools.product(FORMATS, [(jobs, 50), (balanced_jobs, 20)]):
 
-        @settings(max_examples=50)
-        @given(jobs(format))
+        @settings(max_examples=count)
+        @given(kind(format))
         def collect(job):
             batch.append(job)
 
@@ -96,12 +99,7 @@ def test_neon_kernels_pass_under_qemu(tmp_path):
 def with_ties_to_even(run, batch):
     """Bochs 2.7 rounds ties away from zero when it converts to fp16, which no processor does."""
     halves = [j for j in batch if j.values.dtype == torch.float16 and j.action != Action.ENCODE]
-    unrounded = [
-        solved(
-            KernelJob(j.action, j.scheme, j.values.float(), j.codes, j.scales, j.noise_seed)
-        ).values
-        for j in halves
-    ]
+    unrounded = [solved(dataclasses.replace(j, values=j.values.float())).values for j in halves]
     run(batch)
     for job, exact in zip(halves, unrounded, strict=True):
         found, even = job.values, exact.half()

@@ -6,9 +6,18 @@ from torch.nn.parallel import DistributedDataParallel
 
 import ranks
 import zpp_quant
-from quant_cases import assert_same, assert_same_result, formats, jobs, randn, shifted, solved
+from quant_cases import (
+    assert_same,
+    assert_same_result,
+    balanced_jobs,
+    formats,
+    jobs,
+    randn,
+    shifted,
+    solved,
+)
 from zpp_quant import QuantizedTensor, _native, quantize
-from zpp_quant._kernel_job import KernelJob, run_reference
+from zpp_quant._kernel_job import run_reference
 
 pytestmark = pytest.mark.cuda
 
@@ -16,13 +25,10 @@ pytestmark = pytest.mark.cuda
 @formats
 @pytest.mark.parametrize("run", [_native.run_cuda, run_reference])
 def test_a_gpu_gives_the_bytes_of_the_reference_on_the_cpu(format, run):
-    @settings(max_examples=50)
-    @given(jobs(format))
+    @settings(max_examples=100)
+    @given(jobs(format) | balanced_jobs(format))
     def check(job):
-        tensors = (
-            shifted(t.cuda(), t.storage_offset()) for t in (job.values, job.codes, job.scales)
-        )
-        there = KernelJob(job.action, job.scheme, *tensors, job.noise_seed)
+        there = job.with_tensors(lambda tensor: shifted(tensor.cuda(), tensor.storage_offset()))
         run(there)
         assert_same_result(there.copy_to(torch.device("cpu")), solved(job))
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from zpp_comm._buffers import Allocate
-from zpp_comm._messages import Encoding
+from zpp_comm._messages import Balanced, Encoding, Pieces, Wire
 
 # Enough chunks for the two hops to overlap, each large enough to repay its launch.
 _MAX_CHUNKS = 8
@@ -29,12 +29,20 @@ class Span:
 
 @dataclass(frozen=True, eq=False)
 class Chunk:
-    """`size` elements that travel as one message. What no span covers is zero."""
+    """`size` elements that travel as one message. What no span covers is zero.
+
+    Gradients of matrices have `pieces`, by which they are balanced.
+    """
 
     spans: tuple[Span, ...]
     size: int
     dtype: torch.dtype
     encoding: Encoding
+    pieces: Pieces | None = None
+
+    @property
+    def wire(self) -> Wire:
+        return self.encoding if self.pieces is None else Balanced(self.encoding, self.pieces)
 
     def take(self, rows: Tensor, allocate: Allocate) -> Tensor:
         """This chunk's values in each of `rows`, in a contiguous tensor of their own."""
@@ -51,7 +59,7 @@ class Chunk:
 
     @property
     def message_bytes(self) -> int:
-        return self.encoding.message_bytes(self.size, self.dtype)
+        return self.wire.message_bytes(self.size, self.dtype)
 
     def encode(self, row: Tensor, message: Tensor, allocate: Allocate) -> None:
         self.encoding.write(message, self.take(row, allocate), self.dtype)
@@ -94,7 +102,7 @@ def cut(
     for row_start, size in shards:
         line.append(Span(row_start, length, size))
         length += size + (-size % block if pad else 0)
-    step = max(least_elements, -(-length // _MAX_CHUNKS))
+    step = _step(length, least_elements)
     step += -step % block
     chunks = []
     for start in range(0, length, step):
@@ -106,3 +114,29 @@ def cut(
                 spans.append(Span(row_start, low - start, high - low))
         chunks.append(Chunk(tuple(spans), min(step, length - start), dtype, encoding))
     return chunks
+
+
+def cut_between_matrices(
+    shards: Sequence[tuple[int, int, int]],
+    dtype: torch.dtype,
+    encoding: Encoding,
+    least_elements: int,
+) -> list[Chunk]:
+    """Balanced chunks for `shards`, each given as in `cut` and with its number of columns.
+
+    No shard is cut, because each part would need gains for all of its columns.
+    """
+    step = _step(sum(size for _, size, _ in shards), least_elements)
+    chunks, spans, places, length = [], [], [], 0
+    for count, (row_start, size, columns) in enumerate(shards, 1):
+        spans.append(Span(row_start, length, size))
+        places.append((length, size, columns, 0))
+        length += size + -size % encoding.block_size
+        if length >= step or count == len(shards):
+            chunks.append(Chunk(tuple(spans), length, dtype, encoding, Pieces(places)))
+            spans, places, length = [], [], 0
+    return chunks
+
+
+def _step(length: int, least_elements: int) -> int:
+    return max(least_elements, -(-length // _MAX_CHUNKS))

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-# A parameter's whole shape, with the sharded dimension first, and its dtype on the wire.
+from zpp_core import travels_exact
+
+# A parameter's shape, with its shards stacked along dimension 0, and its dtype on the wire.
 Part = tuple[tuple[int, ...], torch.dtype]
 
 
@@ -23,7 +25,7 @@ class ParameterGroup:
         self._meshes: list[DeviceMesh] = [group.mesh_info.mesh for group in groups]
         # Only `fsdp_params` says which parameters a unit owns, and in which order it gathers them.
         self._members: list[Any] = self._group.fsdp_params
-        self.shapes = list(map(_shape, self._members))
+        self.shapes = [_shape(member, self.mesh.size()) for member in self._members]
         self._with_gradients: list[int] = []
 
     @staticmethod
@@ -94,7 +96,9 @@ class ParameterGroup:
         return bool(whole.grad is not None or has_kept or (gets_zeros and whole.requires_grad))
 
 
-def _shape(member: Any) -> tuple[int, ...]:
+def _shape(member: Any, ranks: int) -> tuple[int, ...]:
     # `sharded_param` leads to the public DTensor. `fsdp_placement` is FSDP2's among its placements.
     shape, dim = tuple(member.sharded_param.shape), member.fsdp_placement.dim
-    return (shape[dim], *shape[:dim], *shape[dim + 1 :])
+    if dim == 0 or travels_exact(shape):  # A vector stays one.
+        return (shape[dim], *shape[:dim], *shape[dim + 1 :])
+    return (ranks * shape[0], *shape[1:dim], shape[dim] // ranks, *shape[dim + 1 :])

@@ -1,4 +1,6 @@
-"""Summing messages over a group. zpp-quant's `Encoding` says how their values are written."""
+"""Summing messages over a group. zpp-quant's wires say how their values are written."""
+
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
@@ -6,37 +8,44 @@ from torch import Tensor
 
 from zpp_comm._buffers import Allocate
 from zpp_comm._transfer import Meter, Transfer, others
+from zpp_quant._balanced import Balanced as Balanced
+from zpp_quant._balanced import block_bytes as block_bytes
+from zpp_quant._balanced import unbiased as unbiased
+from zpp_quant._pieces import Pieces as Pieces
+from zpp_quant._pieces import matrix_columns as matrix_columns
 from zpp_quant._wire import Encoding as Encoding
+from zpp_quant._wire import Wire as Wire
 
 
 class Scatter:
-    """Sends row r of `rows` to rank r, where `add_to` sums what has come, in rank order.
+    """Sends row r of `rows` by wire r to rank r, where `add_to` sums what has come, in rank order.
 
-    Exact rows travel as `dtype`. Each message has a stream of its own.
+    Exact rows travel as `dtype`. Each message has `nbytes`, and a stream of its own.
     """
 
     def __init__(
         self,
         group: dist.ProcessGroup,
         rows: Tensor,
-        encoding: Encoding,
+        wires: Sequence[Wire],
+        nbytes: int,
         dtype: torch.dtype,
         allocate: Allocate,
         meter: Meter,
     ) -> None:
         rank, size, peers = group.rank(), group.size(), others(group)
-        shape = len(peers), encoding.message_bytes(rows.shape[1], dtype)
-        outgoing, incoming = (allocate(shape, torch.uint8).unbind() for _ in range(2))
+        shape = len(peers), nbytes + -nbytes % 16  # Each message is aligned.
+        outgoing, incoming = (allocate(shape, torch.uint8)[:, :nbytes].unbind() for _ in range(2))
         for message, peer in zip(outgoing, peers, strict=True):
-            encoding.for_stream(rank * size + peer).write(message, rows[peer], dtype)
+            wires[peer].for_stream(rank * size + peer).write(message, rows[peer], dtype)
         self.transfer = Transfer(group, outgoing, incoming, meter, "gradient")
-        encodings = (encoding.for_stream(peer * size + rank) for peer in peers)
-        self._incoming, self._dtype = list(zip(encodings, incoming, strict=True)), dtype
+        own = (wires[rank].for_stream(peer * size + rank) for peer in peers)
+        self._incoming, self._dtype = list(zip(own, incoming, strict=True)), dtype
 
     def add_to(self, total: Tensor) -> None:
         self.transfer.wait()
-        for encoding, message in self._incoming:
-            encoding.read(message, total, self._dtype, add=True)
+        for wire, message in self._incoming:
+            wire.read(message, total, self._dtype, add=True)
         self._incoming.clear()
 
 

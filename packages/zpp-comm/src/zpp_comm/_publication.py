@@ -1,10 +1,5 @@
 """Updated weights, on their way from the owner's masters to every node's copy.
 
-Note [Differences]
-A quantized message holds the difference between the masters and the copy, not the weights. Every
-node, the owner too, adds the same decoded difference, so the copies stay bit-identical. What
-rounding lost remains in the difference, and is sent with the next step.
-
 Buckets fill in the order of backward, so they are published in reverse: what a forward needs first
 arrives first.
 """
@@ -12,13 +7,14 @@ arrives first.
 import contextlib
 import weakref
 from collections import deque
-from collections.abc import Collection, Iterable, Mapping, Sequence, Set
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 
 import torch
 from torch import Tensor
 
+from zpp_comm._differences import Differences, RotatedDifferences
 from zpp_comm._groups import Groups
-from zpp_comm._messages import Encoding
+from zpp_comm._messages import Encoding, block_bytes, matrix_columns
 from zpp_comm._reduction import BUCKETS_IN_FLIGHT
 from zpp_comm._transfer import Meter, Transfer, share
 from zpp_core import Bucket, Partition, Piece
@@ -44,11 +40,17 @@ class Publication:
         self._encoding, self._dtype = encoding, dtype
         self._node, self._nodes = partition.topology.node, partition.topology.nodes
         self.buckets = list(reversed(partition.buckets))
+        self._places = {
+            piece: place
+            for bucket in self.buckets
+            if not self._is_exact(bucket)
+            for piece, place in self._lay_out(bucket, partition.shapes)
+        }
         self._unsent: deque[Bucket] = deque()
         self._unread: deque[_Sent] = deque()
         self._updated: set[int] = set()
         self._changed: Sequence[bool] = ()
-        self._round, self._holds_all = encoding, False
+        self._step, self._holds_all = 0, False
         # The other nodes may still need our messages when this job, or the process, ends.
         weakref.finalize(self, _drain, self._unread)
 
@@ -64,7 +66,7 @@ class Publication:
         """Without `holds_all`, the oldest messages are read to make room for new ones."""
         self._unsent, self._changed, self._holds_all = deque(self.buckets), changed, holds_all
         self._updated = {tensor for tensor, is_changed in enumerate(changed) if not is_changed}
-        self._round = self._encoding.for_stream(step)
+        self._step = step
 
     def send(self, updated: Iterable[int]) -> None:
         """Every bucket whose turn has come and whose masters are all updated."""
@@ -104,16 +106,15 @@ class Publication:
             rows[self._node].copy_(self._masters[bucket.in_row])
             return rows
         nbytes = self._encoding.message_bytes(bucket.chunk_size, torch.float32)
+        if self._encoding.rotates:
+            nbytes = block_bytes(self._encoding, bucket.chunk_size) + bucket.weight_extra_bytes
         messages = self._groups.empty((self._nodes, nbytes), torch.uint8)
         messages[self._node].zero_()  # The gaps are sent too.
-        parts = self._encoding.parts(messages, bucket.chunk_size)
         for piece in self._pieces(bucket):
             if piece.node == self._node:
-                difference = self._widened(piece)
-                values, masters = difference[: piece.size], self._masters[piece.in_row]
-                torch.sub(masters.to(values.device), values, out=values)
-                encoding, codes, scales = self._place(bucket, piece, parts)
-                encoding.encode(difference, codes, scales)
+                (differences, place), masters = self._places[piece], self._masters[piece.in_row]
+                message = messages[piece.node, place]
+                differences.write(message, masters, self._copy_of(piece), self._stream(piece))
         return messages
 
     def _read_oldest(self) -> None:
@@ -123,43 +124,33 @@ class Publication:
         if self._is_exact(bucket):
             self._copy(bucket, messages)
             return
-        parts = self._encoding.parts(messages, bucket.chunk_size)
         for piece in self._pieces(bucket):
-            encoding, codes, scales = self._place(bucket, piece, parts)
-            difference = encoding.quantized(codes, scales, self._padded(piece))
-            copy = self._copies[piece.tensor][piece.in_shard]
-            if self._padded(piece) == piece.size and copy.device == messages.device:
-                difference.add_to(copy)
-            else:
-                copy.copy_(difference.add_to(self._widened(piece))[: piece.size])
+            differences, place = self._places[piece]
+            differences.add(messages[piece.node, place], self._copy_of(piece), self._stream(piece))
 
     def _copy(self, bucket: Bucket, rows: Tensor) -> None:
         for piece in self._pieces(bucket):
             values = rows[piece.node].narrow(0, piece.row_start - bucket.row_start, piece.size)
-            self._copies[piece.tensor][piece.in_shard].copy_(values)
+            self._copy_of(piece).copy_(values)
 
-    def _padded(self, piece: Piece) -> int:
-        """To whole blocks. A rotation would pass over a short end, whose error could then grow."""
-        return piece.size + -piece.size % self._encoding.block_size
+    def _copy_of(self, piece: Piece) -> Tensor:
+        return self._copies[piece.tensor][piece.in_shard]
 
-    def _widened(self, piece: Piece) -> Tensor:
-        """The copy in fp32, and zeros after it."""
-        values = self._groups.empty((self._padded(piece),), torch.float32)
-        values[: piece.size].copy_(self._copies[piece.tensor][piece.in_shard])
-        if values.numel() > piece.size:
-            values[piece.size :].zero_()
-        return values
+    def _stream(self, piece: Piece) -> int:
+        return (self._step * len(self._masters) + piece.row_start) * self._nodes + piece.node
 
-    def _place(
-        self, bucket: Bucket, piece: Piece, parts: tuple[Tensor, Tensor]
-    ) -> tuple[Encoding, Tensor, Tensor]:
-        """Each piece is encoded on its own, so that it can be decoded straight into its copy."""
-        encoding = self._round.for_stream(piece.row_start * self._nodes + piece.node)
-        codes, scales = parts
-        start = piece.row_start - bucket.row_start
-        stop, block = start + self._padded(piece), encoding.block_size
-        own_codes = codes[piece.node, encoding.code_bytes(start) : encoding.code_bytes(stop)]
-        return encoding, own_codes, scales[piece.node, start // block : stop // block]
+    def _lay_out(
+        self, bucket: Bucket, shapes: Sequence[Sequence[int]]
+    ) -> Iterator[tuple[Piece, tuple[Differences, slice]]]:
+        """Each piece has its own part of a message, so it is decoded straight into its copy."""
+        encoding, allocate, ends = self._encoding, self._groups.empty, [0] * self._nodes
+        for piece in bucket.pieces:
+            differences = Differences(encoding, piece.size, allocate)
+            if encoding.rotates:
+                matrix = matrix_columns(shapes[piece.tensor]), piece.shard_start
+                differences = RotatedDifferences(encoding, piece.size, allocate, *matrix)
+            start, ends[piece.node] = ends[piece.node], ends[piece.node] + differences.message_bytes
+            yield piece, (differences, slice(start, ends[piece.node]))
 
 
 def _drain(unread: Iterable[_Sent]) -> None:

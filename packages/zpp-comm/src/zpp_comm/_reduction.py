@@ -20,10 +20,18 @@ import torch
 from torch import Tensor
 
 from zpp_comm._groups import Groups
-from zpp_comm._messages import Encoding, Scatter
+from zpp_comm._messages import (
+    Balanced,
+    Encoding,
+    Pieces,
+    Scatter,
+    Wire,
+    block_bytes,
+    matrix_columns,
+    unbiased,
+)
 from zpp_comm._transfer import Meter
-from zpp_core import Partition
-from zpp_quant import quantize
+from zpp_core import Bucket, Partition
 
 # Enough to keep the link busy. The step's scratch memory is that of so many buckets.
 BUCKETS_IN_FLIGHT = 4
@@ -49,7 +57,7 @@ class Reduction:
                 self._places[piece.tensor].append((piece.in_shard, place))
             for tensor in bucket.tensors:
                 self._buckets_of[tensor].append(index)
-        self._formats = ["exact" if bucket.exact else format for bucket in partition.buckets]
+        self._wires = [_wires(partition, bucket, format) for bucket in partition.buckets]
         self._left_out: Set[int] = set()
         self.applied_steps = 0
         self._in_flight: list[Scatter | None] = []
@@ -90,11 +98,11 @@ class Reduction:
         if self._arrivals is not None:
             self._forecast = (self._forecast or Counter()) | self._arrivals
             self._arrivals = None
-        for index in range(len(self._in_flight), len(self._formats)):
+        for index in range(len(self._in_flight), len(self._wires)):
             if not may_be_stale and (oldest := index - BUCKETS_IN_FLIGHT) >= 0:
                 self._sum(oldest)
             self._in_flight.append(self._send(index))
-        return [index in self._stale for index in range(len(self._formats))]
+        return [index in self._stale for index in range(len(self._wires))]
 
     def finish(self, stale: Sequence[bool]) -> None:
         """Send again the buckets that are `stale` on any node, and sum what has come."""
@@ -105,7 +113,7 @@ class Reduction:
                 self._in_flight[index] = self._send(index)
         for index in range(len(self._in_flight)):
             self._sum(index)
-            if self._nodes == 1 and self._formats[index] != "exact":
+            if self._nodes == 1:
                 self._round_alone(index)
         self._in_flight.clear()
         self._stale.clear()
@@ -125,13 +133,13 @@ class Reduction:
 
     def _next_is_ready(self) -> bool:
         index, forecast, arrivals = len(self._in_flight), self._forecast, self._arrivals
-        if forecast is None or arrivals is None or index == len(self._formats):
+        if forecast is None or arrivals is None or index == len(self._wires):
             return False
         tensors = self._partition.buckets[index].tensors
         return all(arrivals[t] >= forecast[t] or t in self._left_out for t in tensors)
 
     def _send(self, index: int) -> Scatter | None:
-        bucket, format = self._partition.buckets[index], self._formats[index]
+        bucket = self._partition.buckets[index]
         if all(tensor in self._left_out for tensor in bucket.tensors):
             return None
         for tensor in set(bucket.tensors) - self._begun:
@@ -140,23 +148,39 @@ class Reduction:
                 target.zero_()
         if self._nodes == 1:
             return None
-        encoding, groups = Encoding(), self._groups
-        if format != "exact":
-            encoding = Encoding(format, self._partition.block_size, True, seed=self._seed(index))
-        rows = self._rows[:, bucket.in_row]
-        return Scatter(groups.cross, rows, encoding, torch.float32, groups.empty, self._meter)
+        rows, (wires, nbytes), groups = (
+            self._rows[:, bucket.in_row],
+            self._seeded(index),
+            self._groups,
+        )
+        return Scatter(groups.cross, rows, wires, nbytes, torch.float32, groups.empty, self._meter)
 
     def _round_alone(self, index: int) -> None:
         """A lone node has nothing to send. Whoever names a format there wants to see its effect."""
-        total, format = self.own_row[self._partition.buckets[index].in_row], self._formats[index]
-        rounded = quantize(
-            total, format, self._partition.block_size, rotate=True, seed=self._seed(index)
-        )
-        decoded, bucket = rounded.dequantize(), self._partition.buckets[index]
-        for piece in bucket.pieces:  # The padding stays zero.
-            start = piece.row_start - bucket.row_start
-            self.own_row[piece.in_row] = decoded[start : start + piece.size]
+        (wire,), nbytes = self._seeded(index)
+        if isinstance(wire, Balanced):
+            total = self.own_row[self._partition.buckets[index].in_row]
+            wire.write(message := total.new_empty(nbytes, dtype=torch.uint8), total)
+            wire.read(message, total)
 
-    def _seed(self, index: int) -> int:
-        """A different rotation for every step and bucket, so that rounding errors do not add up."""
-        return self.applied_steps * len(self._formats) + index
+    def _seeded(self, index: int) -> tuple[list[Wire], int]:
+        """Other signs and noise for every step and bucket, so that errors do not add up."""
+        (wires, nbytes), stream = self._wires[index], self.applied_steps * len(self._wires) + index
+        return [wire.for_stream(stream) for wire in wires], nbytes
+
+
+def _wires(partition: Partition, bucket: Bucket, format: str) -> tuple[Sequence[Wire], int]:
+    """The wire of each node's chunk, and the bytes of a message."""
+    nodes = partition.topology.nodes
+    if bucket.exact or format == "exact":
+        return [Encoding()] * nodes, bucket.chunk_size * torch.float32.itemsize
+    places: list[list[tuple[int, int, int, int]]] = [[] for _ in range(nodes)]
+    for piece in bucket.pieces:
+        start, columns = (
+            piece.row_start - bucket.row_start,
+            matrix_columns(partition.shapes[piece.tensor]),
+        )
+        places[piece.node].append((start, piece.size, columns, piece.shard_start))
+    encoding = unbiased(format, partition.block_size)
+    nbytes = block_bytes(encoding, bucket.chunk_size) + bucket.gradient_extra_bytes
+    return [Balanced(encoding, Pieces(own)) for own in places], nbytes

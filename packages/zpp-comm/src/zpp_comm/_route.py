@@ -93,8 +93,10 @@ class Route:
         total = sums[self._index]
         if self._cross is not None:
             yield
-            encoding = chunk.encoding.for_stream(stream)
-            scatter = Scatter(self._cross, sums, encoding, chunk.dtype, self.allocate, self._meter)
+            wires, nbytes = [chunk.wire.for_stream(stream)] * self._nodes, chunk.message_bytes
+            scatter = Scatter(
+                self._cross, sums, wires, nbytes, chunk.dtype, self.allocate, self._meter
+            )
             yield
             scatter.add_to(total)
         chunk.put(self.allocate(total.shape, chunk.dtype).copy_(total), row)

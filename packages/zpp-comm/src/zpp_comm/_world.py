@@ -16,9 +16,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from zpp_comm._chunks import Chunk, cut
+from zpp_comm._chunks import Chunk, cut, cut_between_matrices
 from zpp_comm._groups import Groups
-from zpp_comm._messages import Encoding, always_rotates
+from zpp_comm._messages import Encoding, always_rotates, matrix_columns, unbiased
 from zpp_comm._route import Gather, advance, pipeline
 from zpp_core import Traffic, travels_exact
 
@@ -28,9 +28,9 @@ _Copies = WeakKeyDictionary[Chunk, Tensor]
 class WorldExchange:
     """Gathers weights from, and reduces gradients to, shards on all ranks.
 
-    `weights` and `gradients` are formats of zpp-quant, or "exact". Gradients are rotated. `hpz` is
-    the number of consecutive ranks that share a copy of the weights, or None for no copy. All ranks
-    need the same settings, and make the same calls in the same order.
+    `weights` and `gradients` are formats of zpp-quant, or "exact". Gradients are balanced and
+    rotated. `hpz` is the number of consecutive ranks that share a copy of the weights, or None for
+    no copy. All ranks need the same settings, and make the same calls in the same order.
 
     `applied_steps` seeds the rotations, so a resumed run sets it.
     """
@@ -49,9 +49,7 @@ class WorldExchange:
         if hpz is not None:
             topology.check_group_size("hpz", hpz)
         self._weights = Encoding(weights)
-        self._gradients = (
-            Encoding() if gradients == "exact" else Encoding(gradients, rotate=True, seed=0)
-        )
+        self._gradients = Encoding() if gradients == "exact" else unbiased(gradients)
         self._rank = topology.rank
         self._gathers, self._reductions = (groups._route(reuses_memory=True) for _ in range(2))
         self._in_group = (
@@ -141,8 +139,12 @@ class UnitExchange:
         self._exchange = exchange
         self._ranks = exchange._gathers.size
         trainable = [parameter for parameter in parameters if parameter.requires_grad]
-        self._weights, self._weight_bytes = self._cut(parameters, exchange._weights, raw=True)
-        self._gradients, self._gradient_bytes = self._cut(trainable, exchange._gradients, raw=False)
+        self._weights, self._weight_bytes = self._cut(
+            parameters, exchange._weights, are_weights=True
+        )
+        self._gradients, self._gradient_bytes = self._cut(
+            trainable, exchange._gradients, are_weights=False
+        )
 
     def gather(self, whole: Tensor, shards: Tensor) -> None:
         """Fill `whole` with every rank's `shards`, which may be its own part of it."""
@@ -175,28 +177,31 @@ class UnitExchange:
         pipeline(jobs)
 
     def _cut(
-        self, parameters: Sequence[Tensor], encoding: Encoding, *, raw: bool
+        self, parameters: Sequence[Tensor], encoding: Encoding, *, are_weights: bool
     ) -> tuple[list[tuple[Chunk, bool]], int]:
         """Chunks, each with whether it is frozen, and the bytes of a row.
 
-        With `raw`, exact tensors of all dtypes share chunks of bytes.
+        Exact weights of all dtypes share chunks of bytes.
         """
-        kinds: defaultdict[tuple[Encoding, torch.dtype, bool], list[tuple[int, int]]]
+        kinds: defaultdict[tuple[Encoding, torch.dtype, bool], list[tuple[int, int, int]]]
         kinds, row_bytes = defaultdict(list), 0
         for parameter in parameters:
             size = -(-len(parameter) // self._ranks) * math.prod(parameter.shape[1:])
             dtype, nbytes = parameter.dtype, size * parameter.dtype.itemsize
             is_exact = travels_exact(parameter.shape) or not dtype.is_floating_point
             own = Encoding() if is_exact else encoding
-            if own.is_exact and raw:
+            if own.is_exact and are_weights:
                 dtype, size = torch.uint8, nbytes
-            kinds[own, dtype, not parameter.requires_grad].append((row_bytes, size))
+            shard = row_bytes, size, matrix_columns(parameter.shape)
+            kinds[own, dtype, not parameter.requires_grad].append(shard)
             row_bytes += nbytes
-        chunks = [
-            (chunk, frozen)
-            for (own, dtype, frozen), shards in kinds.items()
-            for chunk in cut(shards, dtype, own, self._exchange._gathers.chunk_elements, pad=True)
-        ]
+        chunks, least = [], self._exchange._gathers.chunk_elements
+        for (own, dtype, frozen), shards in kinds.items():
+            if are_weights or own.is_exact:
+                found = cut([shard[:2] for shard in shards], dtype, own, least, pad=True)
+            else:
+                found = cut_between_matrices(shards, dtype, own, least)
+            chunks += [(chunk, frozen) for chunk in found]
         return chunks, row_bytes
 
     def _as_rows(self, whole: Tensor, shards: Tensor, row_bytes: int) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,8 @@
 """Bookkeeping for zpp: who is where, who owns what, and how many bytes that costs."""
 
+from zpp_core._buckets import travels_exact
 from zpp_core._memory import Memory, predict_memory
-from zpp_core._partition import Bucket, Partition, Piece, travels_exact
+from zpp_core._partition import Bucket, Partition, Piece
 from zpp_core._topology import Topology
 from zpp_core._traffic import (
     Traffic,

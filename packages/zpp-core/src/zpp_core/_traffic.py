@@ -1,13 +1,16 @@
 """Bytes that leave one node in one optimizer step."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from zpp_core._partition import Partition, travels_exact
+from zpp_core._buckets import cuts, largest_shard, travels_exact
+from zpp_core._gains import gradient_extra_bytes, matrix_columns, weight_extra_bytes
+from zpp_core._partition import Partition
 from zpp_core._topology import Topology
 
-_SCALE_BYTES = 4
+# Blocks whose values were divided by gains have bf16 scales, and the others fp32 ones.
+_SCALE_BYTES, _SHORT_SCALE_BYTES = 4, 2
+_WIDEST_ROT_BITS = 3
 # The squared norm and four counts, in float64.
 _MEASUREMENT_BYTES = 40
 _BLOCK_SIZE = 128
@@ -35,15 +38,19 @@ class Traffic:
 def predict_traffic(
     partition: Partition, *, gradient_bits: int = 4, weight_bits: int = 4
 ) -> Traffic:
-    """An applied step of the `node` layout. Widths under 16 bits also carry a scale per block."""
+    """An applied step of the `node` layout.
+
+    Widths under 16 bits also carry scales and gains. Weights of up to 3 bits are in a `rot` format.
+    """
     topology = partition.topology
-    messages = topology.ranks_per_node * (topology.nodes - 1)
+    chunks = [
+        (each.chunk_size, each.exact, each.gradient_extra_bytes, each.weight_extra_bytes)
+        for each in partition.buckets
+    ]
     flags = len(partition.shapes) + len(partition.buckets) + 1
-    return Traffic(
-        gradient_bytes=messages * _row_bytes(partition, gradient_bits),
-        weight_bytes=messages * _row_bytes(partition, weight_bits),
-        control_bytes=messages * (flags + _MEASUREMENT_BYTES),
-    )
+    sizes = _row_bytes(chunks, partition.block_size, gradient_bits, weight_bits)
+    messages = topology.ranks_per_node * (topology.nodes - 1)
+    return Traffic(*(messages * size for size in (*sizes, flags + _MEASUREMENT_BYTES)))
 
 
 def predict_node_traffic(
@@ -52,16 +59,20 @@ def predict_node_traffic(
     *,
     gradient_bits: int = 4,
     weight_bits: int = 4,
+    bucket_elements: int | None = None,
 ) -> Traffic:
     """`predict_traffic` without the control bytes, in a time that does not grow with the nodes."""
-    nodes, rooms = topology.nodes, {False: 0, True: 0}
-    for shape in shapes:
-        size = -(-(shape[0] if shape else 1) // topology.ranks_per_node) * math.prod(shape[1:])
-        exact = travels_exact(shape)
-        rooms[exact] += size if exact else -(-size // _BLOCK_SIZE)
-    small, large = -(-rooms[True] // nodes), -(-rooms[False] // nodes) * _BLOCK_SIZE
-    messages = topology.ranks_per_node * (nodes - 1)
-    sizes = (_message_bytes(small, large, _BLOCK_SIZE, b) for b in (gradient_bits, weight_bits))
+    chunks = [
+        (
+            cut.chunk_size,
+            cut.exact,
+            cut.extra_bytes(gradient_extra_bytes),
+            cut.extra_bytes(weight_extra_bytes),
+        )
+        for cut in cuts(shapes, topology, _BLOCK_SIZE, bucket_elements)
+    ]
+    sizes = _row_bytes(chunks, _BLOCK_SIZE, gradient_bits, weight_bits)
+    messages = topology.ranks_per_node * (topology.nodes - 1)
     return Traffic(*(messages * size for size in sizes))
 
 
@@ -81,19 +92,24 @@ def predict_world_traffic(
     for each micro-batch.
     """
 
-    def one_pass(bits: int) -> int:
+    def one_pass(bits: int, *, has_gains: bool) -> int:
         _check_width(bits)
         total = 0
         for shape in shapes:
-            size = -(-(shape[0] if shape else 1) // topology.world_size) * math.prod(shape[1:])
+            size = largest_shard(shape, topology.world_size)
             if travels_exact(shape) or bits >= 16:
                 total += size * (exact_bits if travels_exact(shape) else bits) // 8
-            else:
-                total += -(-size // _BLOCK_SIZE) * (_BLOCK_SIZE * bits // 8 + _SCALE_BYTES)
+                continue
+            columns = matrix_columns(shape)
+            gains = columns + size // columns if has_gains else None
+            total += _message_bytes(size + -size % _BLOCK_SIZE, _BLOCK_SIZE, bits, gains)
         return total * topology.ranks_per_node * (topology.nodes - 1)
 
     _check_width(exact_bits)
-    return Traffic(reductions * one_pass(gradient_bits), gathers * one_pass(weight_bits))
+    return Traffic(
+        reductions * one_pass(gradient_bits, has_gains=True),
+        gathers * one_pass(weight_bits, has_gains=False),
+    )
 
 
 def predict_zero3_traffic(
@@ -112,12 +128,28 @@ def _check_width(bits: int) -> None:
         raise ValueError(f"a width of {bits} bits was given; it must be from 1 to 32")
 
 
-def _row_bytes(partition: Partition, bits: int) -> int:
-    small = sum(bucket.chunk_size for bucket in partition.buckets if bucket.exact)
-    return _message_bytes(small, partition.row_size - small, partition.block_size, bits)
+def _row_bytes(
+    chunks: Iterable[tuple[int, bool, int, int]],
+    block_size: int,
+    gradient_bits: int,
+    weight_bits: int,
+) -> tuple[int, int]:
+    """Of gradients and of weights. A chunk is its size, whether it is exact, and its extras."""
+    _check_width(gradient_bits)
+    _check_width(weight_bits)
+    gradients = weights = 0
+    for size, exact, for_gradients, for_weights in chunks:
+        extra = for_weights if weight_bits <= _WIDEST_ROT_BITS else None
+        gradients += _message_bytes(size, block_size, 32 if exact else gradient_bits, for_gradients)
+        weights += _message_bytes(size, block_size, 32 if exact else weight_bits, extra)
+    return gradients, weights
 
 
-def _message_bytes(small: int, large: int, block_size: int, bits: int) -> int:
-    _check_width(bits)
-    scales = large // block_size if bits < 16 else 0
-    return 4 * small + large * bits // 8 + _SCALE_BYTES * scales
+def _message_bytes(size: int, block_size: int, bits: int, extra_bytes: int | None) -> int:
+    """Of whole blocks. Those that are not divided by gains have no `extra_bytes`."""
+    codes, blocks = size * bits // 8, size // block_size
+    if bits >= 16:
+        return codes
+    if extra_bytes is None:
+        return codes + _SCALE_BYTES * blocks
+    return codes + _SHORT_SCALE_BYTES * blocks + extra_bytes

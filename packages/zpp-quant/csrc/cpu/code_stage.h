@@ -26,7 +26,7 @@ struct Partials {
 
 // Finds the scales, for many blocks at once so that no division holds up the rest. A block that is
 // not finite gets a NaN, and is then rounded as if it were zeros.
-ZPP_INLINE void find_scales(Tile& tile, float top, float* inverses) {
+ZPP_INLINE void find_scales(const Problem& problem, Tile& tile, float* inverses) {
   const int blocks = tile.block_count();
   Partials peaks(blocks);
   for (int block = 0; block < blocks; ++block) {
@@ -36,7 +36,7 @@ ZPP_INLINE void find_scales(Tile& tile, float top, float* inverses) {
   }
   for (int block = 0; block < blocks; block += kLanes) {
     const I peak = across_lanes<false>(peaks.of_block + block);
-    const F scales = block_scale(peak, top);
+    const F scales = block_scale(peak, problem.format.top, is_balanced(problem));
     write(tile.scales + block, scales);
     write(inverses + block, peak < kInfinityBits ? 1.0f / scales : F{});
   }
@@ -56,7 +56,7 @@ void round_blocks(const Problem& problem, Tile& tile, uint8_t* __restrict target
   const Codec codec(problem.format);
   const int blocks = tile.block_count();
   float inverses[kMaxGroups];
-  find_scales(tile, problem.format.top, inverses);
+  find_scales(problem, tile, inverses);
   for (int block = 0; block < blocks; ++block) {
     const F inverse = inverse_scale(tile, inverses, block);
     for (int g = tile.begin(block), end = tile.end(block); g < end; ++g) {
@@ -81,7 +81,7 @@ void fit_blocks(const Problem& problem, Tile& tile, uint8_t* __restrict target) 
   float inverses[kMaxGroups];
   int32_t energies[kMaxGroups], limits[Codec::kMagnitudes][kMaxGroups];
   Partials sums(blocks);
-  find_scales(tile, problem.format.top, inverses);
+  find_scales(problem, tile, inverses);
   Words rounded[kMaxGroups];
   for (int block = 0; block < blocks; ++block) {
     const F inverse = inverse_scale(tile, inverses, block);
@@ -144,6 +144,15 @@ void read_codes(const Problem& problem, Tile& __restrict tile, uint8_t* source) 
     __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(source) + 2048));
     ZPP_UNROLL for (int i = 0; i < kVectors; ++i) {
       tile.groups[g][i] = codec.level(unpack<Codec::kBits>(source, i));
+    }
+  }
+}
+
+inline void shift_back(const Problem& problem, Tile& tile) {
+  for (int g = 0, end = tile.group_count(); g < end; ++g) {
+    const uint32_t word = noise_word(problem.noise_key, tile.position + g);
+    ZPP_UNROLL for (int i = 0; i < kVectors; ++i) {
+      tile.groups[g][i] = without_noise(tile.groups[g][i], noise(word, positions(i)));
     }
   }
 }

@@ -1,4 +1,4 @@
-// Chooses an instruction set, and shares the tiles among threads.
+// Chooses an instruction set, and shares the tasks among threads.
 #include <algorithm>
 
 #include "kernels.h"
@@ -24,10 +24,10 @@ const InstructionSet* instruction_sets() {
 
 bool run_on_threads(Kernel* kernel, const Problem& problem, int threads) {
   constexpr int64_t kElementsWorthAThread = 1 << 16;
-  const int64_t tiles = problem.rows * tiles_per_row(problem);
+  const int64_t tasks = task_count(problem);
   const int64_t parts =
       std::min<int64_t>(threads, problem.rows * problem.columns / kElementsWorthAThread);
-  if (parts <= 1) return kernel(problem, 0, tiles);
+  if (parts <= 1) return kernel(problem, 0, tasks);
   bool known = true;
   // With GCC these are torch's own threads. A team of another size would make OpenMP end some of
   // them, and start them again for torch's next operation.
@@ -35,7 +35,7 @@ bool run_on_threads(Kernel* kernel, const Problem& problem, int threads) {
 #pragma omp parallel for num_threads(threads) reduction(&& : known)
 #endif
   for (int64_t part = 0; part < parts; ++part) {
-    known = kernel(problem, tiles * part / parts, tiles * (part + 1) / parts) && known;
+    known = kernel(problem, tasks * part / parts, tasks * (part + 1) / parts) && known;
   }
   return known;
 }

@@ -3,7 +3,7 @@
 
 #include <cstring>
 
-#include "../problem.h"
+#include "../gains.h"
 
 // Marking functions, not files, keeps new instructions out of inline functions that files share.
 #define ZPP_PRAGMA(text) _Pragma(#text)
@@ -30,7 +30,13 @@ inline int64_t tiles_per_row(const Problem& problem) {
   return ceil_shift(problem.columns, tile_shift(problem));
 }
 
-// Works through the tiles [first, last), counted over all rows. False for an unknown format.
+// The pieces to measure, or else the tiles of all rows.
+inline int64_t task_count(const Problem& problem) {
+  if (problem.action == Action::kMeasure) return problem.piece_count;
+  return problem.rows * tiles_per_row(problem);
+}
+
+// Works through the tasks [first, last). False for an unknown format.
 using Kernel = bool(const Problem& problem, int64_t first, int64_t last);
 Kernel run_avx512, run_avx2, run_neon, run_portable;
 

@@ -9,6 +9,7 @@ constexpr int kMaxGroups = kMaxBlockSize / kGroupSize;
 struct Tile {
   Group groups[kMaxGroups];
   I peaks[kMaxGroups];  // Of each group, lane by lane.
+  alignas(F) float gains[kMaxBlockSize];
   uint32_t signs[kMaxGroups];
   float scales[kMaxGroups];
   int size;          // In elements.
@@ -33,6 +34,7 @@ struct Tile {
 };
 
 #include "code_stage.h"
+#include "gain_stage.h"
 #include "value_stage.h"
 
 using ValueStage = void(const Problem&, Tile&, void*);
@@ -55,6 +57,10 @@ struct Decoding {
 };
 
 bool run_tiles(const Problem& problem, int64_t first, int64_t last) {
+  if (problem.action == Action::kMeasure) {
+    for (; first < last; ++first) measure(problem, problem.pieces[first]);
+    return true;
+  }
   const bool encode = problem.action == Action::kEncode;
   CodeStage* const on_codes =
       encode ? for_codec<Encoding>(problem.format) : for_codec<Decoding>(problem.format);
@@ -82,8 +88,8 @@ bool run_tiles(const Problem& problem, int64_t first, int64_t last) {
                    (row * problem.columns + column) * value_bytes(problem);
     uint8_t* codes =
         problem.codes + row * code_bytes(problem, problem.columns) + code_bytes(problem, column);
-    float* scales =
-        problem.scales + row * blocks_per_row(problem) + (column >> problem.block_shift);
+    const int64_t first_block = row * blocks_per_row(problem) + (column >> problem.block_shift);
+    if (is_balanced(problem)) spread_gains(problem, column, tile);
     tile.group_bytes = kGroupSize * value_bytes(problem);
     tile.next_values = reinterpret_cast<uintptr_t>(values) + tile_size * value_bytes(problem);
     const bool whole = tile.size % kGroupSize == 0;
@@ -91,7 +97,9 @@ bool run_tiles(const Problem& problem, int64_t first, int64_t last) {
     if (encode) {
       on_values(problem, tile, values);
       on_codes(problem, tile, whole ? codes : padded);
-      std::memcpy(scales, tile.scales, tile.block_count() * sizeof(float));
+      for (int block = 0; block < tile.block_count(); ++block) {
+        store_scale(problem, first_block + block, tile.scales[block]);
+      }
       if (whole) continue;
       padded[bytes - 1] &= 0xff >> (8 * bytes - tile.size * problem.format.bits);
       std::memcpy(codes, padded, bytes);
@@ -99,9 +107,11 @@ bool run_tiles(const Problem& problem, int64_t first, int64_t last) {
       if (!whole) std::memcpy(padded, codes, bytes);
       for (int block = 0; block < tile.block_count(); ++block) {
         // Stored scales are the only source of NaNs that bfloat16_bits could not take.
-        tile.scales[block] = scales[block] == scales[block] ? scales[block] : __builtin_nanf("");
+        const float scale = load_scale(problem, first_block + block);
+        tile.scales[block] = scale == scale ? scale : __builtin_nanf("");
       }
       on_codes(problem, tile, whole ? codes : padded);
+      if (is_shifted(problem)) shift_back(problem, tile);
       on_values(problem, tile, values);
     }
   }

@@ -1,4 +1,4 @@
-// Between values in memory and the fp32 of a tile: the dtype and the rotation.
+// Between values in memory and the fp32 of a tile: the dtype, the gains and the rotation.
 
 template <int Stride = 1>
 ZPP_INLINE void hadamard(Group& group) {
@@ -38,11 +38,12 @@ ZPP_INLINE F signs(uint32_t word, int vector) {
 
 // Groups [begin, end) of a tile, from the values at `source`.
 template <typename T, bool Rotate>
-void widen(Tile& tile, int begin, int end, const T* source) {
+void widen(Tile& tile, int begin, int end, const T* source, bool has_gains) {
   for (int g = begin; g < end; ++g, source += kGroupSize) {
     Group group;
     ZPP_UNROLL for (int i = 0; i < kVectors; ++i) {
       group[i] = load(source + i * kLanes);
+      if (has_gains) group[i] = over_gain(group[i], load(tile.gains + g * kGroupSize + i * kLanes));
       if constexpr (Rotate) group[i] *= signs<kGroupSize>(tile.signs[g], i);
     }
     if constexpr (Rotate) hadamard(group);
@@ -56,7 +57,7 @@ void widen(Tile& tile, int begin, int end, const T* source) {
 }
 
 template <typename T, bool Rotate, bool Add>
-void narrow(const Tile& tile, int begin, int end, T* target) {
+void narrow(const Tile& tile, int begin, int end, T* target, bool has_gains) {
   const int block_shift = tile.block_shift;
   for (int g = begin; g < end; ++g, target += kGroupSize) {
     Group group;
@@ -65,6 +66,7 @@ void narrow(const Tile& tile, int begin, int end, T* target) {
     const F scale = splat(tile.scales[g >> block_shift]);
     ZPP_UNROLL for (int i = 0; i < kVectors; ++i) {
       group[i] *= Rotate ? scale * signs<1>(tile.signs[g], i) : scale;
+      if (has_gains) group[i] *= load(tile.gains + g * kGroupSize + i * kLanes);
       if constexpr (Add) group[i] += load(target + i * kLanes);
     }
     store(target, group);
@@ -75,25 +77,26 @@ template <typename T>
 void read_values(const Problem& problem, Tile& tile, void* values) {
   const T* source = static_cast<const T*>(values);
   const int whole = tile.size / kGroupSize, rest = tile.size % kGroupSize;
-  (problem.rotate ? widen<T, true> : widen<T, false>)(tile, 0, whole, source);
+  (problem.rotate ? widen<T, true> : widen<T, false>)(tile, 0, whole, source, is_balanced(problem));
   if (rest == 0) return;
   T padded[kGroupSize] = {};
   std::memcpy(padded, source + whole * kGroupSize, rest * sizeof(T));
   float tail[kGroupSize];
   const float gain = problem.rotate ? kTailGain : 1.0f;
   for (int i = 0; i < kGroupSize; i += kLanes) write(tail + i, load(padded + i) * gain);
-  widen<float, false>(tile, whole, whole + 1, tail);
+  widen<float, false>(tile, whole, whole + 1, tail, false);
 }
 
 template <typename T, bool Add>
 void write_values(const Problem& problem, Tile& tile, void* values) {
   T* target = static_cast<T*>(values);
   const int whole = tile.size / kGroupSize, rest = tile.size % kGroupSize;
-  (problem.rotate ? narrow<T, true, Add> : narrow<T, false, Add>)(tile, 0, whole, target);
+  (problem.rotate ? narrow<T, true, Add> : narrow<T, false, Add>)(tile, 0, whole, target,
+                                                                  is_balanced(problem));
   if (rest == 0) return;
   T padded[kGroupSize] = {};
   if constexpr (Add) std::memcpy(padded, target + whole * kGroupSize, rest * sizeof(T));
   for (F& x : tile.groups[whole]) x *= problem.rotate ? kInverseTailGain : 1.0f;
-  narrow<T, false, Add>(tile, whole, whole + 1, padded);
+  narrow<T, false, Add>(tile, whole, whole + 1, padded, false);
   std::memcpy(target + whole * kGroupSize, padded, rest * sizeof(T));
 }

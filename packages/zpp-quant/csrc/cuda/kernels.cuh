@@ -5,7 +5,7 @@
 // data.
 #pragma once
 
-#include "../problem.h"
+#include "../gains.h"
 
 #define ZPP_INLINE __device__ __forceinline__
 
@@ -120,6 +120,8 @@ ZPP_INLINE I across_team(I x, int team_shift) {
   return across_lanes<Sum>(of_warp[(warp & -warps) + (threadIdx.x & (warps - 1))], warps);
 }
 
+#include "gains.cuh"
+
 template <int Share>
 ZPP_INLINE void hadamard(F (&x)[Share]) {
 #pragma unroll
@@ -190,13 +192,19 @@ __global__ void __launch_bounds__(kMaxThreads)
     const Place<kShare> place(problem, geometry.team_shift, turn);
     F x[kShare] = {};
     if (place.count) load_values(problem, place.value_index(problem), place.count, x);
+    if (is_balanced(problem) && place.count) {
+      F gains[kShare];
+      find_gains(problem, place.column, gains);
+#pragma unroll
+      for (int i = 0; i < kShare; ++i) x[i] = over_gain(x[i], gains[i]);
+    }
     if (problem.rotate) rotate(problem, place, x);
 
     I peak = 0;
 #pragma unroll
     for (const F each : x) peak = greater(peak, magnitude_bits(each));
     peak = across_team<false>(peak, geometry.team_shift);
-    F scale = block_scale(peak, problem.format.top);
+    F scale = block_scale(peak, problem.format.top, is_balanced(problem));
     const bool finite = peak < kInfinityBits;
     const F inverse = 1.0f / scale;
 #pragma unroll
@@ -230,7 +238,7 @@ __global__ void __launch_bounds__(kMaxThreads)
       for (int i = 0; i < kShare; ++i) codes[i] = codec.nearest(x[i]);
     }
     if (place.count) store_codes<Codec::kBits>(place.codes(problem), place.count, codes);
-    if (place.leads) problem.scales[place.block] = scale;
+    if (place.leads) store_scale(problem, place.block, scale);
   }
 }
 
@@ -246,17 +254,28 @@ __global__ void __launch_bounds__(kMaxThreads)
     F scale = 0;
     if (place.count) {
       load_codes<Codec::kBits>(place.codes(problem), place.count, codes);
-      scale = problem.scales[place.block];
+      scale = load_scale(problem, place.block);
       if (problem.action == Action::kAdd) {
         load_values(problem, place.value_index(problem), place.count, before);
       }
     }
 #pragma unroll
     for (int i = 0; i < kShare; ++i) x[i] = codec.level(codes[i]);
+    if (is_shifted(problem)) {
+      const U word = noise_word(problem.noise_key, group_index(problem, place.row, place.column));
+#pragma unroll
+      for (int i = 0; i < kShare; ++i) {
+        x[i] = without_noise(x[i], noise(word, (place.column & 31) + i));
+      }
+    }
     if (problem.rotate) unrotate(problem, place, x);
+    const bool has_gains = is_balanced(problem) && place.count;
+    F gains[kShare] = {};
+    if (has_gains) find_gains(problem, place.column, gains);
 #pragma unroll
     for (int i = 0; i < kShare; ++i) {
       x[i] *= scale;
+      if (has_gains) x[i] *= gains[i];
       if (problem.action == Action::kAdd) x[i] += before[i];
     }
     if (place.count) store_values(problem, place.value_index(problem), place.count, x);
@@ -275,9 +294,22 @@ struct Decoding {
   static Kernel* get() { return decode<Codec>; }
 };
 
-inline Kernel* kernel_for(const Problem& problem) {
-  return problem.action == Action::kEncode ? for_codec<Encoding>(problem.format)
-                                           : for_codec<Decoding>(problem.format);
+// Calls `launch(kernel, geometry)` for each kernel in turn. False for an unknown format.
+template <typename Launch>
+bool for_each_kernel(const Problem& problem, Launch launch) {
+  if (problem.action == Action::kMeasure) {
+    if (problem.gain_count == 0) return true;
+    constexpr int kThreads = kMeasuringWarps * kWarpSize;
+    const Geometry by_rows{0, kThreads, (problem.gain_count - 1) / kMeasuringWarps + 1};
+    launch(measure_rows<false>, by_rows);
+    launch(measure_columns, Geometry{0, kThreads, (problem.gain_count - 1) / kWarpSize + 1});
+    launch(measure_rows<true>, by_rows);
+    return true;
+  }
+  Kernel* const kernel = problem.action == Action::kEncode ? for_codec<Encoding>(problem.format)
+                                                           : for_codec<Decoding>(problem.format);
+  if (kernel) launch(kernel, geometry(problem));
+  return kernel != nullptr;
 }
 
 }  // namespace zpp::cuda

@@ -72,7 +72,7 @@ def all_gather(
 
         def hops(flat: Tensor) -> Iterator[Hop]:
             outs = list(flat.view(group.size(), len(mine)))
-            return _hops.gather(outs, mine, encoding, x.dtype, group)
+            return _hops.gather(outs, mine, [encoding] * len(outs), x.dtype, group)
 
         return _into(out, hops), f"{describe_call('all_gather', x, encoding)} into {out.dtype}"
 
@@ -106,7 +106,8 @@ def reduce_scatter(
         parts = list(x.detach().reshape(group.size(), out.numel()))
 
         def hops(flat: Tensor) -> Iterator[Hop]:
-            flat.copy_((yield from _hops.scatter(parts, flat, encoding, average, group)))
+            wires = [encoding] * len(parts)
+            flat.copy_((yield from _hops.scatter(parts, flat, wires, average, group)))
 
         return _into(out, hops), describe_call("reduce_scatter", x, encoding, average)
 
@@ -136,8 +137,12 @@ def all_reduce(
     def prepare(group: dist.ProcessGroup) -> _Call:
         _check(x, x, encoding, group)
         average = averages(op)
-        hops = _into(x, lambda flat: _hops.reduce_all(flat, encoding, average, group))
-        return hops, describe_call("all_reduce", x, encoding, average)
+
+        def hops(flat: Tensor) -> Iterator[Hop]:
+            parts = [flat[each] for each in _hops.ranges(len(flat), encoding, group)]
+            return _hops.reduce_all(parts, [encoding] * len(parts), average, group)
+
+        return _into(x, hops), describe_call("all_reduce", x, encoding, average)
 
     handle = _start(group, prepare, check)
     if handle is not None:

@@ -11,10 +11,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 from zpp_quant import _hops
 from zpp_quant._agreement import agreed
+from zpp_quant._balanced import Balanced
 from zpp_quant._checks import VALUE_DTYPES, check_dtype
 from zpp_quant._hops import Handle, Hop
+from zpp_quant._pieces import Pieces, matrix_columns
 from zpp_quant._torch_internals import divides_by_active_ranks
 from zpp_quant._wire import Encoding
+
+# The size and the columns of each gradient in a bucket.
+_Matrices = tuple[tuple[int, int], ...]
 
 
 class Hook:
@@ -29,6 +34,7 @@ class Hook:
         # flight until one has been.
         self._has_seen_a_last = False
         self._buckets_sent = 0
+        self._wires: dict[_Matrices, list[Balanced]] = {}
         self._in_flight: list[tuple[Handle, Future[Tensor], Tensor]] = []
 
     def _on_bucket(self, bucket: dist.GradBucket) -> Future[Tensor]:  # type: ignore[name-defined]
@@ -40,8 +46,7 @@ class Hook:
         # A bucket's second hop starts when the next bucket comes: see Note [Launch order].
         buffer = bucket.buffer()
         future: Future[Tensor] = Future(devices=[] if buffer.is_cpu else [buffer.device])
-        sizes = [parameter.numel() for parameter in bucket.parameters()]
-        newest = Handle(self._average(buffer, sizes))
+        newest = Handle(self._average(buffer, tuple(map(_as_matrix, bucket.parameters()))))
         if self._in_flight:
             self._in_flight[-1][0]._advance()
         self._in_flight.append((newest, future, buffer))
@@ -55,21 +60,42 @@ class Hook:
                 promised.set_result(result)
         return future
 
-    def _average(self, buffer: Tensor, sizes: list[int]) -> Iterator[Hop]:
+    def _average(self, buffer: Tensor, matrices: _Matrices) -> Iterator[Hop]:
         # No block spans two parameters: one with small gradients would drown in the other's noise.
         block_size = self._encoding.block_size
-        zeros = buffer.new_zeros(block_size)
-        pieces = [
-            piece
-            for each in buffer.split(sizes)
-            for piece in (each, zeros[: -len(each) % block_size])
+        zeros = buffer.new_zeros(block_size, dtype=torch.float32)
+        runs = [
+            run
+            for each in buffer.split([size for size, _ in matrices])
+            for run in (each, zeros[: -len(each) % block_size])
         ]
-        padded = torch.cat(pieces)
+        padded = torch.cat(runs)
+        ranges = _hops.ranges(len(padded), self._encoding, self._group)
+        if matrices not in self._wires:
+            self._wires[matrices] = [
+                Balanced(self._encoding, _pieces(matrices, block_size, each)) for each in ranges
+            ]
         self._buckets_sent += 1
-        yield from _hops.reduce_all(
-            padded, self._encoding.for_stream(self._buckets_sent), True, self._group
-        )
-        torch.cat(padded.split([len(piece) for piece in pieces])[::2], out=buffer)
+        wires = [wire.for_stream(self._buckets_sent) for wire in self._wires[matrices]]
+        yield from _hops.reduce_all([padded[each] for each in ranges], wires, True, self._group)
+        torch.cat(padded.split([len(run) for run in runs])[::2], out=buffer)
+
+
+def _as_matrix(parameter: Tensor) -> tuple[int, int]:
+    """A bucket holds a gradient in the order of its parameter's memory."""
+    dimensions = sorted(range(parameter.ndim), key=parameter.stride, reverse=True)
+    return parameter.numel(), matrix_columns([parameter.shape[at] for at in dimensions])
+
+
+def _pieces(matrices: _Matrices, block_size: int, within: slice) -> Pieces:
+    """What one rank's range has of the matrices, which each begin a block."""
+    places, start = [], 0
+    for size, columns in matrices:
+        low, high = max(start, within.start), min(start + size, within.stop)
+        if low < high:
+            places.append((low - within.start, high - low, columns, low - start))
+        start += size + -size % block_size
+    return Pieces(places)
 
 
 def register_ddp_hook(
@@ -84,7 +110,8 @@ def register_ddp_hook(
     """Make `model` average its gradients in `format`, over its own process group.
 
     Every rank calls this with the same options, which are those of `quantize`. Each message of each
-    step derives its own seed from `seed`.
+    step derives its own seed from `seed`. The error of each row and column of a gradient follows
+    its own scale, and one that is zero on all ranks stays zero.
     """
     if not isinstance(model, DistributedDataParallel):
         raise TypeError(

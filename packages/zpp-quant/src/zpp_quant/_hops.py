@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from zpp_quant._tensor import QuantizedTensor
-from zpp_quant._wire import Encoding, message_bytes, message_parts
+from zpp_quant._wire import Encoding, Wire, message_bytes, message_parts
 
 
 @dataclass(frozen=True)
@@ -56,19 +56,19 @@ class Handle:
 def gather(
     outs: Sequence[Tensor],
     mine: Tensor,
-    encoding: Encoding,
+    wires: Sequence[Wire],
     dtype: torch.dtype,
     group: dist.ProcessGroup,
 ) -> Iterator[Hop]:
     """Every rank decodes every message, its own too, so all have the same result.
 
-    Exact values travel as `dtype`.
+    Each of `outs` has its wire, and exact values travel as `dtype`.
     """
-    messages = _messages(mine, len(outs), encoding.message_bytes(len(outs[0]), dtype))
-    encoding.for_stream(group.rank()).write(messages[group.rank()], mine, dtype)
+    rank, messages = group.rank(), _messages(mine, len(outs), _room(wires, outs, dtype))
+    wires[rank].for_stream(rank).write(messages[rank], mine, dtype)
     yield from _trade_with_all(messages, group)
     for sender, out in enumerate(outs):
-        encoding.for_stream(sender).read(messages[sender], out, dtype)
+        wires[sender].for_stream(sender).read(messages[sender], out, dtype)
 
 
 def gather_codes(
@@ -88,20 +88,20 @@ def gather_codes(
 def scatter(
     parts: Sequence[Tensor],
     out: Tensor | None,
-    encoding: Encoding,
+    wires: Sequence[Wire],
     average: bool,
     group: dist.ProcessGroup,
 ) -> Generator[Hop, None, Tensor]:
     """Sum part r of every rank on rank r, in fp32: its own exactly, then the others' in order.
 
-    The sum is returned, and is `out` if that is given and can hold it.
+    Each part has its wire. The sum is returned, and is `out` if that is given and can hold it.
     """
     rank, size, dtype = group.rank(), group.size(), parts[0].dtype
     peers = [peer for peer in range(size) if peer != rank]
-    nbytes = encoding.message_bytes(len(parts[0]), dtype)
+    nbytes = _room(wires, parts, dtype)
     outgoing, incoming = (_messages(parts[rank], len(peers), nbytes) for _ in range(2))
     for message, peer in zip(outgoing, peers, strict=True):
-        encoding.for_stream((1 + rank) * size + peer).write(message, parts[peer], dtype)
+        wires[peer].for_stream((1 + rank) * size + peer).write(message, parts[peer], dtype)
     if outgoing.numel():
         rows = [int(peer != rank) for peer in range(size)]
         work = dist.all_to_all_single(incoming, outgoing, rows, rows, group=group, async_op=True)
@@ -110,21 +110,31 @@ def scatter(
         out = parts[rank].new_empty(len(parts[rank]), dtype=torch.float32)
     out.copy_(parts[rank])
     for message, peer in zip(incoming, peers, strict=True):
-        encoding.for_stream((1 + peer) * size + rank).read(message, out, dtype, add=True)
+        wires[rank].for_stream((1 + peer) * size + rank).read(message, out, dtype, add=True)
     return out.div_(size) if average else out
 
 
-def reduce_all(
-    values: Tensor, encoding: Encoding, average: bool, group: dist.ProcessGroup
-) -> Iterator[Hop]:
-    """Each rank sums a range of whole blocks and sends it to all. The last ranges may be short."""
-    if group.size() == 1:
-        return
+def ranges(size: int, encoding: Encoding, group: dist.ProcessGroup) -> list[slice]:
+    """Whole blocks for each rank to sum. The last ranges may be short, or lie past the end."""
     unit = 1 if encoding.is_exact else encoding.block_size
-    share = -(-len(values) // (unit * group.size())) * unit
-    parts = [values[rank * share : (rank + 1) * share] for rank in range(group.size())]
-    total = yield from scatter(parts, None, encoding, average, group)
-    yield from gather(parts, total, encoding, values.dtype, group)
+    share = -(-size // (unit * group.size())) * unit
+    return [slice(rank * share, (rank + 1) * share) for rank in range(group.size())]
+
+
+def reduce_all(
+    parts: Sequence[Tensor], wires: Sequence[Wire], average: bool, group: dist.ProcessGroup
+) -> Iterator[Hop]:
+    """Each rank sums one of the parts, and sends it to all."""
+    if group.size() > 1:
+        total = yield from scatter(parts, None, wires, average, group)
+        yield from gather(parts, total, wires, parts[0].dtype, group)
+
+
+def _room(wires: Sequence[Wire], parts: Sequence[Tensor], dtype: torch.dtype) -> int:
+    """For the longest message, and such that the next one is aligned like a value."""
+    pairs = zip(wires, parts, strict=True)
+    room = max(wire.message_bytes(len(part), dtype) for wire, part in pairs)
+    return room + -room % dtype.itemsize
 
 
 def _messages(like: Tensor, count: int, nbytes: int) -> Tensor:

@@ -13,7 +13,7 @@ from zpp_quant._checks import VALUE_DTYPES
 from zpp_quant._formats import FORMATS, Float, Gaussian, Integer, Table
 from zpp_quant._kernel_job import KernelJob
 
-_PROBLEM = struct.Struct("@3P2q2Q3i2h")
+_PROBLEM = struct.Struct("@5P4q2Q3i2h")
 _FORMAT = struct.Struct("@4i2f16f16f")
 _FAMILIES = (Integer, Float, Table, Gaussian)
 
@@ -52,10 +52,16 @@ def problem(job: KernelJob) -> bytes:
     block_shift = max(5, (min(columns, scheme.block_size) - 1).bit_length())
     if not scheme.rotate and columns % (1 << block_shift) == 0:
         rows, columns = 1, rows * columns
+    balance = 0, 0, 0, 0
+    if job.balance:
+        pieces, gains = job.balance.pieces, job.balance.gains
+        table = pieces.table(gains.device)
+        balance = table.data_ptr(), gains.data_ptr(), len(pieces.each), pieces.gain_count
     return _PROBLEM.pack(
         job.values.data_ptr(),
         job.codes.data_ptr(),
         job.scales.data_ptr(),
+        *balance,
         rows,
         columns,
         _random.sign_key(scheme.seed) if scheme.rotate else 0,

@@ -21,9 +21,16 @@ _FP32 = torch.finfo(torch.float32)
 _LARGEST_PEAK = float.fromhex("0x1.fffff0p127")
 
 
-def encode(scheme: Scheme, values: Tensor, noise_seed: int | None) -> tuple[Tensor, Tensor]:
-    """Codes and scales. With a `noise_seed`, rounding is stochastic."""
+def encode(
+    scheme: Scheme, values: Tensor, noise_seed: int | None, gains: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Codes and scales. With a `noise_seed`, rounding is stochastic.
+
+    Values that have `gains` are divided by them first, and get bf16 scales.
+    """
     format, (rows, columns) = FORMATS[scheme.format], values.shape
+    if gains is not None:
+        values = (values.float() / gains).where(gains != 0, 0)
     values = rotate(values.float(), scheme.seed) if scheme.rotate else values.float()
     blocks = _blocks(values, scheme.block_size)
     peaks = blocks.abs().amax(dim=2, keepdim=True)
@@ -31,6 +38,8 @@ def encode(scheme: Scheme, values: Tensor, noise_seed: int | None) -> tuple[Tens
     # A tensor, because CUDA turns division by a Python number into a multiplication.
     top = torch.full_like(peaks, format.top)
     scales = (peaks.clamp(max=_LARGEST_PEAK) / top).clamp(min=_FP32.tiny)
+    if gains is not None:  # Up to a bf16, so that the largest value keeps a code.
+        scales = (scales.where(finite, 1).view(torch.int32) + 0xFFFF & ~0xFFFF).view(torch.float32)
     scaled = (blocks * scales.reciprocal()).where(finite, 0)
     noise = None
     if noise_seed is not None:
@@ -46,20 +55,33 @@ def encode(scheme: Scheme, values: Tensor, noise_seed: int | None) -> tuple[Tens
         codes, correction = _gaussian_codes(format, scaled, columns)
         scales = (scales * correction).clamp(max=_FP32.max)
     codes = codes.flatten(1)[:, :columns]
-    return pack(codes, format.bits), scales.where(finite, torch.nan).squeeze(2)
+    scales = scales.where(finite, torch.nan).squeeze(2)
+    return pack(codes, format.bits), scales if gains is None else _shortened(scales)
 
 
-def decode(scheme: Scheme, codes: Tensor, scales: Tensor, columns: int) -> Tensor:
-    """The values, in fp32."""
+def decode(
+    scheme: Scheme,
+    codes: Tensor,
+    scales: Tensor,
+    columns: int,
+    noise_seed: int | None = None,
+    gains: Tensor | None = None,
+) -> Tensor:
+    """The values, in fp32. With the encoder's `noise_seed`, its noise is taken out again."""
     format, indices = FORMATS[scheme.format], unpack(codes, scheme.bits, columns)
     if isinstance(format, Integer):
         half = 1 << format.bits - 1
         levels = ((indices ^ half) - half).float()
     else:
         levels = _table(format.levels, scales)[indices]
+    if noise_seed is not None:
+        noise = _random.noise(noise_seed, len(levels), columns, levels.device)
+        levels = levels + (65535 - 2 * noise).float() * 2**-17
     if scheme.rotate:
         levels = unrotate(levels, scheme.seed)
-    return (_blocks(levels, scheme.block_size) * scales.unsqueeze(2)).flatten(1)[:, :columns]
+    blocks = _blocks(levels, scheme.block_size) * scales.float().unsqueeze(2)
+    values = blocks.flatten(1)[:, :columns]
+    return values if gains is None else values * gains
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:
@@ -109,6 +131,12 @@ def _gaussian_codes(format: Gaussian, scaled: Tensor, columns: int) -> tuple[Ten
     overlaps = _sum(whole.abs() * _table(format.in_512ths, scaled)[indices])
     codes = indices | (whole < 0).int() << format.bits - 1
     return codes, energies / overlaps.clamp(min=1) * 512
+
+
+def _shortened(scales: Tensor) -> Tensor:
+    """The nearest bf16, and 0 for a block of zeros."""
+    bits = scales.view(torch.int32)
+    return (bits + 0x8000 >> 16).where(bits > 0x00800000, 0).short().view(torch.bfloat16)
 
 
 def _round(steps: Tensor, noise: Tensor | None) -> Tensor:

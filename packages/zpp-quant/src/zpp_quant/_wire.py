@@ -1,11 +1,12 @@
 """How a run of values is written into a message of bytes, here and in zpp-comm.
 
 Note [Same bytes]
-A resumed run repeats an unbroken one bit for bit only if its messages are rounded alike. So the
-layout of a message and the seeds that `Encoding.for_stream` derives must not change.
+A resumed run repeats an unbroken one bit for bit only if its messages are rounded alike. So a
+message depends only on its values and on the seed that `for_stream` derives.
 """
 
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -18,9 +19,25 @@ from zpp_quant._tensor import QuantizedTensor
 _ODD_MULTIPLIER = 0x2545F4914F6CDD1D
 
 
+class Wire(Protocol):
+    """A way to write values as a message. Exact ones travel as `dtype`."""
+
+    def for_stream(self, stream: int) -> "Wire":
+        """Each stream has its own signs and noise, so that summed errors do not line up."""
+
+    def message_bytes(self, size: int, dtype: torch.dtype) -> int:
+        """The least room for `size` values."""
+
+    def write(self, message: Tensor, values: Tensor, dtype: torch.dtype) -> None:
+        """Fill all of `message`."""
+
+    def read(self, message: Tensor, out: Tensor, dtype: torch.dtype, *, add: bool = False) -> None:
+        """Write the message's values to `out`, or add them to it."""
+
+
 @dataclass(frozen=True)
 class Encoding:
-    """A format, or "exact", with the options of `quantize`. They are unchecked until `check`.
+    """A `Wire`: a format, or "exact", with the options of `quantize`, unchecked until `check`.
 
     A message is the values themselves, as the `dtype` that the methods take. Or else it is their
     codes, zeros up to a multiple of four bytes, and their scales. Zeros fill any room after that.
@@ -71,13 +88,10 @@ class Encoding:
             raise ValueError(f"{reason}, so block_size, rotate, rounding and seed have no effect")
 
     def for_stream(self, stream: int) -> "Encoding":
-        """Each stream has its own signs and noise, so that summed errors do not line up.
-
-        Stochastic rounding with no seed relies on torch's generator for that, but see `seeded`.
-        """
+        """Stochastic rounding with no seed relies on torch's generator, but see `seeded`."""
         if not (self.rotates if self.rounding == "nearest" else self.seed is not None):
             return self
-        seed = ((self.seed or 0) * _ODD_MULTIPLIER + stream + 1) % (1 << 64)
+        seed = stream_seed(self.seed or 0, stream)
         return Encoding(
             self.format, self.block_size, self.rotate, self.rounding, seed, self.fresh_noise
         )
@@ -129,7 +143,6 @@ class Encoding:
         self.encode(values, codes, scales)
 
     def read(self, message: Tensor, out: Tensor, dtype: torch.dtype, *, add: bool = False) -> None:
-        """Write the message's values to `out`, or add them to it."""
         if self.is_exact:
             values = message[: self.message_bytes(len(out), dtype)].view(dtype)
             (out.add_ if add else out.copy_)(values)
@@ -138,6 +151,10 @@ class Encoding:
 
     def _blocks(self, size: int) -> int:
         return -(-size // self.block_size)
+
+
+def stream_seed(seed: int, stream: int) -> int:
+    return (seed * _ODD_MULTIPLIER + stream + 1) % (1 << 64)
 
 
 def message_bytes(codes: int, scales: int) -> int:

@@ -19,7 +19,7 @@ extern "C" __attribute__((section(".init"))) void start() {
   const zpp::InstructionSet& fastest = zpp::instruction_sets()[0];
   // On any other, the jobs stay undone and the test fails.
   if (__builtin_memcmp(fastest.name, "avx512", 4) != 0) return;
-  for_each_job(reinterpret_cast<char*>(JOBS), [&](Header& header, char* const(&buffers)[3]) {
+  for_each_job(reinterpret_cast<char*>(JOBS), [&](Header& header, char* const(&buffers)[kBuffers]) {
     point_at(header.problem, buffers);
     zpp::run_on_threads(fastest.kernel, header.problem, 1);
   });

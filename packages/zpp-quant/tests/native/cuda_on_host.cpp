@@ -3,11 +3,10 @@
 #include "../../csrc/cuda/kernels.cuh"
 
 bool run_cuda_emulated(const zpp::Problem& problem) {
-  const auto kernel = zpp::cuda::kernel_for(problem);
-  if (!kernel) return false;
-  const zpp::cuda::Geometry shape = zpp::cuda::geometry(problem);
-  emulator::require(shape.threads <= zpp::cuda::kMaxThreads, "beyond the launch bounds");
-  // So few thread blocks that they take several turns even on a small tensor.
-  emulator::launch(shape.turns > 2 ? 2 : 1, shape.threads, [&] { kernel(problem, shape); });
-  return true;
+  using namespace zpp::cuda;
+  return for_each_kernel(problem, [&](Kernel* kernel, const Geometry& shape) {
+    emulator::require(shape.threads <= kMaxThreads, "beyond the launch bounds");
+    // So few thread blocks that they take several turns even on a small tensor.
+    emulator::launch(shape.turns > 2 ? 2 : 1, shape.threads, [&] { kernel(problem, shape); });
+  });
 }

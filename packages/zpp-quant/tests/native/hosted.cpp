@@ -1,4 +1,5 @@
 // Usage: runner BACKEND FILE. Runs the jobs in FILE without Python, under a sanitizer or qemu.
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <filesystem>
@@ -16,8 +17,8 @@ static bool run(const std::string& backend, const zpp::Problem& problem) {
   for (auto* set = zpp::instruction_sets(); set->name; ++set) {
     if (backend != set->name) continue;
     // In two parts, as two threads would.
-    const int64_t tiles = problem.rows * zpp::tiles_per_row(problem);
-    return set->kernel(problem, tiles / 2, tiles) && set->kernel(problem, 0, tiles / 2);
+    const int64_t tasks = zpp::task_count(problem);
+    return set->kernel(problem, tasks / 2, tasks) && set->kernel(problem, 0, tasks / 2);
   }
   return false;
 }
@@ -27,24 +28,25 @@ int main(int, char** arguments) {
   std::vector<Header> memory(size / sizeof(Header) + 1);
   char* const jobs = reinterpret_cast<char*>(memory.data());
   std::ifstream(arguments[2], std::ios::binary).read(jobs, size);
-  for_each_job(jobs, [&](Header& header, char* const(&buffers)[3]) {
+  for_each_job(jobs, [&](Header& header, char* const(&buffers)[kBuffers]) {
     // Allocations that end with the data, so that a sanitizer sees one byte too many. Each is as
     // far from a 16-byte boundary as its tensor was.
-    const void* originals[] = {header.problem.values, header.problem.codes, header.problem.scales};
-    std::vector<char> copies[3];
-    char* starts[3];
-    for (int i = 0; i < 3; ++i) {
+    const void* originals[] = {header.problem.values, header.problem.codes, header.problem.scales,
+                               header.problem.pieces, header.problem.gains};
+    std::vector<char> copies[kBuffers];
+    char* starts[kBuffers];
+    for (int i = 0; i < kBuffers; ++i) {
       const int offset = reinterpret_cast<uintptr_t>(originals[i]) % 16;
       copies[i].resize(offset + header.sizes[i]);
       starts[i] = copies[i].data() + offset;
-      std::memcpy(starts[i], buffers[i], header.sizes[i]);
+      std::copy_n(buffers[i], header.sizes[i], starts[i]);
     }
     point_at(header.problem, starts);
     if (!run(arguments[1], header.problem)) {
       std::fprintf(stderr, "%s cannot run this job\n", arguments[1]);
       std::exit(1);
     }
-    for (int i = 0; i < 3; ++i) std::memcpy(buffers[i], starts[i], header.sizes[i]);
+    for (int i = 0; i < kBuffers; ++i) std::copy_n(starts[i], header.sizes[i], buffers[i]);
   });
   std::ofstream(arguments[2], std::ios::binary).write(jobs, size);
 }

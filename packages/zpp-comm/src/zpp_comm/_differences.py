@@ -1,0 +1,104 @@
+"""The message that moves one piece of a node's copy towards its masters.
+
+Note [Differences]
+A quantized message holds the difference between the masters and the copy, not the weights. Every
+node, the owner too, adds the same decoded difference, so the copies stay bit-identical. What
+rounding lost remains in the difference, and is sent with the next step. The masters are first
+rounded to the copy's dtype, because the copy could never take in the rest.
+
+Note [Large weights]
+The `rot` formats spread each value over its block, and cannot write a zero. So each row has a gain,
+which keeps a row that has not moved in its place. Columns have none: the error is sent again, and
+with both it can grow from step to step.
+
+A large weight in bf16 moves in jumps far larger than its neighbours' steps. So the largest
+difference of each segment goes exact, beside the rotated ones, and other such jumps wait for their
+turn. One that has fallen two units in the last place behind waits no longer.
+"""
+
+import torch
+from torch import Tensor
+
+from zpp_comm._buffers import Allocate
+from zpp_comm._messages import Balanced, Encoding, Pieces
+from zpp_core._gains import SEGMENT_ELEMENTS
+
+# A weight is large at so many times the mean size of its piece.
+_LARGE = 8
+
+
+class Differences:
+    """For `size` elements, in a format that does not rotate."""
+
+    def __init__(self, encoding: Encoding, size: int, allocate: Allocate) -> None:
+        self._encoding, self._size, self._allocate = encoding, size, allocate
+        # To whole blocks. A rotation would pass over a short end, whose error could then grow.
+        self._padded = size + -size % encoding.block_size
+        self.message_bytes = encoding.message_bytes(self._padded, torch.float32)
+
+    def write(self, message: Tensor, masters: Tensor, copy: Tensor, stream: int) -> None:
+        copy = copy.to(message.device)
+        difference = self._filled(masters, self._padded, copy.dtype)
+        difference[: self._size].sub_(copy)
+        self._encode(message, difference, copy, stream)
+
+    def add(self, message: Tensor, copy: Tensor, stream: int) -> None:
+        if self._padded == self._size and copy.device == message.device:
+            self._decode(message, copy, stream)
+        else:
+            self._decode(message, values := self._filled(copy, self._padded, copy.dtype), stream)
+            copy.copy_(values[: self._size])
+
+    def _encode(self, message: Tensor, difference: Tensor, copy: Tensor, stream: int) -> None:
+        self._encoding.write(message, difference, torch.float32)
+
+    def _decode(self, message: Tensor, values: Tensor, stream: int) -> None:
+        self._encoding.read(message, values, torch.float32, add=True)
+
+    def _filled(self, values: Tensor, size: int, dtype: torch.dtype) -> Tensor:
+        """On the messages' device, with zeros after them."""
+        result = self._allocate((size,), dtype)
+        result[: len(values)].copy_(values)
+        if size > len(values):
+            result[len(values) :].zero_()
+        return result
+
+
+class RotatedDifferences(Differences):
+    """For `size` elements from `offset` in a matrix. See Note [Large weights].
+
+    A message is each segment's place as an int16, then their exact values in bf16, then the rest.
+    """
+
+    def __init__(
+        self, encoding: Encoding, size: int, allocate: Allocate, columns: int, offset: int
+    ) -> None:
+        super().__init__(encoding, size, allocate)
+        self._wire = Balanced(encoding, Pieces([(0, size, columns, offset)], by_columns=False))
+        self._segments = -(-size // SEGMENT_ELEMENTS)
+        rest = self._wire.message_bytes(self._padded)
+        self.message_bytes = 4 * self._segments + rest + rest % 2
+
+    def _encode(self, message: Tensor, difference: Tensor, copy: Tensor, stream: int) -> None:
+        places, exact, rest = self._parts(message)
+        values = self._filled(difference, self._segments * SEGMENT_ELEMENTS, torch.float32)
+        segments, steps = values.view(-1, SEGMENT_ELEMENTS), values.abs()
+        largest = steps.view_as(segments).argmax(dim=1, keepdim=True)
+        places.copy_(largest[:, 0])
+        exact.copy_(segments.gather(1, largest)[:, 0])
+        segments.scatter_(1, largest, 0)
+        sizes = copy.float().abs()
+        least = steps[: self._size].mul_(0.5 / torch.finfo(copy.dtype).eps)
+        values[: self._size].masked_fill_(sizes > least.clamp_(min=_LARGE * sizes.mean()), 0)
+        self._wire.for_stream(stream).write(rest, values[: self._padded])
+
+    def _decode(self, message: Tensor, values: Tensor, stream: int) -> None:
+        places, exact, rest = self._parts(message)
+        self._wire.for_stream(stream).read(rest, values, add=True)
+        starts = torch.arange(0, self._size, SEGMENT_ELEMENTS, device=values.device)
+        values.index_add_(0, starts.add_(places), exact.to(values.dtype))
+
+    def _parts(self, message: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        middle, end = 2 * self._segments, 4 * self._segments
+        places, exact = message[:middle].view(torch.int16), message[middle:end].view(torch.bfloat16)
+        return places, exact, message[end:]

@@ -1,0 +1,92 @@
+// The gains of rows and columns, for every back end. _reference_gains.py defines the arithmetic.
+#pragma once
+
+#include <cstring>
+
+#include "problem.h"
+
+namespace zpp {
+
+constexpr int kStripeRows = 32;
+constexpr int32_t kUnitColumn = 160;  // The code of a column whose gain is 1.
+constexpr int32_t kColumnBias = 127 * 4 - kUnitColumn, kRowBias = 94;
+
+template <typename To, typename From>
+ZPP_SHARED To bit_cast(From from) {
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+// The bits of |x|, with infinity for a NaN.
+ZPP_SHARED int32_t size_bits(float x) {
+  const int32_t bits = bit_cast<int32_t>(x) & INT32_MAX;
+  return bits < 0x7f800000 ? bits : 0x7f800000;
+}
+
+ZPP_SHARED uint8_t nonzero_code(int32_t code) { return code < 1 ? 1 : code > 255 ? 255 : code; }
+
+ZPP_SHARED float row_gain(int32_t code) {
+  return bit_cast<float>(code ? (code + kRowBias) << 22 : 0);
+}
+
+ZPP_SHARED float column_gain(int32_t code) {
+  return bit_cast<float>(code ? (code + kColumnBias) << 21 : 0);
+}
+
+// A positive logarithm of a size over its column's gain, or 0 for a zero.
+ZPP_SHARED int32_t loudness(int32_t size, int32_t column_code) {
+  return size ? (size >> 21) + 256 - column_code : 0;
+}
+
+ZPP_SHARED uint8_t row_code(int32_t loudest) {
+  return loudest ? nonzero_code(((loudest - 256 + kUnitColumn) >> 1) - kRowBias) : 0;
+}
+
+ZPP_SHARED uint8_t column_code(float sum) {
+  return sum != 0 ? nonzero_code((bit_cast<int32_t>(sum) >> 21) - kColumnBias) : 0;
+}
+
+ZPP_SHARED int64_t row_count(const Piece& piece) {
+  return (piece.first_column + piece.size + piece.columns - 1) / piece.columns;
+}
+
+// The columns [begin, end) that a piece has of a row. Column c is value `origin + c`.
+struct Row {
+  int64_t origin, begin, end;
+
+  ZPP_SHARED Row(const Piece& piece, int64_t row) {
+    const int64_t before = row * piece.columns - piece.first_column;
+    origin = piece.start + before;
+    begin = before < 0 ? -before : 0;
+    end = piece.size - before < piece.columns ? piece.size - before : piece.columns;
+  }
+};
+
+// The last piece whose `Field` is at most `index`, or else the first.
+template <int64_t Piece::* Field>
+ZPP_SHARED const Piece* piece_at(const Problem& problem, int64_t index) {
+  int64_t low = 0;
+  for (int64_t high = problem.piece_count; high - low > 1;) {
+    const int64_t middle = (low + high) / 2;
+    (problem.pieces[middle].*Field <= index ? low : high) = middle;
+  }
+  return problem.pieces + low;
+}
+
+// Balanced values have bf16 scales, and a block of zeros has the scale 0.
+ZPP_SHARED void store_scale(const Problem& problem, int64_t block, float scale) {
+  if (!is_balanced(problem)) {
+    static_cast<float*>(problem.scales)[block] = scale;
+    return;
+  }
+  const uint32_t bits = bit_cast<uint32_t>(scale);
+  static_cast<uint16_t*>(problem.scales)[block] = bits > 0x00800000u ? (bits + 0x8000u) >> 16 : 0;
+}
+
+ZPP_SHARED float load_scale(const Problem& problem, int64_t block) {
+  if (!is_balanced(problem)) return static_cast<const float*>(problem.scales)[block];
+  return bit_cast<float>(uint32_t{static_cast<const uint16_t*>(problem.scales)[block]} << 16);
+}
+
+}  // namespace zpp
