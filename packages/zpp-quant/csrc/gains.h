@@ -43,9 +43,26 @@ ZPP_SHARED uint8_t row_code(int32_t loudest) {
   return loudest ? nonzero_code(((loudest - 256 + kUnitColumn) >> 1) - kRowBias) : 0;
 }
 
-ZPP_SHARED uint8_t column_code(float sum) {
-  return sum != 0 ? nonzero_code((bit_cast<int32_t>(sum) >> 21) - kColumnBias) : 0;
+ZPP_SHARED uint8_t column_code(float sum, int32_t nonzeros) {
+  const float mean = sum / static_cast<float>(nonzeros < 1 ? 1 : nonzeros);
+  return nonzeros ? nonzero_code((bit_cast<int32_t>(mean) >> 21) - kColumnBias) : 0;
 }
+
+// The rows [first, end), whose codes say how much each counts in the means of the columns.
+struct Stripe {
+  int64_t end;
+  int32_t least_code;
+
+  ZPP_SHARED Stripe(const uint8_t* rows, int64_t first, int64_t count)
+      : end(first + kStripeRows < count ? first + kStripeRows : count) {
+    int32_t sum = 0, nonzeros = 0;
+    for (int64_t at = first; at < end; ++at) sum += rows[at], nonzeros += rows[at] != 0;
+    least_code = sum / (nonzeros < 1 ? 1 : nonzeros) - 2;
+  }
+  ZPP_SHARED float weight(int32_t code) const {
+    return 1.0f / row_gain(code < least_code ? least_code : code);
+  }
+};
 
 ZPP_SHARED int64_t row_count(const Piece& piece) {
   return (piece.first_column + piece.size + piece.columns - 1) / piece.columns;

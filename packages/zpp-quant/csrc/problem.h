@@ -68,6 +68,12 @@ ZPP_SHARED bool is_shifted(const Problem& problem) {
   return is_balanced(problem) && problem.stochastic;
 }
 
+// How many groups a rotation mixes.
+ZPP_SHARED int rotated_groups(const Problem& problem) {
+  if (!is_balanced(problem) || !problem.rotate) return 1;
+  return problem.block_shift < 7 ? 1 << (problem.block_shift - 5) : 4;
+}
+
 ZPP_SHARED int64_t ceil_shift(int64_t count, int shift) {
   return (count + (int64_t{1} << shift) - 1) >> shift;
 }

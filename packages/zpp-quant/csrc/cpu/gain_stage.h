@@ -27,25 +27,29 @@ inline void measure_rows(const Piece& piece, const float* values, const uint8_t*
 
 inline void measure_columns(const Piece& piece, const float* values, const uint8_t* rows,
                             uint8_t* columns) {
-  constexpr int64_t kBand = 2048;  // Columns whose sums stay in the first-level cache.
+  constexpr int64_t kBand = 1024;  // Columns whose sums stay in the first-level cache.
   const int64_t count = row_count(piece);
   for (int64_t left = 0; left < piece.columns; left += kBand) {
     const int64_t width = piece.columns - left < kBand ? piece.columns - left : kBand;
-    float total[kBand], stripe[kBand];
-    for (int64_t c = 0; c < width; ++c) total[c] = stripe[c] = 0;
-    for (int64_t at = 0; at < count; ++at) {
-      if (rows[at]) {
+    float total[kBand], sum[kBand];
+    int32_t nonzeros[kBand];
+    for (int64_t c = 0; c < width; ++c) total[c] = sum[c] = nonzeros[c] = 0;
+    for (int64_t first = 0; first < count; first += kStripeRows) {
+      const Stripe stripe(rows, first, count);
+      for (int64_t at = first; at < stripe.end; ++at) {
+        if (!rows[at]) continue;
         const Row row(piece, at);
-        const float weight = 1.0f / row_gain(rows[at]);
+        const float weight = stripe.weight(rows[at]);
         const int64_t end = row.end - left < width ? row.end - left : width;
         for (int64_t c = row.begin > left ? row.begin - left : 0; c < end; ++c) {
-          stripe[c] += bit_cast<float>(size_bits(values[row.origin + left + c])) * weight;
+          const int32_t size = size_bits(values[row.origin + left + c]);
+          sum[c] += bit_cast<float>(size) * weight;
+          nonzeros[c] += size != 0;
         }
       }
-      if ((at + 1) % kStripeRows != 0 && at + 1 != count) continue;
-      for (int64_t c = 0; c < width; ++c) total[c] += stripe[c], stripe[c] = 0;
+      for (int64_t c = 0; c < width; ++c) total[c] += sum[c], sum[c] = 0;
     }
-    for (int64_t c = 0; c < width; ++c) columns[left + c] = column_code(total[c]);
+    for (int64_t c = 0; c < width; ++c) columns[left + c] = column_code(total[c], nonzeros[c]);
   }
 }
 

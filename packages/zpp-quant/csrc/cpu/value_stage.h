@@ -73,11 +73,43 @@ void narrow(const Tile& tile, int begin, int end, T* target, bool has_gains) {
   }
 }
 
+// The rest of a rotation of `Count` groups. The encoder also divides by that, and finds the peaks.
+template <int Count, bool Encode>
+void mix_groups(Tile& tile) {
+  for (int g = 0, end = tile.group_count(); g < end; g += Count) {
+    I peak = I{};
+    ZPP_UNROLL for (int i = 0; i < kVectors; ++i) {
+      F x[Count];
+      ZPP_UNROLL for (int k = 0; k < Count; ++k) x[k] = tile.groups[g + k][i];
+      ZPP_UNROLL for (int stride = 1; stride < Count; stride *= 2) {
+        ZPP_UNROLL for (int k = 0; k < Count; ++k) {
+          if (k & stride) continue;
+          const F low = x[k], high = x[k + stride];
+          x[k] = low + high;
+          x[k + stride] = low - high;
+        }
+      }
+      ZPP_UNROLL for (int k = 0; k < Count; ++k) {
+        if constexpr (Encode) peak = greater(peak, magnitude_bits(x[k] *= 1.0f / Count));
+        tile.groups[g + k][i] = x[k];
+      }
+    }
+    for (int k = 0; Encode && k < Count; ++k) tile.peaks[g + k] = peak;
+  }
+}
+
+template <bool Encode>
+void mix_groups(const Problem& problem, Tile& tile) {
+  if (rotated_groups(problem) == 2) mix_groups<2, Encode>(tile);
+  if (rotated_groups(problem) == 4) mix_groups<4, Encode>(tile);
+}
+
 template <typename T>
 void read_values(const Problem& problem, Tile& tile, void* values) {
   const T* source = static_cast<const T*>(values);
   const int whole = tile.size / kGroupSize, rest = tile.size % kGroupSize;
   (problem.rotate ? widen<T, true> : widen<T, false>)(tile, 0, whole, source, is_balanced(problem));
+  mix_groups<true>(problem, tile);
   if (rest == 0) return;
   T padded[kGroupSize] = {};
   std::memcpy(padded, source + whole * kGroupSize, rest * sizeof(T));
@@ -90,6 +122,7 @@ void read_values(const Problem& problem, Tile& tile, void* values) {
 template <typename T, bool Add>
 void write_values(const Problem& problem, Tile& tile, void* values) {
   T* target = static_cast<T*>(values);
+  mix_groups<false>(problem, tile);
   const int whole = tile.size / kGroupSize, rest = tile.size % kGroupSize;
   (problem.rotate ? narrow<T, true, Add> : narrow<T, false, Add>)(tile, 0, whole, target,
                                                                   is_balanced(problem));

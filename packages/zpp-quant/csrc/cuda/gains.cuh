@@ -29,6 +29,7 @@ __global__ void __launch_bounds__(kMaxThreads)
 static __global__ void __launch_bounds__(kMaxThreads)
     measure_columns(const Problem problem, const Geometry geometry) {
   __shared__ float stripes[kMeasuringWarps][kWarpSize];
+  __shared__ I counts[kMeasuringWarps][kWarpSize];
   const float* values = static_cast<const float*>(problem.values);
   const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
   for (int64_t turn = blockIdx.x; turn < geometry.turns; turn += gridDim.x) {
@@ -41,20 +42,27 @@ static __global__ void __launch_bounds__(kMaxThreads)
     constexpr int kRoundRows = kMeasuringWarps * kStripeRows;
     const I rounds = across_lanes<false>((count + kRoundRows - 1) / kRoundRows, kWarpSize);
     float total = 0;
+    I nonzeros = 0;
     for (int64_t round = 0; round < rounds; ++round) {
       const int64_t first = round * kRoundRows + warp * kStripeRows;
       float sum = 0;
-      for (int64_t at = first; at < first + kStripeRows && at < count; ++at) {
+      I found = 0;
+      const Stripe stripe(rows, first, count);
+      for (int64_t at = first; at < stripe.end; ++at) {
         const Row row(piece, at);
         if (!rows[at] || column < row.begin || column >= row.end) continue;
-        sum += as_float(size_bits(values[row.origin + column])) * (1.0f / row_gain(rows[at]));
+        const I size = size_bits(values[row.origin + column]);
+        sum += as_float(size) * stripe.weight(rows[at]);
+        found += size != 0;
       }
-      stripes[warp][lane] = sum;
+      stripes[warp][lane] = sum, counts[warp][lane] = found;
       __syncthreads();
-      for (int each = 0; warp == 0 && each < kMeasuringWarps; ++each) total += stripes[each][lane];
+      for (int each = 0; warp == 0 && each < kMeasuringWarps; ++each) {
+        total += stripes[each][lane], nonzeros += counts[each][lane];
+      }
       __syncthreads();
     }
-    if (warp == 0 && count) problem.gains[index] = column_code(total);
+    if (warp == 0 && count) problem.gains[index] = column_code(total, nonzeros);
   }
 }
 

@@ -122,6 +122,22 @@ ZPP_INLINE I across_team(I x, int team_shift) {
 
 #include "gains.cuh"
 
+// The steps of a Hadamard transform between threads that are `from` up to `to` apart.
+template <int Share>
+ZPP_INLINE void mix_threads(F (&x)[Share], int from, int to) {
+#pragma unroll
+  for (int stride = from; stride < to; stride *= 2) {
+    const F sign = threadIdx.x & stride ? -1.0f : 1.0f;
+#pragma unroll
+    for (F& each : x) each = __fmaf_rn(each, sign, __shfl_xor_sync(kAllLanes, each, stride));
+  }
+}
+
+template <int Share>
+ZPP_INLINE void mix_groups(const Problem& problem, F (&x)[Share]) {
+  mix_threads(x, kGroupSize / Share, rotated_groups(problem) * kGroupSize / Share);
+}
+
 template <int Share>
 ZPP_INLINE void hadamard(F (&x)[Share]) {
 #pragma unroll
@@ -134,12 +150,7 @@ ZPP_INLINE void hadamard(F (&x)[Share]) {
       x[i + stride] = low - high;
     }
   }
-#pragma unroll
-  for (int stride = 1; stride < kGroupSize / Share; stride *= 2) {
-    const F sign = threadIdx.x & stride ? -1.0f : 1.0f;
-#pragma unroll
-    for (F& each : x) each = __fmaf_rn(each, sign, __shfl_xor_sync(kAllLanes, each, stride));
-  }
+  mix_threads(x, 1, kGroupSize / Share);
 }
 
 ZPP_INLINE F with_sign_of(F x, U signs, int i) {
@@ -153,8 +164,11 @@ ZPP_INLINE void rotate(const Problem& problem, const Place<Share>& place, F (&x)
 #pragma unroll
   for (int i = 0; i < Share; ++i) rotated[i] = with_sign_of(x[i] * (1.0f / kGroupSize), signs, i);
   hadamard(rotated);
+  mix_groups(problem, rotated);
+  const F share = 1.0f / to_float(rotated_groups(problem));
 #pragma unroll
-  for (int i = 0; i < Share; ++i) x[i] = place.in_whole_group ? rotated[i] : x[i] * kTailGain;
+  for (int i = 0; i < Share; ++i)
+    x[i] = place.in_whole_group ? rotated[i] * share : x[i] * kTailGain;
 }
 
 template <int Share>
@@ -163,6 +177,7 @@ ZPP_INLINE void unrotate(const Problem& problem, const Place<Share>& place, F (&
   F restored[Share];
 #pragma unroll
   for (int i = 0; i < Share; ++i) restored[i] = x[i];
+  mix_groups(problem, restored);
   hadamard(restored);
 #pragma unroll
   for (int i = 0; i < Share; ++i) {

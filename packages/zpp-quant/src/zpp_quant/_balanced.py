@@ -5,10 +5,10 @@ Adam divides each element by its own size, but a block is rounded against its la
 is first divided by a gain for its row and one for its column, and the receiver multiplies them
 back. A row or column of zeros has the gain 0, and arrives as zeros.
 
-A row's gain is first its largest size. A column's is the sum of its sizes over those, so that every
-row has the same say in it. The row's is then its largest size over the columns' gains. Means of
-logarithms would be disturbed less by a loud line, but where half a matrix is zero they can make the
-error a thousand times as large as any value.
+A row's gain is first its largest size. A column's is the mean of its nonzero sizes over those, so
+that a loud row has no more say than others. The row's is then its largest size over the columns'
+gains. More such rounds, or means of logarithms, would fit a loud line better. But where half of a
+matrix is nearly zero, they make the error many times as large as the values.
 """
 
 from dataclasses import dataclass, replace

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from zpp_quant import _random
 from zpp_quant._formats import FORMATS, Float, Gaussian, Integer, Table
-from zpp_quant._rotation import rotate, unrotate
+from zpp_quant._rotation import mix_groups, rotate, unrotate
 from zpp_quant._scheme import Scheme
 
 _FP32 = torch.finfo(torch.float32)
@@ -26,12 +26,14 @@ def encode(
 ) -> tuple[Tensor, Tensor]:
     """Codes and scales. With a `noise_seed`, rounding is stochastic.
 
-    Values that have `gains` are divided by them first, and get bf16 scales.
+    Values that have `gains` are divided by them first, and get a wider rotation and bf16 scales.
     """
     format, (rows, columns) = FORMATS[scheme.format], values.shape
     if gains is not None:
         values = (values.float() / gains).where(gains != 0, 0)
     values = rotate(values.float(), scheme.seed) if scheme.rotate else values.float()
+    if gains is not None and scheme.rotate:
+        values = mix_groups(values, _rotated_groups(scheme)) * (1 / _rotated_groups(scheme))
     blocks = _blocks(values, scheme.block_size)
     peaks = blocks.abs().amax(dim=2, keepdim=True)
     finite = peaks.isfinite()
@@ -77,6 +79,8 @@ def decode(
     if noise_seed is not None:
         noise = _random.noise(noise_seed, len(levels), columns, levels.device)
         levels = levels + (65535 - 2 * noise).float() * 2**-17
+    if gains is not None and scheme.rotate:
+        levels = mix_groups(levels, _rotated_groups(scheme))
     if scheme.rotate:
         levels = unrotate(levels, scheme.seed)
     blocks = _blocks(levels, scheme.block_size) * scales.float().unsqueeze(2)
@@ -131,6 +135,11 @@ def _gaussian_codes(format: Gaussian, scaled: Tensor, columns: int) -> tuple[Ten
     overlaps = _sum(whole.abs() * _table(format.in_512ths, scaled)[indices])
     codes = indices | (whole < 0).int() << format.bits - 1
     return codes, energies / overlaps.clamp(min=1) * 512
+
+
+def _rotated_groups(scheme: Scheme) -> int:
+    """A `rot` scale has no bias only if all the values that share it were rotated together."""
+    return min(scheme.block_size // _random.GROUP_SIZE, 4)
 
 
 def _shortened(scales: Tensor) -> Tensor:

@@ -58,13 +58,19 @@ def _row_codes(sizes: Tensor, columns: Tensor | int) -> Tensor:
 
 
 def _column_codes(sizes: Tensor, rows: Tensor) -> Tensor:
-    """Of each column's sum of sizes over their rows' gains."""
-    weights = _row_gains(rows).reciprocal().where(rows != 0, 0)
-    terms = sizes.view(torch.float32) * weights.unsqueeze(1)
-    height = min(len(terms), _STRIPE_ROWS)
-    stripes = pad(terms, (0, 0, 0, -len(terms) % height)).view(-1, height, terms.shape[1])
-    sums = _in_order(_in_order(stripes.transpose(0, 1)))
-    return ((sums.view(torch.int32) >> 21) - _COLUMN_BIAS).clamp(1, 255).where(sums != 0, 0)
+    """Of each column's mean size over the rows' gains. Zeros do not count."""
+    height = min(len(rows), _STRIPE_ROWS)
+    missing = -len(rows) % height
+    codes = pad(rows, (0, missing)).view(-1, height, 1)
+    # A row whose one loud value happens to be small must not outweigh the rest of its stripe.
+    least = codes.sum(1, keepdim=True) // (codes != 0).sum(1, keepdim=True).clamp(min=1) - 2
+    weights = _row_gains(codes.maximum(least.int())).reciprocal().where(codes != 0, 0)
+    stripes = (
+        pad(sizes.view(torch.float32), (0, 0, 0, missing)).unflatten(0, (-1, height)) * weights
+    )
+    nonzeros = sizes.count_nonzero(dim=0)
+    means = _in_order(_in_order(stripes.transpose(0, 1))) / nonzeros.clamp(min=1).float()
+    return ((means.view(torch.int32) >> 21) - _COLUMN_BIAS).clamp(1, 255).where(nonzeros != 0, 0)
 
 
 def _in_order(terms: Tensor) -> Tensor:

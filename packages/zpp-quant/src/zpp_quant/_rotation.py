@@ -25,14 +25,20 @@ def unrotate(levels: Tensor, seed: int) -> Tensor:
     return torch.cat((restored.flatten(1), tail * _INVERSE_TAIL_GAIN), dim=1)
 
 
+def mix_groups(values: Tensor, count: int) -> Tensor:
+    """What widens a rotation to `count` groups. Done twice, it multiplies by that count."""
+    return _hadamard(values.view(len(values), -1, count * GROUP_SIZE), GROUP_SIZE).flatten(1)
+
+
 def _split(values: Tensor) -> tuple[Tensor, Tensor]:
     count = values.shape[1] // GROUP_SIZE
     whole = count * GROUP_SIZE
     return values[:, :whole].reshape(len(values), count, GROUP_SIZE), values[:, whole:]
 
 
-def _hadamard(groups: Tensor) -> Tensor:
-    for stride in (1, 2, 4, 8, 16):
-        low, high = groups.unflatten(2, (GROUP_SIZE // (2 * stride), 2, stride)).unbind(3)
+def _hadamard(groups: Tensor, stride: int = 1) -> Tensor:
+    while stride < (size := groups.shape[2]):
+        low, high = groups.unflatten(2, (size // (2 * stride), 2, stride)).unbind(3)
         groups = torch.stack((low + high, low - high), dim=3).flatten(2)
+        stride *= 2
     return groups
