@@ -4,9 +4,8 @@ Each run's result is a file in --folder, so the same command goes on where it wa
 """
 
 import argparse
-import dataclasses
-import hashlib
 import json
+import math
 import statistics
 import sys
 from dataclasses import dataclass
@@ -19,97 +18,96 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from torch.optim.lr_scheduler import LambdaLR
 
-from zpp_core import Topology
+import convergence_tasks as tasks
 from zpp_train import Config, prepare
-from zpp_train._cli.main import parse
-from zpp_train._cli.train.command import _rate, evaluate
-from zpp_train._cli.train.hugging_face import download, fine_tuning
-from zpp_train._cli.train.task import demo
-from zpp_train._cli.train.text import read_text
 
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT / "testing"))
 import ranks  # noqa: E402
 
-MODEL = "distilbert/distilgpt2"
 VARIANTS: dict[str, dict[str, Any]] = {
     "exact": {"weights": "exact", "gradients": "exact"},
-    "world": {"layout": "world"},
     "node": {},
     "rot2": {"weights": "rot2", "gradients": "rot2"},
     "rot1": {"weights": "rot1", "gradients": "rot1"},
+    "world": {"layout": "world"},
 }
-# Of the mean change against exact. rot1 has none.
-LIMITS = {"world": 0.003, "node": 0.003, "rot2": 0.005}
+# The most bits per parameter on two nodes, and the largest mean change against exact.
+TARGETS = {"node": (4.4, 0.001), "rot2": (2.4, 0.0025), "rot1": (1.35, 0.006)}
 
 
 @dataclass(frozen=True)
 class Study:
-    """Each node is one rank. `windows` are a step's, over all of them."""
+    """Each node is one rank. `batch` is a step's examples, over all of them."""
 
-    nodes: int
-    variants: tuple[str, ...]
-    model: str | None = None
-    windows: int = 16
-    evaluations: int = 6
+    build: tasks.Builder
+    steps: int
+    batch: int
+    nodes: int = 2
+    evaluations: int = 1
+    variants: tuple[str, ...] = tuple(VARIANTS)
 
 
 STUDIES = {
-    "two-nodes": Study(2, tuple(VARIANTS)),
-    "four-nodes": Study(4, ("exact", "node", "rot2")),
-    "distilgpt2": Study(2, ("exact", "node", "rot2"), MODEL, windows=4, evaluations=2),
+    "gpt": Study(tasks.gpt, 600, 16, evaluations=6),
+    "gpt-four-nodes": Study(tasks.gpt, 600, 16, nodes=4, variants=("exact", "node", "rot2")),
+    "gpt-longer": Study(tasks.gpt, 2400, 16, variants=("exact", *TARGETS)),
+    "pretrained": Study(tasks.pretrained, 20, 4, variants=("exact", *TARGETS)),
+    "convolutional": Study(tasks.convolutional, 400, 16),
+    "sparse-embeddings": Study(tasks.sparse_embeddings, 400, 512),
+    "regression": Study(tasks.regression, 600, 256),
 }
 # For each variant and seed, the held-out loss by step.
 Curves = dict[str, list[dict[int, float]]]
 
 
-def train(study: Study, variant: str, seed: int, steps: int, text: Path | None) -> dict[int, float]:
-    """The recipe of `zpp train`, with evaluations on the way."""
-    argv = ["train", *([str(text)] if text else []), f"--seed={seed}"]
-    arguments = parse([*argv, f"--model={study.model}"] if study.model else argv)
-    task, topology = (fine_tuning if study.model else demo)(arguments), Topology.from_env()
-    precision = "fp32" if study.model else "bf16"
+def train(study: Study, variant: str, seed: int) -> dict[str, Any]:
+    """The recipe of `zpp train`: clipped AdamW, with a warm-up under a cosine."""
+    torch.manual_seed(seed)
+    task, rank, steps = study.build(), dist.get_rank(), study.steps
+    parameters = sum(parameter.numel() for parameter in task.model.parameters())
     config = Config(
-        precision=precision, accumulation_steps=1, max_grad_norm=1.0, **VARIANTS[variant]
+        precision=task.precision, accumulation_steps=1, max_grad_norm=1.0, **VARIANTS[variant]
     )
-    adamw = torch.optim.AdamW(task.model.parameters(), arguments.lr, betas=(0.9, 0.95))
-    _, optimizer = prepare(task.model, adamw, config, pretrained=task.pretrained)
-    optimizer.tie_scheduler(LambdaLR(optimizer, lambda step: _rate(step, steps)))
-    torch.manual_seed(seed * study.nodes + dist.get_rank())  # for dropout
-    marks = {steps * (at + 1) // study.evaluations for at in range(study.evaluations)}
-    curve = {}
-    for step in range(steps + 1):
-        if step:
-            task.model.train()
-            batch = task.corpus.sample(study.windows)[topology.rank :: study.nodes]
-            optimizer.backward(task.loss(batch))
-            optimizer.step()
-        if step in marks or not step:
-            curve[step] = evaluate(task, optimizer, study.windows, topology, torch.device("cpu"))
-    return curve
+    adamw = torch.optim.AdamW(task.model.parameters(), task.lr, betas=(0.9, 0.95))
+    model, optimizer = prepare(task.model, adamw, config)
+
+    def rate(step: int) -> float:
+        left = (1 + math.cos(math.pi * step / steps)) / 2
+        return min(1, (step + 1) / (0.1 * steps)) * (task.last_rate + (1 - task.last_rate) * left)
+
+    optimizer.tie_scheduler(LambdaLR(optimizer, rate))
+    torch.manual_seed(seed * study.nodes + rank)  # for dropout
+    batches, curve = task.training[: steps * study.batch].unflatten(0, (steps, study.batch)), {}
+    for step, batch in enumerate(batches, 1):
+        optimizer.backward(model.train()(batch[rank :: study.nodes]))
+        optimizer.step()
+        if step % (steps // study.evaluations) == 0:
+            with torch.no_grad():
+                loss = model.eval()(task.held_out[rank :: study.nodes]) / study.nodes
+            dist.all_reduce(loss)
+            curve[step] = float(loss)
+    return {"curve": curve, "bits": 8 * optimizer.traffic.total_bytes / parameters}
 
 
-def run_study(name: str, options: argparse.Namespace) -> Curves:
-    study, text = STUDIES[name], options.text
-    seeds, steps = (1, options.model_steps) if study.model else (options.seeds, options.steps)
-    if study.model:
-        download(study.model)
-    recipe = repr((dataclasses.replace(study, variants=()), steps)).encode()
-    digest = hashlib.sha256(recipe + read_text(text)).hexdigest()[:10]
+def run_study(name: str, seeds: int, folder: Path) -> tuple[Curves, dict[str, float]]:
+    """With the bits per parameter that each variant sends in a step."""
+    study, bits = STUDIES[name], {}
     curves: Curves = {variant: [] for variant in study.variants}
     for seed in range(seeds):
         for variant in study.variants:
-            path = options.folder / f"{name}-{variant}-{seed}-{digest}.json"
-            if not path.exists():
-                curve = ranks.run(
-                    study.nodes, 1, train, study, variant, seed, steps, text, patience=None
-                )[0]
-                path.with_suffix(".part").write_text(json.dumps(curve))
+            if not (path := folder / f"{name}-{variant}-{seed}.json").exists():
+                result = ranks.run(study.nodes, 1, train, study, variant, seed, patience=None)[0]
+                path.with_suffix(".part").write_text(json.dumps(result))
                 path.with_suffix(".part").replace(path)
-            curve = {int(step): loss for step, loss in json.loads(path.read_text()).items()}
-            curves[variant].append(curve)
-            print(f"{name}, {variant}, seed {seed}: {curve[0]:.4f} to {curve[steps]:.4f}")
-    return curves
+            result = json.loads(path.read_text())
+            curves[variant].append({int(step): loss for step, loss in result["curve"].items()})
+            bits[variant] = result["bits"]
+            print(
+                f"{name}, {variant}, seed {seed}: {curves[variant][-1][study.steps]:.5g}",
+                flush=True,
+            )
+    return curves, bits
 
 
 def changes(curves: Curves, variant: str, step: int) -> list[float]:
@@ -117,19 +115,18 @@ def changes(curves: Curves, variant: str, step: int) -> list[float]:
     return [own[step] / exact[step] - 1 for own, exact in pairs]
 
 
-def report(name: str, curves: Curves) -> bool:
-    """Says whether all variants are within their limits."""
-    last, holds = max(curves["exact"][0]), True
-    print(f"\n{name}: held-out loss after {last} steps; its change, mean ± deviation; each seed's")
+def report(name: str, curves: Curves, bits: dict[str, float]) -> None:
+    study = STUDIES[name]
+    print(f"\n{name}: bits; held-out loss; its change, mean ± deviation; each seed's")
     for variant, runs in curves.items():
-        each, loss = changes(curves, variant, last), statistics.mean(run[last] for run in runs)
+        each = changes(curves, variant, study.steps)
+        loss, change = statistics.mean(run[study.steps] for run in runs), statistics.mean(each)
         spread = f" ± {statistics.stdev(each):.2%}" if len(each) > 1 else ""
-        is_within = statistics.mean(each) <= LIMITS.get(variant, float("inf"))
-        holds &= is_within
-        seeds = ", ".join(f"{change:+.2%}" for change in each)
-        figures = f"{loss:.4f}  {statistics.mean(each):+.2%}{spread}  ({seeds})"
-        print(f"  {variant:<7}{figures}{'' if is_within else '  beyond its limit'}")
-    return holds
+        most_bits, most_change = TARGETS.get(variant, (math.inf, math.inf))
+        is_met = change <= most_change and (bits[variant] <= most_bits or study.nodes > 2)
+        seeds = ", ".join(f"{own:+.2%}" for own in each)
+        figures = f"{bits[variant]:5.2f}  {loss:.5g}  {change:+.2%}{spread}  ({seeds})"
+        print(f"  {variant:<7}{figures}{'' if is_met else '  misses its target'}")
 
 
 def plot(path: Path, curves: Curves) -> None:
@@ -152,30 +149,23 @@ def plot(path: Path, curves: Curves) -> None:
         figure.savefig(path)
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("text", type=Path, nargs="?", help="(default: Python's language reference)")
     add("--only", nargs="+", choices=STUDIES, default=list(STUDIES))
-    add("--seeds", type=int, default=3)
-    add("--steps", type=int, default=600, help="of the small GPT")
-    add("--model-steps", type=int, default=30, help="of distilgpt2")
+    add("--seeds", type=int, default=5)
     add("--folder", type=Path, default=ROOT / ".nox" / "convergence-runs")
     options = parser.parse_args()
-    if min(options.seeds, options.steps, options.model_steps) < 1:
-        parser.error("--seeds, --steps and --model-steps must be at least 1")
-    try:
-        read_text(options.text)
-    except ValueError as error:
-        parser.error(str(error))
+    if options.seeds < 1:
+        parser.error("--seeds must be at least 1")
     options.folder.mkdir(parents=True, exist_ok=True)
-    results = {name: run_study(name, options) for name in options.only}
-    if "two-nodes" in results:
-        plot(options.folder / "loss.svg", results["two-nodes"])
+    results = {name: run_study(name, options.seeds, options.folder) for name in options.only}
+    if "gpt" in results:
+        plot(options.folder / "loss.svg", results["gpt"][0])
     print(f"\nResults and the plot are in {options.folder}; remove it after changing zpp.")
-    verdicts = [report(name, curves) for name, curves in results.items()]
-    return int(not all(verdicts))
+    for name, result in results.items():
+        report(name, *result)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -174,8 +174,10 @@ def test_one_ranks_mistake_raises_on_all_and_writes_nothing():
 @given(st.lists(st.integers(0, 3000), max_size=6), st.sampled_from(["exact", "int8"]))
 def test_chunks_cover_each_shard_once_and_no_block_spans_two(sizes, format):
     starts = [1 + 2 * sum(sizes[:index]) for index in range(len(sizes))]  # not aligned
-    shards = list(zip(starts, sizes, strict=True))
-    chunks = _chunks.cut(shards, torch.bfloat16, _chunks.Encoding(format), 300, pad=True)
+    shards, cut = list(zip(starts, sizes, strict=True)), _chunks.cut
+    if format != "exact":
+        shards, cut = [(*shard, 7) for shard in shards], _chunks.cut_between_matrices
+    chunks = cut(shards, torch.bfloat16, _chunks.Encoding(format), 300)
     row = (torch.arange(1 + 2 * sum(sizes)) % 251).to(torch.uint8)
     copy = torch.zeros_like(row)
     for chunk in chunks:

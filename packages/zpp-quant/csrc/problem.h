@@ -40,7 +40,8 @@ struct Piece {
 };
 
 // Contiguous matrices of `rows` rows, none of them empty. Values that have pieces are balanced:
-// they are one row of whole blocks, and are divided by their gains before they are rounded.
+// each row is whole blocks with those pieces, and has `gain_count` gains. Only one row can be
+// measured.
 struct Problem {
   void* values;
   uint8_t* codes;

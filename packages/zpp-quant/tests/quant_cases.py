@@ -105,6 +105,8 @@ def balanced_jobs(draw, format):
         values = values.to(draw(st.sampled_from(DTYPES)))
         noise_seed = None if fixed else draw(st.none() | seeds)
         job = dataclasses.replace(job, action=action, values=values, noise_seed=noise_seed)
+        if draw(st.booleans()):
+            job = job.with_tensors(lambda tensor: torch.stack([tensor, tensor.flip(0)]))
     offset = draw(st.sampled_from([0, 0, 1, 3]))
     return job.with_tensors(lambda tensor: shifted(tensor, offset))
 

@@ -67,6 +67,26 @@ def test_weights_beside_a_loud_feature_fit_the_data_of_both_nodes(way, format):
     assert weight[:, 1:].mean(1).abs().max() < 0.01
 
 
+def error_of_a_gathered_layer(way):
+    """The weights of the loud features are as much smaller, as they are after training."""
+    torch.manual_seed(0)
+    model, sizes = nn.Sequential(nn.Linear(128, 64, bias=False)), (3 * torch.randn(128)).exp()
+    model[0].weight.data /= sizes
+    exact = model(x := torch.randn(32, 128) * sizes)
+    if way == "world":
+        prepare(model, adamw(model, 0), Config(layout="world", precision="fp32"))
+    else:
+        fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+        register_fsdp_collectives(model)
+    with torch.no_grad():
+        return float((model(x) - exact).norm() / exact.norm())
+
+
+@pytest.mark.parametrize("way", ["world", "plug-in"])
+def test_the_small_weights_of_loud_features_are_gathered_as_precisely_as_the_rest(way):
+    assert 0.001 < ranks.run(2, 2, error_of_a_gathered_layer, way)[0] < 0.01
+
+
 def embedding(width):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Embedding(126, width))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from zpp_comm._buffers import Allocate
-from zpp_comm._messages import Balanced, Encoding, Pieces, Wire
+from zpp_comm._messages import Balanced, Encoding, Pieces
 
 # Enough chunks for the two hops to overlap, each large enough to repay its launch.
 _MAX_CHUNKS = 8
@@ -31,7 +31,7 @@ class Span:
 class Chunk:
     """`size` elements that travel as one message. What no span covers is zero.
 
-    Gradients of matrices have `pieces`, by which they are balanced.
+    Quantized matrices have `pieces`, by which they are balanced.
     """
 
     spans: tuple[Span, ...]
@@ -41,7 +41,7 @@ class Chunk:
     pieces: Pieces | None = None
 
     @property
-    def wire(self) -> Wire:
+    def wire(self) -> Encoding | Balanced:
         return self.encoding if self.pieces is None else Balanced(self.encoding, self.pieces)
 
     def take(self, rows: Tensor, allocate: Allocate) -> Tensor:
@@ -62,7 +62,13 @@ class Chunk:
         return self.wire.message_bytes(self.size, self.dtype)
 
     def encode(self, row: Tensor, message: Tensor, allocate: Allocate) -> None:
-        self.encoding.write(message, self.take(row, allocate), self.dtype)
+        values = self.take(row, allocate)
+        if self.pieces is None:
+            self.encoding.write(message, values, self.dtype)
+            return
+        aligned = allocate(message.shape, torch.uint8)
+        self.wire.write(aligned, allocate(values.shape, torch.float32).copy_(values), self.dtype)
+        message.copy_(aligned)
 
     def decode(self, messages: Tensor, rows: Tensor, allocate: Allocate) -> None:
         """`messages` has one for each of `rows`, in the order of its leading dimensions."""
@@ -70,10 +76,10 @@ class Chunk:
         if self.encoding.is_exact:
             self.put(messages, rows)
             return
-        parts = self.encoding.parts(messages, self.size)
-        codes, scales = (allocate(part.shape, part.dtype).copy_(part) for part in parts)
-        values = allocate((*leading, self.size), self.dtype)
-        self.put(self.encoding.quantized(codes, scales, self.size).dequantize(out=values), rows)
+        wire, values = self.wire, allocate((*leading, self.size), self.dtype)
+        parts = [allocate(p.shape, p.dtype).copy_(p) for p in wire.parts(messages, self.size)]
+        wire.decode(parts, values)
+        self.put(values, rows)
 
     def _views(self, values: Tensor, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         data, width = values.view(torch.uint8), self.dtype.itemsize
@@ -90,18 +96,13 @@ def cut(
     dtype: torch.dtype,
     encoding: Encoding,
     least_elements: int,
-    *,
-    pad: bool,
 ) -> list[Chunk]:
-    """Chunks for `shards`, each given as its first byte in the row and its number of elements.
-
-    With `pad`, each shard is filled up to whole blocks, so that no block spans two.
-    """
+    """Chunks for `shards`, each given as its first byte in the row and its number of elements."""
     block = 1 if encoding.is_exact else encoding.block_size
     line, length = [], 0
     for row_start, size in shards:
         line.append(Span(row_start, length, size))
-        length += size + (-size % block if pad else 0)
+        length += size
     step = _step(length, least_elements)
     step += -step % block
     chunks = []

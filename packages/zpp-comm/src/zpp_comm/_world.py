@@ -28,9 +28,10 @@ _Copies = WeakKeyDictionary[Chunk, Tensor]
 class WorldExchange:
     """Gathers weights from, and reduces gradients to, shards on all ranks.
 
-    `weights` and `gradients` are formats of zpp-quant, or "exact". Gradients are balanced and
-    rotated. `hpz` is the number of consecutive ranks that share a copy of the weights, or None for
-    no copy. All ranks need the same settings, and make the same calls in the same order.
+    `weights` and `gradients` are formats of zpp-quant, or "exact". Both are balanced by rows and
+    columns, and gradients are rotated. `hpz` is the number of consecutive ranks that share a copy
+    of the weights, or None for no copy. All ranks need the same settings, and make the same calls in
+    the same order.
 
     `applied_steps` seeds the rotations, so a resumed run sets it.
     """
@@ -139,12 +140,8 @@ class UnitExchange:
         self._exchange = exchange
         self._ranks = exchange._gathers.size
         trainable = [parameter for parameter in parameters if parameter.requires_grad]
-        self._weights, self._weight_bytes = self._cut(
-            parameters, exchange._weights, are_weights=True
-        )
-        self._gradients, self._gradient_bytes = self._cut(
-            trainable, exchange._gradients, are_weights=False
-        )
+        self._weights, self._weight_bytes = self._cut(parameters, exchange._weights, raw=True)
+        self._gradients, self._gradient_bytes = self._cut(trainable, exchange._gradients, raw=False)
 
     def gather(self, whole: Tensor, shards: Tensor) -> None:
         """Fill `whole` with every rank's `shards`, which may be its own part of it."""
@@ -177,11 +174,11 @@ class UnitExchange:
         pipeline(jobs)
 
     def _cut(
-        self, parameters: Sequence[Tensor], encoding: Encoding, *, are_weights: bool
+        self, parameters: Sequence[Tensor], encoding: Encoding, *, raw: bool
     ) -> tuple[list[tuple[Chunk, bool]], int]:
         """Chunks, each with whether it is frozen, and the bytes of a row.
 
-        Exact weights of all dtypes share chunks of bytes.
+        With `raw`, exact tensors of all dtypes share chunks of bytes.
         """
         kinds: defaultdict[tuple[Encoding, torch.dtype, bool], list[tuple[int, int, int]]]
         kinds, row_bytes = defaultdict(list), 0
@@ -190,15 +187,15 @@ class UnitExchange:
             dtype, nbytes = parameter.dtype, size * parameter.dtype.itemsize
             is_exact = travels_exact(parameter.shape) or not dtype.is_floating_point
             own = Encoding() if is_exact else encoding
-            if own.is_exact and are_weights:
+            if own.is_exact and raw:
                 dtype, size = torch.uint8, nbytes
             shard = row_bytes, size, matrix_columns(parameter.shape)
             kinds[own, dtype, not parameter.requires_grad].append(shard)
             row_bytes += nbytes
         chunks, least = [], self._exchange._gathers.chunk_elements
         for (own, dtype, frozen), shards in kinds.items():
-            if are_weights or own.is_exact:
-                found = cut([shard[:2] for shard in shards], dtype, own, least, pad=True)
+            if own.is_exact:
+                found = cut([shard[:2] for shard in shards], dtype, own, least)
             else:
                 found = cut_between_matrices(shards, dtype, own, least)
             chunks += [(chunk, frozen) for chunk in found]

@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from zpp_core._buckets import travels_exact
+from zpp_core._buckets import largest_shard, travels_exact
 from zpp_core._topology import Topology
+from zpp_core._traffic import shard_bytes
 
 _ELEMENT_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "tf32": 4}
 _FORMAT_BITS = {
@@ -149,17 +150,14 @@ def _replicated(
 
 def _over_shards(shapes: Sequence[Shape], ranks: int, size: Callable[[Shape, int], int]) -> int:
     """The sum of `size(shape, elements)` over the largest shard of each tensor."""
-    return sum(
-        size(shape, -(-shape[0] // ranks) * math.prod(shape[1:]) if shape else 1)
-        for shape in shapes
-    )
+    return sum(size(shape, largest_shard(shape, ranks)) for shape in shapes)
 
 
 def _sent(format: str, exact_bytes: int) -> Callable[[Shape, int], int]:
     def size(shape: Shape, elements: int) -> int:
         if format == "exact" or travels_exact(shape):
             return elements * exact_bytes
-        return _row_bytes(elements + -elements % _BLOCK_SIZE, format)
+        return shard_bytes(shape, elements, _FORMAT_BITS[format])
 
     return size
 

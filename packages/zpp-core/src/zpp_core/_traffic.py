@@ -92,24 +92,19 @@ def predict_world_traffic(
     for each micro-batch.
     """
 
-    def one_pass(bits: int, *, has_gains: bool) -> int:
+    def one_pass(bits: int) -> int:
         _check_width(bits)
         total = 0
         for shape in shapes:
             size = largest_shard(shape, topology.world_size)
             if travels_exact(shape) or bits >= 16:
                 total += size * (exact_bits if travels_exact(shape) else bits) // 8
-                continue
-            columns = matrix_columns(shape)
-            gains = columns + size // columns if has_gains else None
-            total += _message_bytes(size + -size % _BLOCK_SIZE, _BLOCK_SIZE, bits, gains)
+            else:
+                total += shard_bytes(shape, size, bits)
         return total * topology.ranks_per_node * (topology.nodes - 1)
 
     _check_width(exact_bits)
-    return Traffic(
-        reductions * one_pass(gradient_bits, has_gains=True),
-        gathers * one_pass(weight_bits, has_gains=False),
-    )
+    return Traffic(reductions * one_pass(gradient_bits), gathers * one_pass(weight_bits))
 
 
 def predict_zero3_traffic(
@@ -121,6 +116,12 @@ def predict_zero3_traffic(
     ranks = topology.world_size
     one_pass = micro_batches * parameters * bits * (ranks - 1) // (8 * ranks)
     return Traffic(gradient_bytes=one_pass, weight_bytes=2 * one_pass)
+
+
+def shard_bytes(shape: Sequence[int], size: int, bits: int) -> int:
+    """Of a quantized message of `size` elements, which are whole rows of a tensor of that shape."""
+    columns = matrix_columns(shape)
+    return _message_bytes(size + -size % _BLOCK_SIZE, _BLOCK_SIZE, bits, columns + size // columns)
 
 
 def _check_width(bits: int) -> None:

@@ -62,8 +62,9 @@ inline void measure(const Problem& problem, const Piece& piece) {
   measure_rows(piece, values, columns, rows);
 }
 
-// The gain of each element of the tile that starts at value `first`. Between pieces it is 0.
-inline void spread_gains(const Problem& problem, int64_t first, Tile& tile) {
+// The gain of each element of the tile that starts at value `first` of its row. Between pieces it
+// is 0.
+inline void spread_gains(const Problem& problem, const uint8_t* codes, int64_t first, Tile& tile) {
   float* __restrict gains = tile.gains;
   const int64_t last = first + tile.size;
   int64_t at = first;
@@ -74,7 +75,7 @@ inline void spread_gains(const Problem& problem, int64_t first, Tile& tile) {
     for (; at < piece.start; ++at) gains[at - first] = 0;
     const int64_t end = piece.start + piece.size < last ? piece.start + piece.size : last;
     const int64_t place = at - piece.start + piece.first_column;
-    const uint8_t* __restrict columns = problem.gains + piece.first_gain;
+    const uint8_t* __restrict columns = codes + piece.first_gain;
     const uint8_t* row = columns + piece.column_gains + place / piece.columns;
     for (int64_t column = place % piece.columns; at < end; column = 0, ++row) {
       const int64_t count = piece.columns - column < end - at ? piece.columns - column : end - at;

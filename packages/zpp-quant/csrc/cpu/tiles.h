@@ -89,7 +89,9 @@ bool run_tiles(const Problem& problem, int64_t first, int64_t last) {
     uint8_t* codes =
         problem.codes + row * code_bytes(problem, problem.columns) + code_bytes(problem, column);
     const int64_t first_block = row * blocks_per_row(problem) + (column >> problem.block_shift);
-    if (is_balanced(problem)) spread_gains(problem, column, tile);
+    if (is_balanced(problem)) {
+      spread_gains(problem, problem.gains + row * problem.gain_count, column, tile);
+    }
     tile.group_bytes = kGroupSize * value_bytes(problem);
     tile.next_values = reinterpret_cast<uintptr_t>(values) + tile_size * value_bytes(problem);
     const bool whole = tile.size % kGroupSize == 0;

@@ -66,14 +66,15 @@ static __global__ void __launch_bounds__(kMaxThreads)
   }
 }
 
-// Of the values from `first` on, which lie in one block. Between pieces they are 0.
+// Of a thread's values, which lie in one block. Between pieces they are 0.
 template <int Share>
-ZPP_INLINE void find_gains(const Problem& problem, int64_t first, F (&gains)[Share]) {
+ZPP_INLINE void find_gains(const Problem& problem, const Place<Share>& own, F (&gains)[Share]) {
+  const int64_t first = own.column;
   const Piece piece = *piece_at<&Piece::start>(problem, first);
   const int64_t rest = first < piece.start ? 0 : piece.start + piece.size - first;
   const int64_t place = first - piece.start + piece.first_column;
   int64_t row = place / piece.columns, column = place % piece.columns;
-  const uint8_t* codes = problem.gains + piece.first_gain;
+  const uint8_t* codes = problem.gains + own.row * problem.gain_count + piece.first_gain;
 #pragma unroll
   for (int i = 0; i < Share; ++i) {
     gains[i] = i < rest ? row_gain(codes[piece.column_gains + row]) : 0.0f;

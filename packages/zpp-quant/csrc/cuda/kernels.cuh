@@ -209,7 +209,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     if (place.count) load_values(problem, place.value_index(problem), place.count, x);
     if (is_balanced(problem) && place.count) {
       F gains[kShare];
-      find_gains(problem, place.column, gains);
+      find_gains(problem, place, gains);
 #pragma unroll
       for (int i = 0; i < kShare; ++i) x[i] = over_gain(x[i], gains[i]);
     }
@@ -286,7 +286,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     if (problem.rotate) unrotate(problem, place, x);
     const bool has_gains = is_balanced(problem) && place.count;
     F gains[kShare] = {};
-    if (has_gains) find_gains(problem, place.column, gains);
+    if (has_gains) find_gains(problem, place, gains);
 #pragma unroll
     for (int i = 0; i < kShare; ++i) {
       x[i] *= scale;

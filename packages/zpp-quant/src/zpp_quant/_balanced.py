@@ -11,6 +11,8 @@ gains. More such rounds, or means of logarithms, would fit a loud line better. B
 matrix is nearly zero, they make the error many times as large as the values.
 """
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -31,8 +33,8 @@ class Balanced:
     """A `Wire` for whole blocks of fp32 values, which hold `pieces`. The `dtype` plays no part.
 
     A message is codes, a bf16 scale for each block, the gains, and zeros in any room after that.
-    With nearest rounding, integer formats round on a grid that is shifted at random for each value,
-    and the receiver shifts it back. That removes their bias, and adds no error.
+    With nearest rounding and a seed, integer formats round on a grid that is shifted at random for
+    each value, and the receiver shifts it back. That removes their bias, and adds no error.
     """
 
     encoding: Encoding
@@ -48,37 +50,46 @@ class Balanced:
     def write(self, message: Tensor, values: Tensor, dtype: torch.dtype = torch.float32) -> None:
         # The gap is sent too, so it must not show what the memory held before.
         message[self.message_bytes(len(values)) :].zero_()
+        assert values.dtype == torch.float32
+        parts = self.parts(message, len(values))
         is_noisy = self.encoding.rounding == "stochastic" or self._is_shifted
-        self._run(Action.MEASURE, values, message, is_noisy=False)
-        self._run(Action.ENCODE, values, message, is_noisy=is_noisy)
+        self._run(Action.MEASURE, values, parts, is_noisy=False)
+        self._run(Action.ENCODE, values, parts, is_noisy=is_noisy)
 
     def read(
         self, message: Tensor, out: Tensor, dtype: torch.dtype = torch.float32, *, add: bool = False
     ) -> None:
-        """`out` may also be bf16 or fp16."""
-        self._run(Action.ADD if add else Action.DECODE, out, message, is_noisy=self._is_shifted)
+        self.decode(self.parts(message, len(out)), out, add=add)
+
+    def parts(self, messages: Tensor, size: int) -> Sequence[Tensor]:
+        """The bytes of the codes, scales and gains of one message, or of each row of several."""
+        ends = self.encoding.code_bytes(size), block_bytes(self.encoding, size)
+        return messages[..., : self.message_bytes(size)].tensor_split(ends, dim=-1)
+
+    def decode(self, parts: Sequence[Tensor], out: Tensor, *, add: bool = False) -> None:
+        """From contiguous parts. `out` may also be bf16 or fp16."""
+        self._run(Action.ADD if add else Action.DECODE, out, parts, is_noisy=self._is_shifted)
 
     @property
     def _is_shifted(self) -> bool:
-        is_integer = isinstance(FORMATS[self.encoding.format], Integer)
-        return is_integer and self.encoding.rounding == "nearest"
+        encoding = self.encoding
+        is_integer = isinstance(FORMATS[encoding.format], Integer)
+        return is_integer and encoding.rounding == "nearest" and encoding.seed is not None
 
-    def _run(self, action: Action, values: Tensor, message: Tensor, *, is_noisy: bool) -> None:
-        if not (size := len(values)):
+    def _run(
+        self, action: Action, values: Tensor, parts: Sequence[Tensor], *, is_noisy: bool
+    ) -> None:
+        if not values.numel():
             return
-        encoding, middle = self.encoding, block_bytes(self.encoding, size)
+        encoding, (codes, scales, gains), (*leading, size) = self.encoding, parts, values.shape
         # The kernels follow bare addresses.
         assert self.pieces.stop <= size == size - size % encoding.block_size
-        assert len(message) >= self.message_bytes(size)
-        assert all(t.is_contiguous() and t.device == values.device for t in (message, values))
-        assert action is not Action.MEASURE or values.dtype == torch.float32
-        codes = message[: encoding.code_bytes(size)]
-        scales = message[len(codes) : middle].view(_SCALE_DTYPE)
-        balance = Balance(self.pieces, message[middle : middle + self.pieces.gain_count])
+        assert sum(map(Tensor.numel, parts)) == math.prod(leading) * self.message_bytes(size)
+        assert all(t.is_contiguous() and t.device == values.device for t in (values, *parts))
         seed, rotates = encoding.seed or 0, encoding.rotates
         scheme = Scheme(encoding.format, encoding.block_size, rotates, seed if rotates else 0)
-        noise_seed = seed if is_noisy else None
-        _backends.run(KernelJob(action, scheme, values, codes, scales, noise_seed, balance))
+        rest = scales.view(_SCALE_DTYPE), seed if is_noisy else None, Balance(self.pieces, gains)
+        _backends.run(KernelJob(action, scheme, values, codes, *rest))
 
 
 def unbiased(format: str, block_size: int = 128) -> Encoding:

@@ -23,7 +23,7 @@ class Action(IntEnum):
 
 @dataclass(frozen=True)
 class Balance:
-    """The pieces of flat values, and the codes of their gains. See Note [Balance]."""
+    """The pieces of each row of values, and the codes of its gains. See Note [Balance]."""
 
     pieces: Pieces
     gains: Tensor
@@ -33,8 +33,8 @@ class Balance:
 class KernelJob:
     """Checked, contiguous tensors that are not empty. A `noise_seed` makes rounding stochastic.
 
-    With a `balance`, the values are whole blocks, the scales are bf16, and decoding with a
-    `noise_seed` takes that noise out again.
+    With a `balance`, rows are whole blocks, the scales are bf16, and decoding with a `noise_seed`
+    takes that noise out again. Only one row of fp32 values can be measured.
     """
 
     action: Action
@@ -72,7 +72,8 @@ def run_reference(job: KernelJob) -> None:
         return
     gains = None
     if balance:
-        gains = _reference_gains.spread(balance.pieces, balance.gains, job.columns)
+        rows = balance.gains.view(len(values), balance.pieces.gain_count)
+        gains = torch.stack([_reference_gains.spread(balance.pieces, r, job.columns) for r in rows])
     if job.action is Action.ENCODE:
         new_codes, new_scales = _reference.encode(job.scheme, values, job.noise_seed, gains)
         codes.copy_(new_codes)

@@ -50,7 +50,7 @@ def problem(job: KernelJob) -> bytes:
     rows, columns = job.values.numel() // job.columns, job.columns
     # Both give the same bytes, and are faster where rows are short.
     block_shift = max(5, (min(columns, scheme.block_size) - 1).bit_length())
-    if not scheme.rotate and columns % (1 << block_shift) == 0:
+    if not (scheme.rotate or job.balance) and columns % (1 << block_shift) == 0:
         rows, columns = 1, rows * columns
     balance = 0, 0, 0, 0
     if job.balance:

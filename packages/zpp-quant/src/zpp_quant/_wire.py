@@ -5,6 +5,7 @@ A resumed run repeats an unbroken one bit for bit only if its messages are round
 message depends only on its values and on the seed that `for_stream` derives.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -14,7 +15,6 @@ from torch import Tensor
 from zpp_quant import _ops
 from zpp_quant._formats import FORMATS
 from zpp_quant._scheme import Scheme, always_rotates, scheme_for
-from zpp_quant._tensor import QuantizedTensor
 
 _ODD_MULTIPLIER = 0x2545F4914F6CDD1D
 
@@ -112,22 +112,10 @@ class Encoding:
         """The codes and scales of one message, or of each row of several."""
         return message_parts(messages, self.code_bytes(size), self._blocks(size))
 
-    def quantized(self, codes: Tensor, scales: Tensor, size: int) -> QuantizedTensor:
-        scheme = self.scheme()
-        return QuantizedTensor(
-            codes,
-            scales,
-            format=scheme.format,
-            shape=(*codes.shape[:-1], size),
-            block_size=scheme.block_size,
-            rotate=scheme.rotate,
-            seed=scheme.seed,
-        )
-
-    def encode(self, values: Tensor, codes: Tensor, scales: Tensor) -> None:
-        noise = _ops.noise_for(self.rounding, fresh=self.fresh_noise or self.seed is None)
-        values = values.detach().contiguous()
-        _ops.encode(self.scheme(), values, codes, scales, self.seed or 0, noise)
+    def decode(self, parts: Sequence[Tensor], out: Tensor, *, add: bool = False) -> None:
+        """From contiguous parts."""
+        codes, scales = parts
+        _ops.decode(self.scheme(), out, codes, scales, add)
 
     def write(self, message: Tensor, values: Tensor, dtype: torch.dtype) -> None:
         used_bytes = self.message_bytes(len(values), dtype)
@@ -140,14 +128,16 @@ class Encoding:
         codes, scales = self.parts(message, len(values))
         if gap := -len(codes) % 4:
             message[len(codes) : len(codes) + gap].zero_()
-        self.encode(values, codes, scales)
+        noise = _ops.noise_for(self.rounding, fresh=self.fresh_noise or self.seed is None)
+        values = values.detach().contiguous()
+        _ops.encode(self.scheme(), values, codes, scales, self.seed or 0, noise)
 
     def read(self, message: Tensor, out: Tensor, dtype: torch.dtype, *, add: bool = False) -> None:
         if self.is_exact:
             values = message[: self.message_bytes(len(out), dtype)].view(dtype)
             (out.add_ if add else out.copy_)(values)
         else:
-            _ops.decode(self.scheme(), out, *self.parts(message, len(out)), add)
+            self.decode(self.parts(message, len(out)), out, add=add)
 
     def _blocks(self, size: int) -> int:
         return -(-size // self.block_size)
