@@ -18,7 +18,11 @@ EVERYTHING = OPTIMIZER | {"offload_parameters": True}
         ({"stage": 1, "layout": "world"}, 2 + 4 / 8 + 12 / 32, 0),
         ({"stage": 0, **OPTIMIZER}, 4 + 4 / 8, 12 / 32),
         ({"layout": "world", "hpz": False}, 18 / 32, 0),
-        ({"layout": "world", "hpz": 16, **EVERYTHING}, (1 + 4 / 128) / 16, 18 / 32),
+        (
+            {"layout": "world", "hpz": 16, **EVERYTHING},
+            (1 + 2 / 128 + 1 / 128 + 1 / 4096) / 16,
+            18 / 32,
+        ),
         ({"layout": "replicated"}, 16, 0),
         ({"layout": "replicated", "stage": 2}, 2 + 16 / 32, 0),
     ],

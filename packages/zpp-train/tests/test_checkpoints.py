@@ -1,5 +1,6 @@
 import copy
 import json
+import math
 import os
 import resource
 import shutil
@@ -21,7 +22,7 @@ import zpp_train
 from loops import EXACT, Recipe, adamw, both_layouts, loss_at, prepared, sgd, take_step, weights
 from models import Place
 from zpp_optim import DynamicLossScaler
-from zpp_train import full_state_dict, load, resume, save
+from zpp_train import Config, full_state_dict, load, prepare, resume, save
 from zpp_train._checkpoint import save as saving
 from zpp_train._checkpoint.format import Checkpoint, DamagedError, newest_in
 
@@ -438,3 +439,22 @@ def open_the_fixture(layout):
 @pytest.mark.parametrize(("nodes", "layout"), [(1, "node"), (2, "node"), (3, "world")])
 def test_the_format_1_fixture_opens(nodes, layout):
     ranks.run(nodes, 1, open_the_fixture, layout)
+
+
+def save_around_a_bad_step(folder, in_weights):
+    model = torch.nn.Linear(64, 64)
+    model, optimizer = prepare(model, torch.optim.SGD(model.parameters()), Config(**EXACT))
+    counts = []
+    for is_bad in (False, False, True, False):
+        optimizer.param_groups[0]["lr"] = math.inf if is_bad and in_weights else 0.1
+        factor = math.nan if is_bad and not in_weights else 0
+        optimizer.backward(model(torch.ones(64)).sum() * factor)
+        optimizer.step()
+        save(folder, model, optimizer, keep=1)
+        counts.append(len(list(folder.glob("zpp-*"))))
+    return counts
+
+
+@pytest.mark.parametrize(("in_weights", "counts"), [(False, [1, 1, 2, 1]), (True, [1, 1, 2, 3])])
+def test_a_run_that_may_have_diverged_deletes_no_checkpoint(in_weights, counts, tmp_path):
+    assert ranks.run(2, 1, save_around_a_bad_step, tmp_path, in_weights)[0] == counts

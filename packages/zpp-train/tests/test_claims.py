@@ -2,11 +2,12 @@
 
 import errno
 import gc
+import io
 import multiprocessing
 import os
 import signal
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 from unittest import TestCase
 
@@ -104,6 +105,20 @@ def test_a_trainer_is_refused_before_its_first_step(tmp_path):
     pytest.importorskip("accelerate")
     with live_job(tmp_path):
         ranks.run(1, 1, start_a_trainer, tmp_path)
+
+
+def start_the_command(output):
+    ranks.patch(saving, "_begin", None)  # It must not get as far as a save.
+    arguments = main.parse(["train", "--steps=1", f"--output={output}"])
+    with redirect_stderr(io.StringIO()) as errors:
+        return arguments.run_rank(arguments), errors.getvalue()
+
+
+def test_zpp_train_is_refused_before_its_first_step(tmp_path):
+    with live_job(tmp_path / "checkpoints"):
+        code, errors = ranks.run(1, 1, start_the_command, tmp_path)[0]
+    assert code == 2
+    assert REFUSED in errors
 
 
 def is_claimed(folder):

@@ -15,7 +15,7 @@ from models import Place, Plain
 from zpp_comm import NodeExchange
 from zpp_optim import _inner, _interruptions
 from zpp_optim._parallel import ModelParallel
-from zpp_train import initialize, load, save
+from zpp_train import full_state_dict, initialize, load, save
 from zpp_train._parameters.bundles import Bundle
 
 EXACTLY = {"rtol": 0, "atol": 0}
@@ -102,6 +102,7 @@ def fail_in_each_phase(layout, stage, folder):
         refused = [pair[1].step, lambda pair=pair: backward(*pair, 1)]
         if advice != DISCARD:
             refused += [pair[1].zero_grad, lambda pair=pair: save(folder, *pair, keep=1)]
+            refused += [lambda pair=pair: full_state_dict(*pair)]
         if advice == RESTART:
             refused += [lambda pair=pair: load(folder, *pair)]
         for call in refused:

@@ -1,5 +1,6 @@
 """zpp's Trainer against the original under DDP, and the recipe for Accelerate."""
 
+import math
 import re
 from pathlib import Path
 from unittest import TestCase, mock
@@ -243,3 +244,27 @@ def test_the_recipe_for_accelerate_equals_one_process():
         adamw.zero_grad()
     assert_close(actual, weights(model), rtol=1e-5, atol=1e-5)
     assert loss == others_loss
+
+
+def diverge(folder, in_weights):
+    options = {"eval_strategy": "no", "max_steps": 30, "save_total_limit": 1}
+    trainer = trainer_of(folder, Config(stage=0, **EXACT), **options)
+
+    class Poison(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, model, optimizer, **_):
+            if state.global_step == 3 and in_weights:
+                optimizer.param_groups[0]["lr"] = math.inf
+            elif state.global_step == 2 and not in_weights:
+                model.lm_head.register_forward_hook(lambda *call: call[2] * math.nan)
+
+    trainer.add_callback(Poison())
+    with pytest.raises((RuntimeError, ValueError), match="training has diverged"):
+        trainer.train()
+    return trainer.state.global_step
+
+
+@pytest.mark.parametrize(("in_weights", "last_step"), [(False, 12), (True, 4)])
+def test_a_diverged_run_stops_and_keeps_its_last_good_checkpoint(in_weights, last_step, tmp_path):
+    assert ranks.run(2, 1, diverge, tmp_path, in_weights) == [last_step] * 2
+    kept = load_file(tmp_path / "checkpoint-2" / "model.safetensors")
+    assert all(weight.isfinite().all() for weight in kept.values())

@@ -30,8 +30,8 @@ class WorldExchange:
 
     `weights` and `gradients` are formats of zpp-quant, or "exact". Both are balanced by rows and
     columns, and gradients are rotated. `hpz` is the number of consecutive ranks that share a copy
-    of the weights, or None for no copy. All ranks need the same settings, and make the same calls in
-    the same order.
+    of the weights, or None for no copy. All ranks need the same settings, and make the same calls
+    in the same order.
 
     `applied_steps` seeds the rotations, so a resumed run sets it.
     """

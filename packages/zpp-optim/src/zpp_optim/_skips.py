@@ -13,11 +13,11 @@ _TOO_MANY = 100
 
 class SkippedSteps:
     def __init__(self) -> None:
-        self._in_a_row = 0
+        self.in_a_row = 0
 
     def note(self, found: Measurement, scales: tuple[float, float] | None) -> None:
         """Call it after each step. `scales` are its loss scale and the next one's, if any."""
-        self._in_a_row = 0 if found.is_usable else self._in_a_row + 1
+        self.in_a_row = 0 if found.is_usable else self.in_a_row + 1
         if found.is_usable:
             return
         if not found.has_gradients:
@@ -29,11 +29,11 @@ class SkippedSteps:
                 f"zpp skipped a step because a gradient was not finite at loss scale "
                 f"{scales[0]:g}; the next one uses {scales[1]:g}"
             )
-        if self._in_a_row % _TOO_MANY == 0:  # On every rank, since rank 0 may train another model.
+        if self.in_a_row % _TOO_MANY == 0:  # On every rank, since rank 0 may train another model.
             _logger.error(
                 "zpp has skipped the last %d steps, so the model no longer trains; look for a NaN "
                 "or inf in the data and the loss, or resume with a lower learning rate",
-                self._in_a_row,
+                self.in_a_row,
             )
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import shutil
 import time
 from collections.abc import Mapping, Sequence, Set
@@ -24,6 +25,7 @@ from zpp_train._job.agreement import agreement, from_all_ranks
 from zpp_train._job.failures import waiting_for
 from zpp_train._runtime.optimizer import checked_pair
 
+_logger = logging.getLogger("zpp")
 # A network file system may take a moment to show another host's new folder.
 _VISIBLE_WITHIN_SECONDS = 5
 
@@ -45,6 +47,7 @@ def save(
     Args:
         extra: this rank's own state, such as a scheduler's `state_dict()` and the data position.
         keep: once the new checkpoint is whole, delete all but so many of the newest like it.
+            None is deleted while a weight is NaN, or the last step's gradient was not finite.
         include_frozen: False leaves out frozen weights, as a LoRA run may.
         weights_only: leave out the optimizer's state.
         background: return as soon as the state has been copied to host memory.
@@ -126,10 +129,18 @@ def _write(
     try:
         with agreement(group):
             try:
+                is_doubtful = keep is not None and snapshot.may_have_diverged()
                 write_tensors(path, snapshot.tensors)
             finally:
                 snapshot.tensors.clear()
             file = {"bytes": path.stat().st_size, "crc32": folders.checksum(path)}
+        if keep is not None and any(from_all_ranks(is_doubtful, group)):
+            keep = None
+            if is_first:
+                _logger.warning(
+                    "save() keeps all older checkpoints, because a weight or the last gradient is "
+                    "not finite"
+                )
         reports: list[Any] = [None] * dist.get_world_size(group)
         report = file, snapshot.index, snapshot.scalars, snapshot.left_out
         dist.gather_object(report, reports if is_first else None, group=group, group_dst=0)

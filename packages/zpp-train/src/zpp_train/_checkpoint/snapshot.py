@@ -1,5 +1,6 @@
 """This rank's share of a checkpoint, copied to host memory so that training can go on."""
 
+import math
 import pickle
 from collections.abc import Mapping, Sequence, Set
 from typing import Any
@@ -35,6 +36,7 @@ class Snapshot:
     ) -> None:
         # A save in the background needs the model's groups, which end with the model.
         self._prepared = prepared = optimizer._prepared
+        self._has_overflowed = optimizer.grad_norm == math.inf
         self.tensors: dict[str, Tensor] = {}
         self.index: dict[str, tuple[str, Ranges]] = {}
         self.scalars: dict[str, dict[str, Any]] = {}
@@ -73,6 +75,11 @@ class Snapshot:
             "extra": sorted(extra),
             "hugging_face": export_facts.describe(prepared.model),
         }
+
+    def may_have_diverged(self) -> bool:
+        """The last step had a gradient that was not finite, or a master on this rank is NaN."""
+        masters = (values for key, values in self.tensors.items() if key.startswith("masters/"))
+        return self._has_overflowed or any(values.amax().isnan() for values in masters)
 
     def _add(self, key: str, values: Tensor, ranges: Ranges) -> None:
         self.index[key] = dtype_name(values.dtype), ranges

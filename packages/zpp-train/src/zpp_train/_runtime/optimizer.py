@@ -10,6 +10,9 @@ from zpp_train._base.config import Config, check_count, new_loss_scaler
 from zpp_train._runtime.interface import Prepared
 from zpp_train._runtime.runtime import Runtime
 
+# Without a loss scale, the loops that zpp runs itself give up after so many skips in a row.
+MOST_SKIPPED = 10
+
 
 class PreparedOptimizer(MixedPrecisionOptimizer):
     def __init__(self, optimizer: Optimizer, config: Config, runtime: Runtime) -> None:

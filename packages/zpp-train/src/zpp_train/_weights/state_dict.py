@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from zpp_optim._interruptions import Damage
 from zpp_quant import FrozenLayer
 from zpp_train._base.slots import find_slots, substituted
 from zpp_train._job.failures import waiting_for
@@ -38,7 +39,9 @@ def gather_state(
     result: dict[str, Tensor] = {}
     gathered: dict[Tensor, Tensor | None] = {}
     if optimizer is not None:
-        prepared = checked_pair(model, optimizer)._prepared
+        optimizer = checked_pair(model, optimizer)
+        optimizer._interruptions.check(Damage.GRADIENTS)
+        prepared = optimizer._prepared
         prepared.pause()
         for entry in prepared.entries():
             if entry.master is not None:

@@ -10,9 +10,7 @@ from zpp_core import Topology
 from zpp_optim._scalers import MinimumScaleError
 from zpp_train._cli.train.task import Task
 from zpp_train._job.failures import waiting_for
-from zpp_train._runtime.optimizer import PreparedOptimizer
-
-_MOST_SKIPPED = 10
+from zpp_train._runtime.optimizer import MOST_SKIPPED, PreparedOptimizer
 
 
 class DivergedError(Exception):
@@ -49,7 +47,7 @@ class Watch:
             return
         self.check(steps)
         self._skipped += self._arguments.precision != "fp16"  # There the scaler has the last word.
-        if self._skipped == min(_MOST_SKIPPED, self._arguments.steps):
+        if self._skipped == min(MOST_SKIPPED, self._arguments.steps):
             sign = f"the loss or a gradient has not been finite for {self._skipped} step(s)"
             raise DivergedError.at(steps, sign)
 

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from zpp_train import resume, save
+from zpp_train._checkpoint.background import saves_of
 from zpp_train._checkpoint.export import export
 from zpp_train._checkpoint.format import Checkpoint, newest_in
 from zpp_train._cli.train.task import Task
@@ -43,6 +44,7 @@ class Progress:
 
     def resume(self) -> int:
         """The number of steps that are done."""
+        saves_of(self._optimizer._prepared).claims.take(self.folder)
         extra = resume(self.folder, self._task.model, self._optimizer)
         signal.signal(signal.SIGTERM, self._note_termination)
         if extra is None:

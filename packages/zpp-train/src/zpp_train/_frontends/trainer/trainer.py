@@ -1,6 +1,7 @@
 """`transformers.Trainer` over `prepare`. All its private names that we rely on are in this file."""
 
 import logging
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,7 @@ from zpp_train._job import joining
 from zpp_train._job.agreement import agreement
 from zpp_train._job.groups import groups_of
 from zpp_train._loading.initialization import Init
-from zpp_train._runtime.optimizer import PreparedOptimizer
+from zpp_train._runtime.optimizer import MOST_SKIPPED, PreparedOptimizer
 from zpp_train._runtime.prepare import prepare
 from zpp_train._weights.state_dict import cast_state, gather_state
 
@@ -149,6 +150,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         optimizer, output_dir = self._shard(), output_dir or self.args.output_dir
         state = cast_state(gather_state(self.model, optimizer, self._is_saved), self._dtypes)
         with agreement():
+            for name in state.keys() & self._dtypes.keys():  # Buffers may mean their NaNs.
+                if state[name].isnan().any():
+                    raise ValueError(f"training has diverged: {name} has a NaN; nothing is saved")
             if self.args.should_save:
                 self._save(output_dir, state_dict=state)
         if _internal_call and self.args.save_only_model and self.args.load_best_model_at_end:
@@ -232,11 +236,23 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         """It is known only after the step."""
 
     def _maybe_log_save_evaluate(self, loss: Tensor, _: Any, *args: Any, **kwargs: Any) -> None:
+        skipped = self.optimizer._skipped.in_a_row
+        is_scaled = self._config.precision == "fp16"  # There the scaler has the last word.
+        if self.optimizer.grad_norm == math.inf and skipped >= MOST_SKIPPED and not is_scaled:
+            raise RuntimeError(
+                f"training has diverged: the last {skipped} steps had no finite gradients; "
+                f"look for a NaN or inf in the data, or lower the learning rate"
+            )
         super()._maybe_log_save_evaluate(loss, self.optimizer.grad_norm, *args, **kwargs)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         self._claims.take(Path(self._get_output_dir(trial=trial)))
-        super()._save_checkpoint(model, trial)
+        limit = self.args.save_total_limit
+        self.args.save_total_limit = None if self.optimizer.grad_norm == math.inf else limit
+        try:
+            super()._save_checkpoint(model, trial)
+        finally:
+            self.args.save_total_limit = limit
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         self._save_own(output_dir, extra={"lr_scheduler": self.lr_scheduler.state_dict()})
