@@ -1,6 +1,9 @@
 """One training recipe, run by zpp on every rank and by plain PyTorch in one process."""
 
+import resource
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -165,3 +168,17 @@ def assert_each_equals_one_process(nodes, ranks_per_node, recipe, settings):
     actual = dict(zip(recipes, zip(*by_rank, strict=True), strict=True))
     expected = with_plain_torch(recipe, nodes * ranks_per_node)
     assert_close(actual, dict.fromkeys(recipes, expected), rtol=1e-5, atol=1e-5)
+
+
+@contextmanager
+def full_disk_on_the_last_rank():
+    """To a writer, a limit on the size of its files is a full disk."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    is_last = dist.get_rank() == dist.get_world_size() - 1
+    # An import meanwhile would leave its bytecode cut short, for every later process.
+    with mock.patch("sys.dont_write_bytecode", True):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]) if is_last else limits)
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)

@@ -1,10 +1,8 @@
 """What becomes of a save that fails in the background."""
 
 import multiprocessing
-import resource
 import sys
 from concurrent.futures import wait
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -13,6 +11,7 @@ from torch import nn
 
 import ranks
 from commands import started
+from loops import full_disk_on_the_last_rank
 from zpp_train import load, prepare, resume, save
 from zpp_train._checkpoint import exit_status
 
@@ -20,15 +19,6 @@ from zpp_train._checkpoint import exit_status
 def job():
     model = nn.Linear(64, 64)
     return prepare(model, torch.optim.AdamW(model.parameters()))
-
-
-@contextmanager
-def full_disk_on_the_last_rank():
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    is_last = dist.get_rank() == dist.get_world_size() - 1
-    resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]) if is_last else limits)
-    yield
-    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def failed_save(folder, pair):

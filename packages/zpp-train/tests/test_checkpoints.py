@@ -2,7 +2,6 @@ import copy
 import json
 import math
 import os
-import resource
 import shutil
 import threading
 import zlib
@@ -19,7 +18,18 @@ import models
 import ranks
 import resumable
 import zpp_train
-from loops import EXACT, Recipe, adamw, both_layouts, loss_at, prepared, sgd, take_step, weights
+from loops import (
+    EXACT,
+    Recipe,
+    adamw,
+    both_layouts,
+    full_disk_on_the_last_rank,
+    loss_at,
+    prepared,
+    sgd,
+    take_step,
+    weights,
+)
 from models import Place
 from zpp_optim import DynamicLossScaler
 from zpp_train import Config, full_state_dict, load, prepare, resume, save
@@ -337,15 +347,12 @@ def bad_saves(folder):
     with pytest.raises(ValueError, match="keep is 0"):
         save(folder, model, optimizer, keep=0)
 
-    # To a writer, a limit on the size of its files is a full disk.
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]) if is_last else limits)
-    with pytest.raises(OSError, match="rank 3: cannot write"):
-        save(folder, model, optimizer, keep=1)
-    save(folder, model, optimizer, keep=1, background=True)
-    with pytest.raises(OSError, match="rank 3: cannot write"):
-        save(folder, model, optimizer)
-    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with full_disk_on_the_last_rank():
+        with pytest.raises(OSError, match="rank 3: cannot write"):
+            save(folder, model, optimizer, keep=1)
+        save(folder, model, optimizer, keep=1, background=True)
+        with pytest.raises(OSError, match="rank 3: cannot write"):
+            save(folder, model, optimizer)
 
     loss = loss_at(model, Place(0, 0, 0))
     loss.backward() if is_last else None

@@ -62,7 +62,8 @@ def figure(label, output):
     ("options", "most_bits"),
     [
         ("--lora --frozen int8", 6),
-        ("--lora --frozen nf4 --frozen-embeddings int8 --layout world", 7),
+        # A shard of an adapter has two rows, and a gain of eight bits for each column.
+        ("--lora --frozen nf4 --frozen-embeddings int8 --layout world", 9),
         ("--layout world", 6.7),
     ],
 )

@@ -12,6 +12,7 @@ import ranks
 import zpp_quant
 from loops import EXACT, Recipe, both_layouts, each_way, loss_at, prepared, sgd, take_step
 from models import WIDTH, Place
+from zpp_core import Topology, predict_node_traffic, predict_world_traffic
 from zpp_train import Config, full_state_dict, prepare, quantize_frozen
 
 
@@ -134,9 +135,10 @@ def test_codes_are_sharded_and_no_frozen_byte_crosses_nodes_in_a_step(layout):
         assert dense == 2 * (256 + 4 * 128) * 128 / (2 if layout == "node" else 4)
         shares = [16 * held / dense for held, _ in results.values()]
         assert shares == pytest.approx([16, 8.25, 4.25, (8.25 + 2 * 4.25) / 3])
+        predict = predict_node_traffic if layout == "node" else predict_world_traffic
+        adapter = predict([(16, 128)], Topology(2, 2))
         for _, traffic in results.values():
-            bits = 8 * (traffic.weight_bytes + traffic.gradient_bytes) / (128 * 16)
-            assert bits == (4.25 if layout == "node" else 6.25)
+            assert traffic.weight_bytes + traffic.gradient_bytes == adapter.total_bytes
 
 
 def gather_without_hpz():
@@ -154,7 +156,8 @@ def test_codes_cross_as_they_are_and_are_never_quantized_twice():
     expected = zpp_quant.quantize(Wide().blocks[2].weight, "nf4").dequantize(torch.bfloat16)
     for weight, sent in ranks.run(2, 2, gather_without_hpz):
         assert torch.equal(weight, expected)
-        assert 8 * sent == 4.25 / 2 * sum(p.numel() for p in Wide().parameters())
+        adapter = predict_world_traffic([(16, 128)], Topology(2, 2), weight_bits=4).weight_bytes
+        assert 8 * (sent - adapter) == 4.25 / 2 * (256 + 4 * 128) * 128
 
 
 def freeze_more(model):

@@ -40,10 +40,11 @@ def test_bits_and_seconds_follow_the_design(capsys):
     output = capsys.readouterr().out
     # The link is the limit, so only compute that overlaps with nothing adds to its time.
     alone = 3 * of_count(10**9).gathered_parameters / 1e9
+    # Gains add under 0.01 bits to each message, whose scales have 0.125, or 0.25 in differences.
     assert rows(output) == {
-        "zpp, node": (True, 4.25, pytest.approx(4.25, abs=0.01)),
-        "zpp, world": (True, 6.25, pytest.approx(alone + 6.25, abs=0.01)),
-        "zpp, world without hpZ": (True, 10.38, pytest.approx(alone + 10.375, abs=0.01)),
+        "zpp, node": (True, 4.19, pytest.approx(4.1875, abs=0.01)),
+        "zpp, world": (True, 6.13, pytest.approx(alone + 6.13, abs=0.01)),
+        "zpp, world without hpZ": (True, 10.2, pytest.approx(alone + 10.2, abs=0.01)),
         "HSDP": (True, 16, 19),
         "ZeRO-3": (True, 48, 51),
     }
@@ -67,7 +68,7 @@ def test_a_config_is_explained_key_by_key_and_gets_a_row(tmp_path, capsys):
     output = capsys.readouterr().out
     assert re.search(r"overlap_com +no effect: tuning, if it means overlap_comm", output)
     assert re.search(r"cpu_offload +zero_optimization.offload_optimizer.device = none", output)
-    assert rows(output)["this config"][1] == pytest.approx(2 * (8.25 + 8.25 + 16) / 2, abs=0.05)
+    assert rows(output)["this config"][1] == pytest.approx(2 * (8.125 + 8.125 + 16) / 2, abs=0.05)
     with pytest.raises(UsageError, match="= 2, but --micro-batches is 3"):
         run("plan", "--config", tmp_path / "a.json", "--micro-batches", 3)
     (tmp_path / "a.json").write_text(json.dumps(config | {"zpp": {"weights": "rot2"}}))
