@@ -25,6 +25,7 @@ from zpp_core._gains import SEGMENT_ELEMENTS
 
 # A weight is large at so many times the mean size of its piece.
 _LARGE = 8
+_TILE_COLUMNS = 32
 
 
 class Differences:
@@ -83,13 +84,15 @@ class RotatedDifferences(Differences):
         places, exact, rest = self._parts(message)
         values = self._filled(difference, self._segments * SEGMENT_ELEMENTS, torch.float32)
         segments, steps = values.view(-1, SEGMENT_ELEMENTS), values.abs()
-        largest = steps.view_as(segments).argmax(dim=1, keepdim=True)
+        largest = _largest_in_segments(steps)
         places.copy_(largest[:, 0])
         exact.copy_(segments.gather(1, largest)[:, 0])
         segments.scatter_(1, largest, 0)
-        sizes = copy.float().abs()
-        least = steps[: self._size].mul_(0.5 / torch.finfo(copy.dtype).eps)
-        values[: self._size].masked_fill_(sizes > least.clamp_(min=_LARGE * sizes.mean()), 0)
+        # Above its limit, a weight is large and under two units behind. Masks of bools are slow.
+        sizes = self._filled(copy, self._size, torch.float32).abs_()
+        limits = steps[: self._size].mul_(0.5 / torch.finfo(copy.dtype).eps)
+        torch.maximum(limits, _LARGE * sizes.mean(), out=limits)
+        values[: self._size].mul_(sizes.le_(limits))
         self._wire.for_stream(stream).write(rest, values[: self._padded])
 
     def _decode(self, message: Tensor, values: Tensor, stream: int) -> None:
@@ -102,3 +105,11 @@ class RotatedDifferences(Differences):
         middle, end = 2 * self._segments, 4 * self._segments
         places, exact = message[:middle].view(torch.int16), message[middle:end].view(torch.bfloat16)
         return places, exact, message[end:]
+
+
+def _largest_in_segments(sizes: Tensor) -> Tensor:
+    """The place of each one's largest, as a column. One `argmax` takes three times as long."""
+    tiles = sizes.view(-1, SEGMENT_ELEMENTS // _TILE_COLUMNS, _TILE_COLUMNS)
+    column = tiles.amax(dim=1, keepdim=True).argmax(dim=2, keepdim=True)
+    row = tiles.gather(2, column.expand(-1, tiles.shape[1], 1)).argmax(dim=1)
+    return column[:, 0].add_(row, alpha=_TILE_COLUMNS)
