@@ -49,12 +49,11 @@ class Study:
     variants: tuple[str, ...] = tuple(VARIANTS)
 
 
-# Of 2, 4, 8 and 16 thousandths, this rate gives exact training the least loss, on seeds 10 and 11.
-_GPT = partial(tasks.gpt, 8e-3)
 STUDIES = {
-    "gpt": Study(_GPT, 600, 16, evaluations=6),
-    "gpt-demo-rate": Study(partial(tasks.gpt, 2e-3), 600, 16, variants=("exact", *TARGETS)),
-    "gpt-four-nodes": Study(_GPT, 600, 16, nodes=4, variants=("exact", "node", "rot2")),
+    "gpt": Study(tasks.gpt, 600, 16, evaluations=6),
+    # Of 2, 4, 8 and 16 thousandths, this gives exact training the least loss, on seeds 10 and 11.
+    "gpt-best-rate": Study(partial(tasks.gpt, 8e-3), 600, 16, variants=("exact", *TARGETS)),
+    "gpt-four-nodes": Study(tasks.gpt, 600, 16, nodes=4, variants=("exact", "node")),
     "pretrained": Study(tasks.pretrained, 20, 4),
     "convolutional": Study(tasks.convolutional, 400, 16),
     "sparse-embeddings": Study(tasks.sparse_embeddings, 400, 512),
