@@ -34,6 +34,9 @@ ZPP_INLINE Word keyed_hash(uint64_t key, Word counter) {
                   static_cast<uint32_t>(key >> 32));
 }
 
+// The signs of a group's second rotation, from those of its first.
+ZPP_INLINE uint32_t next_signs(uint32_t word) { return scramble(word + 0x9e3779b9u); }
+
 ZPP_INLINE uint32_t noise_word(uint64_t key, int64_t group) {
   return keyed_hash(key, static_cast<uint32_t>(group)) + static_cast<uint32_t>(group >> 32);
 }

@@ -75,6 +75,10 @@ ZPP_SHARED int rotated_groups(const Problem& problem) {
   return problem.block_shift < 7 ? 1 << (problem.block_shift - 5) : 4;
 }
 
+ZPP_SHARED bool rotates_twice(const Problem& problem) {
+  return is_balanced(problem) && problem.format.family == Family::kGaussian;
+}
+
 ZPP_SHARED int64_t ceil_shift(int64_t count, int shift) {
   return (count + (int64_t{1} << shift) - 1) >> shift;
 }

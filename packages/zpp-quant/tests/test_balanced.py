@@ -76,6 +76,15 @@ def test_the_rot_formats_keep_the_whole_of_quiet_values_beside_a_loud_line(forma
     assert shares.min() > 0.9
 
 
+@pytest.mark.parametrize("columns", [2, 5, 12, 256])
+@pytest.mark.parametrize("format", ["rot3", "rot2", "rot1"])
+def test_the_rot_formats_have_little_bias_however_few_columns_are_used(format, columns):
+    matrix = pad(randn(32, columns), (0, 256 - columns))
+    errors = torch.stack([sent(matrix, format, n) for n in range(400)]) - matrix
+    bias = 0.04 if columns == 2 else 0.005  # Two values stay on a lattice through both rotations.
+    assert rms(errors.mean(0)) < 1.2 * rms(errors) / 400**0.5 + bias * rms(matrix)
+
+
 @pytest.mark.parametrize("kind", ["half empty", "sparse", "triangular"])
 def test_a_matrix_that_is_no_product_of_two_vectors_has_an_error_of_its_own_size(kind):
     matrix = randn(128, 128)

@@ -104,12 +104,33 @@ void mix_groups(const Problem& problem, Tile& tile) {
   if (rotated_groups(problem) == 4) mix_groups<4, Encode>(tile);
 }
 
+template <bool Encode>
+void rotate_again(const Problem& problem, Tile& tile) {
+  if constexpr (!Encode) mix_groups<false>(problem, tile);
+  for (int g = 0, end = tile.group_count(); g < end; ++g) {
+    const uint32_t word = next_signs(tile.signs[g]);
+    Group group;
+    ZPP_UNROLL for (int i = 0; i < kVectors; ++i) {
+      group[i] = Encode ? tile.groups[g][i] * signs<kGroupSize>(word, i) : tile.groups[g][i];
+    }
+    hadamard(group);
+    I peak = I{};
+    ZPP_UNROLL for (int i = 0; i < kVectors; ++i) {
+      peak = greater(peak, magnitude_bits(group[i]));
+      tile.groups[g][i] = Encode ? group[i] : group[i] * signs<1>(word, i);
+    }
+    if constexpr (Encode) tile.peaks[g] = peak;
+  }
+  if constexpr (Encode) mix_groups<true>(problem, tile);
+}
+
 template <typename T>
 void read_values(const Problem& problem, Tile& tile, void* values) {
   const T* source = static_cast<const T*>(values);
   const int whole = tile.size / kGroupSize, rest = tile.size % kGroupSize;
   (problem.rotate ? widen<T, true> : widen<T, false>)(tile, 0, whole, source, is_balanced(problem));
   mix_groups<true>(problem, tile);
+  if (rotates_twice(problem)) rotate_again<true>(problem, tile);
   if (rest == 0) return;
   T padded[kGroupSize] = {};
   std::memcpy(padded, source + whole * kGroupSize, rest * sizeof(T));
@@ -122,6 +143,7 @@ void read_values(const Problem& problem, Tile& tile, void* values) {
 template <typename T, bool Add>
 void write_values(const Problem& problem, Tile& tile, void* values) {
   T* target = static_cast<T*>(values);
+  if (rotates_twice(problem)) rotate_again<false>(problem, tile);
   mix_groups<false>(problem, tile);
   const int whole = tile.size / kGroupSize, rest = tile.size % kGroupSize;
   (problem.rotate ? narrow<T, true, Add> : narrow<T, false, Add>)(tile, 0, whole, target,

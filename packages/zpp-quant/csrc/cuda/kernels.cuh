@@ -91,8 +91,9 @@ struct Place {
     return problem.codes + row * code_bytes(problem, problem.columns) + code_bytes(problem, column);
   }
   // Bit i says whether element i is negated.
-  ZPP_INLINE U signs(const Problem& problem) const {
-    return keyed_hash(problem.sign_key, static_cast<U>(column >> 5)) >> (column & 31);
+  ZPP_INLINE U signs(const Problem& problem, bool again) const {
+    const U word = keyed_hash(problem.sign_key, static_cast<U>(column >> 5));
+    return (again ? next_signs(word) : word) >> (column & 31);
   }
 };
 
@@ -158,8 +159,9 @@ ZPP_INLINE F with_sign_of(F x, U signs, int i) {
 }
 
 template <int Share>
-ZPP_INLINE void rotate(const Problem& problem, const Place<Share>& place, F (&x)[Share]) {
-  const U signs = place.signs(problem);
+ZPP_INLINE void rotate(const Problem& problem, const Place<Share>& place, bool again,
+                       F (&x)[Share]) {
+  const U signs = place.signs(problem, again);
   F rotated[Share];
 #pragma unroll
   for (int i = 0; i < Share; ++i) rotated[i] = with_sign_of(x[i] * (1.0f / kGroupSize), signs, i);
@@ -172,8 +174,9 @@ ZPP_INLINE void rotate(const Problem& problem, const Place<Share>& place, F (&x)
 }
 
 template <int Share>
-ZPP_INLINE void unrotate(const Problem& problem, const Place<Share>& place, F (&x)[Share]) {
-  const U signs = place.signs(problem);
+ZPP_INLINE void unrotate(const Problem& problem, const Place<Share>& place, bool again,
+                         F (&x)[Share]) {
+  const U signs = place.signs(problem, again);
   F restored[Share];
 #pragma unroll
   for (int i = 0; i < Share; ++i) restored[i] = x[i];
@@ -213,7 +216,8 @@ __global__ void __launch_bounds__(kMaxThreads)
 #pragma unroll
       for (int i = 0; i < kShare; ++i) x[i] = over_gain(x[i], gains[i]);
     }
-    if (problem.rotate) rotate(problem, place, x);
+    if (problem.rotate) rotate(problem, place, false, x);
+    if (Codec::kFitsScale && rotates_twice(problem)) rotate(problem, place, true, x);
 
     I peak = 0;
 #pragma unroll
@@ -283,7 +287,8 @@ __global__ void __launch_bounds__(kMaxThreads)
         x[i] = without_noise(x[i], noise(word, (place.column & 31) + i));
       }
     }
-    if (problem.rotate) unrotate(problem, place, x);
+    if (Codec::kFitsScale && rotates_twice(problem)) unrotate(problem, place, true, x);
+    if (problem.rotate) unrotate(problem, place, false, x);
     const bool has_gains = is_balanced(problem) && place.count;
     F gains[kShare] = {};
     if (has_gains) find_gains(problem, place, gains);

@@ -24,9 +24,11 @@ def noise_key(seed: int) -> int:
     return mix(seed, 1)
 
 
-def signs(seed: int, groups: int, device: torch.device) -> Tensor:
+def signs(seed: int, groups: int, device: torch.device, again: bool = False) -> Tensor:
     """±1 for each column of each group. Rows share them, so a row decodes without its index."""
     words = _keyed_hash(sign_key(seed), torch.arange(groups, device=device))
+    if again:  # for a second rotation
+        words = _scramble(words + 0x9E3779B9 & _UINT32)
     bits = words.unsqueeze(1) >> torch.arange(GROUP_SIZE, device=device) & 1
     return 1 - 2 * bits.float()
 

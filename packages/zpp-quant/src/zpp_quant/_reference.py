@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from zpp_quant import _random
 from zpp_quant._formats import FORMATS, Float, Gaussian, Integer, Table
 from zpp_quant._rotation import mix_groups, rotate, unrotate
-from zpp_quant._scheme import Scheme
+from zpp_quant._scheme import Scheme, always_rotates
 
 _FP32 = torch.finfo(torch.float32)
 # Just under the largest fp32, so that the top level times the scale stays finite.
@@ -31,9 +31,9 @@ def encode(
     format, (rows, columns) = FORMATS[scheme.format], values.shape
     if gains is not None:
         values = (values.float() / gains).where(gains != 0, 0)
-    values = rotate(values.float(), scheme.seed) if scheme.rotate else values.float()
-    if gains is not None and scheme.rotate:
-        values = mix_groups(values, _rotated_groups(scheme)) * (1 / _rotated_groups(scheme))
+    values = values.float()
+    for again, groups in _rotations(scheme, is_balanced=gains is not None):
+        values = mix_groups(rotate(values, scheme.seed, again), groups) * (1 / groups)
     blocks = _blocks(values, scheme.block_size)
     peaks = blocks.abs().amax(dim=2, keepdim=True)
     finite = peaks.isfinite()
@@ -79,10 +79,8 @@ def decode(
     if noise_seed is not None:
         noise = _random.noise(noise_seed, len(levels), columns, levels.device)
         levels = levels + (65535 - 2 * noise).float() * 2**-17
-    if gains is not None and scheme.rotate:
-        levels = mix_groups(levels, _rotated_groups(scheme))
-    if scheme.rotate:
-        levels = unrotate(levels, scheme.seed)
+    for again, groups in reversed(_rotations(scheme, is_balanced=gains is not None)):
+        levels = unrotate(mix_groups(levels, groups), scheme.seed, again)
     blocks = _blocks(levels, scheme.block_size) * scales.float().unsqueeze(2)
     values = blocks.flatten(1)[:, :columns]
     return values if gains is None else values * gains
@@ -137,9 +135,16 @@ def _gaussian_codes(format: Gaussian, scaled: Tensor, columns: int) -> tuple[Ten
     return codes, energies / overlaps.clamp(min=1) * 512
 
 
-def _rotated_groups(scheme: Scheme) -> int:
-    """A `rot` scale has no bias only if all the values that share it were rotated together."""
-    return min(scheme.block_size // _random.GROUP_SIZE, 4)
+def _rotations(scheme: Scheme, *, is_balanced: bool) -> list[tuple[bool, int]]:
+    """For each in the encoder's order: whether it is the second, and how many groups it mixes.
+
+    A `rot` scale has no bias if the values that share it are Gaussian. For that they must be
+    rotated together, and twice, since one rotation turns a few values into as few patterns.
+    """
+    if not (scheme.rotate and is_balanced):
+        return [(False, 1)] * scheme.rotate
+    groups = min(scheme.block_size // _random.GROUP_SIZE, 4)
+    return [(False, groups), (True, groups)][: 1 + always_rotates(scheme.format)]
 
 
 def _shortened(scales: Tensor) -> Tensor:

@@ -13,20 +13,22 @@ _TAIL_GAIN = float.fromhex("0x1.6a09e6p-3")
 _INVERSE_TAIL_GAIN = float.fromhex("0x1.6a09e6p+2")
 
 
-def rotate(values: Tensor, seed: int) -> Tensor:
+def rotate(values: Tensor, seed: int, again: bool = False) -> Tensor:
     groups, tail = _split(values)
-    rotated = _hadamard(groups * _GROUP_GAIN * signs(seed, groups.shape[1], groups.device))
+    rotated = _hadamard(groups * _GROUP_GAIN * signs(seed, groups.shape[1], groups.device, again))
     return torch.cat((rotated.flatten(1), tail * _TAIL_GAIN), dim=1)
 
 
-def unrotate(levels: Tensor, seed: int) -> Tensor:
+def unrotate(levels: Tensor, seed: int, again: bool = False) -> Tensor:
     groups, tail = _split(levels)
-    restored = _hadamard(groups) * signs(seed, groups.shape[1], groups.device)
+    restored = _hadamard(groups) * signs(seed, groups.shape[1], groups.device, again)
     return torch.cat((restored.flatten(1), tail * _INVERSE_TAIL_GAIN), dim=1)
 
 
 def mix_groups(values: Tensor, count: int) -> Tensor:
     """What widens a rotation to `count` groups. Done twice, it multiplies by that count."""
+    if count == 1:
+        return values
     return _hadamard(values.view(len(values), -1, count * GROUP_SIZE), GROUP_SIZE).flatten(1)
 
 
