@@ -164,5 +164,5 @@ def test_any_header_with_a_valid_checksum_gives_a_tensor_or_a_value_error(
         q = unpack(with_header(shape, format, block_size, dtype, rotate, seed, body))
     except ValueError:
         return
-    assert q.shape == tuple(shape)
+    assert q.shape == torch.empty(shape, device="meta").shape
     assert unpack(q.pack()).shape == q.shape

@@ -90,3 +90,15 @@ def test_a_script_whose_last_save_fails_shuts_down_in_order_and_exits_with_1(tmp
     assert process.returncode == 1, output
     assert f"the last save in {tmp_path} failed" in output
     assert ("the hook ran" in output, (tmp_path / "log").read_text()) == (True, "flushed")
+
+
+def save_less_after_a_failure(folder):
+    failed_save(folder, pair := job())
+    save(folder / "weights", *pair, weights_only=True)
+    assert exit_status.unnoticed
+    save(folder, *pair)
+    assert not exit_status.unnoticed
+
+
+def test_weights_alone_do_not_make_up_for_a_failed_checkpoint(tmp_path):
+    ranks.run(1, 1, save_less_after_a_failure, tmp_path)

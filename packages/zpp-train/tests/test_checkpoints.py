@@ -457,11 +457,28 @@ def save_around_a_bad_step(folder, in_weights):
         factor = math.nan if is_bad and not in_weights else 0
         optimizer.backward(model(torch.ones(64)).sum() * factor)
         optimizer.step()
-        save(folder, model, optimizer, keep=1)
+        save(folder, model, optimizer, keep=1, extra={"is_late": len(counts) > 1})
         counts.append(len(list(folder.glob("zpp-*"))))
+    assert resume(folder, model, optimizer) == {"is_late": not in_weights}
+    assert math.isfinite(optimizer.weight_norm())
     return counts
 
 
 @pytest.mark.parametrize(("in_weights", "counts"), [(False, [1, 1, 2, 1]), (True, [1, 1, 2, 3])])
 def test_a_run_that_may_have_diverged_deletes_no_checkpoint(in_weights, counts, tmp_path):
     assert ranks.run(2, 1, save_around_a_bad_step, tmp_path, in_weights)[0] == counts
+
+
+def save_ruined_statistics(folder):
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8))
+    model, optimizer = prepare(model, torch.optim.SGD(model.parameters()), Config(**EXACT))
+    for value in (1, math.inf, 1):
+        optimizer.backward(model(torch.randn(4, 8) * value).square().mean())
+        optimizer.step()
+        save(folder, model, optimizer, keep=1)
+    resume(folder, model, optimizer)
+    assert model[1].running_var.isfinite().all()
+
+
+def test_resume_passes_over_the_batch_norm_that_a_bad_batch_has_ruined(tmp_path):
+    ranks.run(1, 1, save_ruined_statistics, tmp_path)

@@ -18,6 +18,7 @@ from test_export import zpp
 from zpp_train import Config, full_state_dict, load, prepare, resume, save
 from zpp_train._checkpoint.format import Checkpoint
 from zpp_train._cli.launch import UsageError
+from zpp_train._hf import base_traits
 
 ANOTHER, CLOSE = "was trained on another base", "is close to the one"
 
@@ -139,3 +140,12 @@ def test_an_adapter_meets_no_other_base_without_a_word(frozen, tmp_path):
             zpp("export", *paths, "--merge", "--base", tmp_path / base)
     zpp("export", tmp_path / "saved", tmp_path / "adapter")
     ranks.run(1, 1, continue_adapter, tmp_path)
+
+
+def test_the_checksum_shows_swapped_rows_and_not_how_a_weight_is_sharded():
+    def checksum(values, start=0):
+        return base_traits.traits_of(values.flatten(), start, weight.numel())["checksum"]
+
+    weight = torch.randn(300, 64, generator=torch.Generator().manual_seed(0))
+    assert checksum(weight) == checksum(weight[:200]) + checksum(weight[200:], 200 * 64)
+    assert checksum(weight) != checksum(weight[[1, 0, *range(2, 300)]])

@@ -246,8 +246,8 @@ def test_the_recipe_for_accelerate_equals_one_process():
     assert loss == others_loss
 
 
-def diverge(folder, in_weights):
-    options = {"eval_strategy": "no", "max_steps": 30, "save_total_limit": 1}
+def diverge(folder, in_weights, steps):
+    options = {"eval_strategy": "no", "max_steps": steps, "save_total_limit": 1}
     trainer = trainer_of(folder, Config(stage=0, **EXACT), **options)
 
     class Poison(transformers.TrainerCallback):
@@ -263,8 +263,11 @@ def diverge(folder, in_weights):
     return trainer.state.global_step
 
 
-@pytest.mark.parametrize(("in_weights", "last_step"), [(False, 12), (True, 4)])
-def test_a_diverged_run_stops_and_keeps_its_last_good_checkpoint(in_weights, last_step, tmp_path):
-    assert ranks.run(2, 1, diverge, tmp_path, in_weights) == [last_step] * 2
+@pytest.mark.parametrize(
+    ("in_weights", "steps", "last"), [(False, 30, 12), (False, 5, 5), (True, 30, 4)]
+)
+def test_a_diverged_run_stops_and_keeps_its_last_good_checkpoint(in_weights, steps, last, tmp_path):
+    assert ranks.run(2, 1, diverge, tmp_path, in_weights, steps) == [last] * 2
+    assert [path.parent.name for path in tmp_path.glob("*/zpp-*")] == ["checkpoint-2"]
     kept = load_file(tmp_path / "checkpoint-2" / "model.safetensors")
     assert all(weight.isfinite().all() for weight in kept.values())

@@ -58,6 +58,7 @@ def unpack(buffer: Tensor) -> tuple[Scheme, tuple[int, ...], torch.dtype, Tensor
     if not buffer.is_contiguous() or buffer.data_ptr() % 4 or buffer.storage_offset() % 4:
         buffer = buffer.clone(memory_format=torch.contiguous_format)
     try:
+        torch.empty(shape, device="meta")  # Its codes may fit where its values would not.
         scales = buffer[scales_start:scales_stop].view(torch.float32).view(scales_shape)
         return scheme, shape, dtype, buffer[codes_start:].view(codes_shape), scales
     except (RuntimeError, TypeError, ValueError) as error:  # One size is 0, so the length fits.

@@ -34,12 +34,13 @@ class Saves:
         self._thread = ThreadPoolExecutor(1, "zpp-save")
         self._group: dist.ProcessGroup | None = None
         self._last: _Outcome | None = None
-        self._has_failed = False
+        self._has_failed = self._lacks_state = False
 
-    def start(self, write: Write, folder: Path) -> Future[Path]:
+    def start(self, write: Write, folder: Path, *, weights_only: bool) -> Future[Path]:
         if self._group is None:
             self._group = self._groups.new_host_group()
         self._last = outcome = _Outcome(folder)
+        self._lacks_state = weights_only
         exit_status.watch(self._thread.submit(outcome.run, write, self._group))
         return outcome
 
@@ -47,8 +48,10 @@ class Saves:
         """Wait for the background. The answer is the same on all ranks."""
         return self._has_failed or (self._last is not None and self._last.wait() is not None)
 
-    def note_foreground_save(self) -> None:
-        """A checkpoint that is whole makes up for a failure before it."""
+    def note_foreground_save(self, *, weights_only: bool) -> None:
+        """A checkpoint makes up for a failure before it, unless it holds less."""
+        if weights_only and not self._lacks_state and self.last_has_failed():
+            return
         if self._last is not None:
             exit_status.unnoticed.pop(self._last.key, None)
         self._last, self._has_failed = None, False

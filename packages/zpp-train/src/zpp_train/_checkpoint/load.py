@@ -56,8 +56,8 @@ def load(
 def resume(folder: Location, model: nn.Module, optimizer: Optimizer) -> dict[str, Any] | None:
     """`load` the newest whole checkpoint in `folder`. Returns None if nothing was saved there yet.
 
-    Damaged ones, and those of weights alone, are passed over with a warning. If all are,
-    that is an error.
+    Damaged and diverged ones, and those of weights alone, are passed over with a warning. If all
+    are, that is an error.
     """
     optimizer, group = paused(model, optimizer)
     with agreement(group) as facts:
@@ -79,9 +79,13 @@ def resume(folder: Location, model: nn.Module, optimizer: Optimizer) -> dict[str
             saves.damaged.add(path)
             problems.append(str(error))
         else:
-            if checkpoint.body["optimizer"] is not None:
+            if checkpoint.body["optimizer"] is None:
+                problems.append(f"{path} has no optimizer state; {_WEIGHTS_ONLY}")
+            elif checkpoint.body.get("diverged"):
+                saves.damaged.add(path)
+                problems.append(f"{path} has weights that are not finite; load() opens it")
+            else:
                 return Loading(checkpoint, optimizer, weights_only=False).run()
-            problems.append(f"{path} has no optimizer state; {_WEIGHTS_ONLY}")
         if path != paths[-1] and dist.get_rank(group) == 0:
             _logger.warning("trying an earlier checkpoint, because %s", problems[-1])
     if problems:

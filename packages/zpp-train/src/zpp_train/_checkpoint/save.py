@@ -47,7 +47,7 @@ def save(
     Args:
         extra: this rank's own state, such as a scheduler's `state_dict()` and the data position.
         keep: once the new checkpoint is whole, delete all but so many of the newest like it.
-            None is deleted while a weight is NaN, or the last step's gradient was not finite.
+            None is deleted while a weight, a buffer or the last step's gradient is not finite.
         include_frozen: False leaves out frozen weights, as a LoRA run may.
         weights_only: leave out the optimizer's state.
         background: return as soon as the state has been copied to host memory.
@@ -88,10 +88,10 @@ def save(
     write = functools.partial(_write, snapshot, partial, keep, saves.damaged)
     # If the cause of a failure lasts, the job must not train on with nothing saved.
     if background and not has_failed:
-        return saves.start(write, root)
+        return saves.start(write, root, weights_only=weights_only)
     done: Future[Path] = Future()
     done.set_result(write(group))
-    saves.note_foreground_save()
+    saves.note_foreground_save(weights_only=weights_only)
     return done
 
 
@@ -129,17 +129,18 @@ def _write(
     try:
         with agreement(group):
             try:
-                is_doubtful = keep is not None and snapshot.may_have_diverged()
+                is_ruined = snapshot.is_ruined()
                 write_tensors(path, snapshot.tensors)
             finally:
                 snapshot.tensors.clear()
             file = {"bytes": path.stat().st_size, "crc32": folders.checksum(path)}
-        if keep is not None and any(from_all_ranks(is_doubtful, group)):
+        snapshot.body["diverged"] = is_ruined = any(from_all_ranks(is_ruined, group))
+        if keep is not None and (is_ruined or snapshot.has_overflowed):
             keep = None
             if is_first:
                 _logger.warning(
-                    "save() keeps all older checkpoints, because a weight or the last gradient is "
-                    "not finite"
+                    "save() keeps all older checkpoints, because a weight, a buffer or the last "
+                    "gradient is not finite"
                 )
         reports: list[Any] = [None] * dist.get_world_size(group)
         report = file, snapshot.index, snapshot.scalars, snapshot.left_out

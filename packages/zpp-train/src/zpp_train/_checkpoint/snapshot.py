@@ -36,7 +36,9 @@ class Snapshot:
     ) -> None:
         # A save in the background needs the model's groups, which end with the model.
         self._prepared = prepared = optimizer._prepared
-        self._has_overflowed = optimizer.grad_norm == math.inf
+        self.has_overflowed = optimizer.grad_norm == math.inf
+        buffers = prepared.model.named_buffers()
+        self._variances = [b.clone() for n, b in buffers if n.endswith("running_var") and b.numel()]
         self.tensors: dict[str, Tensor] = {}
         self.index: dict[str, tuple[str, Ranges]] = {}
         self.scalars: dict[str, dict[str, Any]] = {}
@@ -76,10 +78,10 @@ class Snapshot:
             "hugging_face": export_facts.describe(prepared.model),
         }
 
-    def may_have_diverged(self) -> bool:
-        """The last step had a gradient that was not finite, or a master on this rank is NaN."""
+    def is_ruined(self) -> bool:
+        """A master is NaN or +inf, or a batch norm's variance. Other infinities may be meant."""
         masters = (values for key, values in self.tensors.items() if key.startswith("masters/"))
-        return self._has_overflowed or any(values.amax().isnan() for values in masters)
+        return not all(values.amax() < math.inf for values in (*masters, *self._variances))
 
     def _add(self, key: str, values: Tensor, ranges: Ranges) -> None:
         self.index[key] = dtype_name(values.dtype), ranges

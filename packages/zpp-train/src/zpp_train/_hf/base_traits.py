@@ -21,6 +21,8 @@ _SAMPLES = 32
 # Places that are this share of a tensor apart fall in different rows and columns.
 _GOLDEN = 0.6180339887498949
 _PIECE_ELEMENTS = 1 << 22
+# Each value is multiplied by its place in a period, so that swapped rows show. It is a prime.
+_PERIOD = 8191
 # Twice the error of rounding to bf16, and the smallest step of fp16.
 _RELATIVE_ROUNDING, _ABSOLUTE_ROUNDING = 2**-7, 2**-24
 # Both are by name. `Parameters` is a manifest's, in which `base` holds the traits.
@@ -31,9 +33,13 @@ Parameters = Mapping[str, Mapping[str, Any]]
 def traits_of(values: Tensor, start: int, total: int) -> dict[str, Any]:
     """Of the flat `values`, which begin at `start` in a tensor of `total` elements."""
     checksum = torch.zeros((), dtype=torch.int64, device=values.device)
-    for piece in values.split(_PIECE_ELEMENTS):
+    count = min(len(values), _PIECE_ELEMENTS) + _PERIOD
+    factors = torch.arange(1, _PERIOD + 1, dtype=torch.int32, device=values.device)
+    factors = factors.repeat(count // _PERIOD + 1)
+    for number, piece in enumerate(values.split(_PIECE_ELEMENTS)):
         bits = piece.bfloat16().view(torch.int16) if piece.is_floating_point() else piece.real
-        checksum += bits.sum(dtype=torch.int64)
+        own_factors = factors[(start + number * _PIECE_ELEMENTS) % _PERIOD :][: len(piece)]
+        checksum += (bits * own_factors).sum(dtype=torch.int64)
     places = {int(total * (number * _GOLDEN % 1)) for number in range(1, _SAMPLES + 1)}
     own = sorted(place for place in places if start <= place < start + len(values))
     picked = values.real[[place - start for place in own]].tolist()

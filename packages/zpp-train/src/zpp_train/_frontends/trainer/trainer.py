@@ -34,6 +34,7 @@ from zpp_train._runtime.prepare import prepare
 from zpp_train._weights.state_dict import cast_state, gather_state
 
 _logger = logging.getLogger("zpp")
+_MOST_SKIPPED_AT_THE_END = 2
 # Were one of these renamed, its override would silently never run.
 _OVERRIDDEN = (
     *("_build_accelerator_args", "_move_model_to_device", "_prepare_for_training"),
@@ -114,7 +115,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             self._claims.take(Path(self.args.output_dir))
         if resume_from_checkpoint is True:
             resume_from_checkpoint = newest_whole(Path(self.args.output_dir))
-        return super().train(resume_from_checkpoint, *args, **kwargs)
+        output = super().train(resume_from_checkpoint, *args, **kwargs)
+        self._refuse_after(_MOST_SKIPPED_AT_THE_END)
+        return output
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         parameters = list(self.model.parameters())
@@ -151,14 +154,30 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         state = cast_state(gather_state(self.model, optimizer, self._is_saved), self._dtypes)
         with agreement():
             for name in state.keys() & self._dtypes.keys():  # Buffers may mean their NaNs.
-                if state[name].isnan().any():
-                    raise ValueError(f"training has diverged: {name} has a NaN; nothing is saved")
+                if not (state[name].real < math.inf).all():
+                    raise ValueError(
+                        f"training has diverged, and is not saved: {name} is not finite"
+                    )
             if self.args.should_save:
                 self._save(output_dir, state_dict=state)
         if _internal_call and self.args.save_only_model and self.args.load_best_model_at_end:
             self._save_own(output_dir, weights_only=True)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _failed_steps(self) -> int:
+        """The last steps in a row whose gradients were not finite. In fp16 the scaler judges."""
+        is_scaled = self._config.precision == "fp16"
+        has_failed = not is_scaled and self.optimizer.grad_norm == math.inf
+        return int(self.optimizer._skipped.in_a_row) if has_failed else 0
+
+    def _refuse_after(self, steps: int) -> None:
+        if (failed := self._failed_steps()) >= steps:
+            raise RuntimeError(
+                f"training has diverged: no gradient has been finite since step "
+                f"{self.state.global_step - failed}. Look for a NaN or inf in the data, or start "
+                f"from the weights of a checkpoint before that step, with a lower learning rate"
+            )
 
     def _settle(self, names: Sequence[str]) -> None:
         self._settled = {name: getattr(self.args, name) for name in names} | self._settled
@@ -236,13 +255,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         """It is known only after the step."""
 
     def _maybe_log_save_evaluate(self, loss: Tensor, _: Any, *args: Any, **kwargs: Any) -> None:
-        skipped = self.optimizer._skipped.in_a_row
-        is_scaled = self._config.precision == "fp16"  # There the scaler has the last word.
-        if self.optimizer.grad_norm == math.inf and skipped >= MOST_SKIPPED and not is_scaled:
-            raise RuntimeError(
-                f"training has diverged: the last {skipped} steps had no finite gradients; "
-                f"look for a NaN or inf in the data, or lower the learning rate"
-            )
+        self._refuse_after(MOST_SKIPPED)
+        if self._failed_steps() > 1:  # One may be a bad batch. A later resume must not start here.
+            self.control.should_save = False
         super()._maybe_log_save_evaluate(loss, self.optimizer.grad_norm, *args, **kwargs)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
