@@ -26,6 +26,7 @@ ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT / "testing"))
 import ranks  # noqa: E402
 
+NODES = 2  # of one rank each
 VARIANTS: dict[str, dict[str, Any]] = {
     "exact": {"weights": "exact", "gradients": "exact"},
     "node": {},
@@ -39,12 +40,11 @@ TARGETS = {"node": (4.4, 0.001), "rot2": (2.4, 0.0025), "rot1": (1.35, 0.006)}
 
 @dataclass(frozen=True)
 class Study:
-    """Each node is one rank. `batch` is a step's examples, over all of them."""
+    """`batch` is a step's examples, over both nodes."""
 
     build: tasks.Builder
     steps: int
     batch: int
-    nodes: int = 2
     evaluations: int = 1
     variants: tuple[str, ...] = tuple(VARIANTS)
 
@@ -53,7 +53,6 @@ STUDIES = {
     "gpt": Study(tasks.gpt, 600, 16, evaluations=6),
     # Of 2, 4, 8 and 16 thousandths, this gives exact training the least loss, on seeds 10 and 11.
     "gpt-best-rate": Study(partial(tasks.gpt, 8e-3), 600, 16, variants=("exact", *TARGETS)),
-    "gpt-four-nodes": Study(tasks.gpt, 600, 16, nodes=4, variants=("exact", "node")),
     "pretrained": Study(tasks.pretrained, 20, 4),
     "convolutional": Study(tasks.convolutional, 400, 16),
     "sparse-embeddings": Study(tasks.sparse_embeddings, 400, 512),
@@ -79,14 +78,14 @@ def train(study: Study, variant: str, seed: int) -> dict[str, Any]:
         return min(1, (step + 1) / (0.1 * steps)) * (task.last_rate + (1 - task.last_rate) * left)
 
     optimizer.tie_scheduler(LambdaLR(optimizer, rate))
-    torch.manual_seed(seed * study.nodes + rank)  # for dropout
+    torch.manual_seed(seed * NODES + rank)  # for dropout
     batches, curve = task.training[: steps * study.batch].unflatten(0, (steps, study.batch)), {}
     for step, batch in enumerate(batches, 1):
-        optimizer.backward(model.train()(batch[rank :: study.nodes]))
+        optimizer.backward(model.train()(batch[rank::NODES]))
         optimizer.step()
         if step % (steps // study.evaluations) == 0:
             with torch.no_grad():
-                loss = model.eval()(task.held_out[rank :: study.nodes]) / study.nodes
+                loss = model.eval()(task.held_out[rank::NODES]) / NODES
             dist.all_reduce(loss)
             curve[step] = float(loss)
     return {"curve": curve, "bits": 8 * optimizer.traffic.total_bytes / parameters}
@@ -99,7 +98,7 @@ def run_study(name: str, seeds: int, folder: Path) -> tuple[Curves, dict[str, fl
     for seed in range(seeds):
         for variant in study.variants:
             if not (path := folder / f"{name}-{variant}-{seed}.json").exists():
-                result = ranks.run(study.nodes, 1, train, study, variant, seed, patience=None)[0]
+                result = ranks.run(NODES, 1, train, study, variant, seed, patience=None)[0]
                 path.with_suffix(".part").write_text(json.dumps(result))
                 path.with_suffix(".part").replace(path)
             result = json.loads(path.read_text())
@@ -125,7 +124,7 @@ def report(name: str, curves: Curves, bits: dict[str, float]) -> None:
         loss, change = statistics.mean(run[study.steps] for run in runs), statistics.mean(each)
         spread = f" ± {statistics.stdev(each):.2%}" if len(each) > 1 else ""
         most_bits, most_change = TARGETS.get(variant, (math.inf, math.inf))
-        is_met = change <= most_change and (bits[variant] <= most_bits or study.nodes > 2)
+        is_met = change <= most_change and bits[variant] <= most_bits
         seeds = ", ".join(f"{own:+.2%}" for own in each)
         figures = f"{bits[variant]:5.2f}  {loss:.5g}  {change:+.2%}{spread}  ({seeds})"
         print(f"  {variant:<7}{figures}{'' if is_met else '  misses its target'}")
