@@ -9,7 +9,6 @@ import math
 import statistics
 import sys
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -46,13 +45,10 @@ class Study:
     steps: int
     batch: int
     evaluations: int = 1
-    variants: tuple[str, ...] = tuple(VARIANTS)
 
 
 STUDIES = {
     "gpt": Study(tasks.gpt, 600, 16, evaluations=6),
-    # Of 2, 4, 8 and 16 thousandths, this gives exact training the least loss, on seeds 10 and 11.
-    "gpt-best-rate": Study(partial(tasks.gpt, 8e-3), 600, 16, variants=("exact", *TARGETS)),
     "pretrained": Study(tasks.pretrained, 20, 4),
     "convolutional": Study(tasks.convolutional, 400, 16),
     "sparse-embeddings": Study(tasks.sparse_embeddings, 400, 512),
@@ -94,9 +90,9 @@ def train(study: Study, variant: str, seed: int) -> dict[str, Any]:
 def run_study(name: str, seeds: int, folder: Path) -> tuple[Curves, dict[str, float]]:
     """With the bits per parameter that each variant sends in a step."""
     study, bits = STUDIES[name], {}
-    curves: Curves = {variant: [] for variant in study.variants}
+    curves: Curves = {variant: [] for variant in VARIANTS}
     for seed in range(seeds):
-        for variant in study.variants:
+        for variant in VARIANTS:
             if not (path := folder / f"{name}-{variant}-{seed}.json").exists():
                 result = ranks.run(NODES, 1, train, study, variant, seed, patience=None)[0]
                 path.with_suffix(".part").write_text(json.dumps(result))

@@ -47,9 +47,9 @@ def byte_windows(held_out: int) -> tuple[Tensor, Tensor]:
     return windows(tokens, CONTEXT, held_out)
 
 
-def gpt(lr: float = 2e-3) -> Task:
-    """The demo of `zpp train`, by default at its rate."""
-    return Task(GPT(128, 2), *byte_windows(512), lr, precision="bf16")
+def gpt() -> Task:
+    """The demo of `zpp train`."""
+    return Task(GPT(128, 2), *byte_windows(512), lr=2e-3, precision="bf16")
 
 
 class Pretrained(nn.Module):
