@@ -1,4 +1,4 @@
-"""A message has the bytes that zpp-comm 0.1.0 sent, so that a resumed run rounds as before."""
+"""A message that is not balanced has the bytes that zpp-comm 0.1.0 sent."""
 
 import hashlib
 

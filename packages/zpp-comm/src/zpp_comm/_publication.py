@@ -145,10 +145,12 @@ class Publication:
         """Each piece has its own part of a message, so it is decoded straight into its copy."""
         encoding, allocate, ends = self._encoding, self._groups.empty, [0] * self._nodes
         for piece in bucket.pieces:
-            differences = Differences(encoding, piece.size, allocate)
+            differences: Differences
             if encoding.rotates:
                 matrix = matrix_columns(shapes[piece.tensor]), piece.shard_start
                 differences = RotatedDifferences(encoding, piece.size, allocate, *matrix)
+            else:
+                differences = Differences(encoding, piece.size, allocate)
             start, ends[piece.node] = ends[piece.node], ends[piece.node] + differences.message_bytes
             yield piece, (differences, slice(start, ends[piece.node]))
 

@@ -148,11 +148,8 @@ class Reduction:
                 target.zero_()
         if self._nodes == 1:
             return None
-        rows, (wires, nbytes), groups = (
-            self._rows[:, bucket.in_row],
-            self._seeded(index),
-            self._groups,
-        )
+        rows, groups = self._rows[:, bucket.in_row], self._groups
+        wires, nbytes = self._seeded(index)
         return Scatter(groups.cross, rows, wires, nbytes, torch.float32, groups.empty, self._meter)
 
     def _round_alone(self, index: int) -> None:
@@ -176,10 +173,8 @@ def _wires(partition: Partition, bucket: Bucket, format: str) -> tuple[Sequence[
         return [Encoding()] * nodes, bucket.chunk_size * torch.float32.itemsize
     places: list[list[tuple[int, int, int, int]]] = [[] for _ in range(nodes)]
     for piece in bucket.pieces:
-        start, columns = (
-            piece.row_start - bucket.row_start,
-            matrix_columns(partition.shapes[piece.tensor]),
-        )
+        start = piece.row_start - bucket.row_start
+        columns = matrix_columns(partition.shapes[piece.tensor])
         places[piece.node].append((start, piece.size, columns, piece.shard_start))
     encoding = unbiased(format, partition.block_size)
     nbytes = block_bytes(encoding, bucket.chunk_size) + bucket.gradient_extra_bytes

@@ -34,7 +34,6 @@ class Watch:
     ) -> None:
         self._task, self._optimizer, self._arguments = task, optimizer, arguments
         self._topology, self._device = topology, device
-        self._skipped = 0
 
     def step(self, steps: int) -> None:
         """Take the optimizer's step. If that is skipped, find out whether the batch is to blame."""
@@ -43,12 +42,12 @@ class Watch:
         except MinimumScaleError:
             raise DivergedError.at(steps, "gradients are not finite at any loss scale") from None
         if self._optimizer.step_applied:
-            self._skipped = 0
             return
         self.check(steps)
-        self._skipped += self._arguments.precision != "fp16"  # There the scaler has the last word.
-        if self._skipped == min(MOST_SKIPPED, self._arguments.steps):
-            sign = f"the loss or a gradient has not been finite for {self._skipped} step(s)"
+        skipped = self._optimizer._skipped.in_a_row
+        is_scaled = self._arguments.precision == "fp16"  # There the scaler has the last word.
+        if not is_scaled and skipped == min(MOST_SKIPPED, self._arguments.steps):
+            sign = f"the loss or a gradient has not been finite for {skipped} step(s)"
             raise DivergedError.at(steps, sign)
 
     def check(self, steps: int, *, whole: bool = False) -> float:
