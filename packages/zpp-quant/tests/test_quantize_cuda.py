@@ -16,14 +16,14 @@ from quant_cases import (
     shifted,
     solved,
 )
-from zpp_quant import QuantizedTensor, _native, quantize
+from zpp_quant import QuantizedTensor, _cuda, quantize
 from zpp_quant._kernel_job import run_reference
 
 pytestmark = pytest.mark.cuda
 
 
 @formats
-@pytest.mark.parametrize("run", [_native.run_cuda, run_reference])
+@pytest.mark.parametrize("run", [_cuda.run_cuda, run_reference])
 def test_a_gpu_gives_the_bytes_of_the_reference_on_the_cpu(format, run):
     @settings(max_examples=100)
     @given(jobs(format) | balanced_jobs(format))

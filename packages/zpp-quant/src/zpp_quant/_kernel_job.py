@@ -12,6 +12,10 @@ from zpp_quant._pieces import Pieces
 from zpp_quant._scheme import Scheme
 
 
+class KernelError(RuntimeError):
+    """A kernel did not compile, load or start, or it gave the wrong bytes."""
+
+
 class Action(IntEnum):
     """Numbered as in csrc/problem.h."""
 

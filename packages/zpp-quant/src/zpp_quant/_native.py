@@ -8,14 +8,28 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from zpp_quant import _core, _random
+from zpp_quant import _random
 from zpp_quant._checks import VALUE_DTYPES
 from zpp_quant._formats import FORMATS, Float, Gaussian, Integer, Table
 from zpp_quant._kernel_job import KernelJob
 
+try:
+    import zpp_quant._core as _core
+except ModuleNotFoundError:  # A clone on PYTHONPATH, which can still use a GPU's kernels.
+    _core = None  # type: ignore[assignment]
+
 _PROBLEM = struct.Struct("@5P4q2Q3i2h")
 _FORMAT = struct.Struct("@4i2f16f16f")
 _FAMILIES = (Integer, Float, Table, Gaussian)
+
+
+def instruction_sets() -> list[str]:
+    """Those that have kernels and that this processor has, the fastest first."""
+    return _core.instruction_sets() if _core else []
+
+
+def has_threads() -> bool:
+    return _core.has_threads
 
 
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str | None) -> Tensor:
@@ -23,26 +37,13 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device | st
     tensor = torch.empty(shape, dtype=dtype, device=device)
     # One this large gets fresh pages, and faulting in small ones takes longer than the kernel.
     real = not torch.compiler.is_compiling() and type(tensor) is Tensor
-    if real and tensor.is_cpu and tensor.nbytes >= 32 << 20:
+    if real and _core and tensor.is_cpu and tensor.nbytes >= 32 << 20:
         _core.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor
 
 
 def run_cpu(instruction_set: str, job: KernelJob) -> None:
     _core.run_cpu(problem(job), instruction_set, torch.get_num_threads())
-
-
-def run_cuda(job: KernelJob) -> None:
-    device = job.values.device
-    with torch.cuda.device(device):
-        try:
-            _core.run_cuda(problem(job), device.index, torch.cuda.current_stream().cuda_stream)
-        except RuntimeError as error:
-            raise RuntimeError(
-                f"zpp_quant's kernel did not start on {device}: {error}. If the driver is older "
-                "than the toolkit that built it, install zpp-quant again with CUDA_HOME set to "
-                "an older toolkit, or with ZPP_CUDA=0"
-            ) from error
 
 
 def problem(job: KernelJob) -> bytes:

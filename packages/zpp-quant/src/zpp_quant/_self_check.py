@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from zpp_quant import _random
-from zpp_quant._kernel_job import Action, Balance, KernelJob, run_reference
+from zpp_quant._kernel_job import Action, Balance, KernelError, KernelJob, run_reference
 from zpp_quant._pieces import Pieces
 from zpp_quant._scheme import Scheme, always_rotates
 
@@ -26,11 +26,13 @@ def check_kernels(run: Callable[[KernelJob], None], device: torch.device, format
         run(trial)
         run_reference(job)
         if not all(map(_same_bytes, trial.outputs, job.outputs)):
-            raise RuntimeError(
+            cure = "Install zpp-quant again without fast-math flags"
+            if device.type == "cuda":
+                cure = "Please report this, with the output of `python -m torch.utils.collect_env`"
+            raise KernelError(
                 f"zpp_quant's {format} kernel on {device} differs from the reference "
                 f"({job.action.name.lower()}, {job.values.dtype}, blocks of "
-                f"{job.scheme.block_size}), so it is not used. "
-                "Install zpp-quant again without fast-math flags, or with ZPP_CUDA=0 for a GPU"
+                f"{job.scheme.block_size}), so it is not used. {cure}"
             )
 
 
