@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -26,6 +27,8 @@ PACKAGES = {
 # Pinned for development only. The packages accept torch 2.11 and newer.
 OLDEST_TORCH, NEWEST_TORCH = "2.11.0", "2.16.0"
 TORCH = f"torch=={os.environ.get('ZPP_TORCH') or '2.13.0'}"
+# They compile the CUDA kernels in tests, with no GPU. A CUDA build of torch pins one of the two.
+NVRTC = [f"nvidia-cuda-nvrtc{end}; sys_platform == 'linux'" for end in ("", "-cu12")]
 # The wheels of this run of nox, by package, once a session has built them.
 _built: dict[str, str] = {}
 
@@ -63,9 +66,7 @@ def _build_wheels(session: nox.Session, folder: Path) -> dict[str, str]:
 
 
 def _shared_wheels(session: nox.Session) -> dict[str, str]:
-    """Without CUDA kernels, since `tests` builds those and once is enough."""
     if not _built:
-        session.env["ZPP_CUDA"] = "0"
         _built.update(_build_wheels(session, session.cache_dir.absolute() / "wheels"))
     return _built
 
@@ -77,7 +78,7 @@ def _uninstall(session: nox.Session) -> None:
 def _test(session: nox.Session, torch: str) -> None:
     tools = ("pytest", "pytest-timeout", "pytest-xdist", "hypothesis")
     oracles = ("ml_dtypes", "bitsandbytes", "transformers", "peft", "accelerate")
-    _install_editable(session, *tools, *oracles, torch=torch)
+    _install_editable(session, *tools, *oracles, *NVRTC, torch=torch)
     session.env["OMP_WAIT_POLICY"] = "passive"  # Idle threads would spin on the ranks' cores.
     # Neighbouring tests stay together, and share their fixtures, until a worker has none left.
     session.run("pytest", "--numprocesses=2", "--dist=worksteal", *session.posargs)
@@ -229,7 +230,7 @@ def isolated(session: nox.Session) -> None:
 @nox.session(reuse_venv=False)
 def installs(session: nox.Session) -> None:
     """Install from the folder, from git's HEAD and from wheels; run `zpp train` elsewhere."""
-    session.env["ZPP_CUDA"] = "0"
+    session.env.update(ZPP_CUDA="1", CUDACXX="false")  # An unusable nvcc must not matter.
     _borrow_torch(session)
     with tempfile.TemporaryDirectory() as folder:
         for arguments in (
@@ -241,3 +242,7 @@ def installs(session: nox.Session) -> None:
             session.install(*arguments)
             with session.chdir(folder):
                 session.run("zpp", "train", "--steps=2", "--ranks-per-node=1")
+    if sys.platform == "linux":  # The wheel must have all of the CUDA kernels' source.
+        session.install(*NVRTC)
+        compiles = "Nvrtc(12).compile('zpp::cuda::measure_rows<true>', Target(90))"
+        session.run("python", "-Ic", f"from zpp_quant._nvrtc import Nvrtc, Target; {compiles}")

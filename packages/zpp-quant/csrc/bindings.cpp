@@ -9,7 +9,6 @@
 #include <string>
 
 #include "cpu/kernels.h"
-#include "cuda/launch.h"
 
 namespace zpp {
 namespace {
@@ -50,14 +49,6 @@ void prefer_huge_pages([[maybe_unused]] uintptr_t address, [[maybe_unused]] size
 #endif
 }
 
-#ifdef ZPP_CUDA
-void run_cuda(const std::string& problem, int device, uintptr_t stream) {
-  if (const char* error = cuda::launch(parse(problem), device, reinterpret_cast<void*>(stream))) {
-    throw std::runtime_error(error);
-  }
-}
-#endif
-
 }  // namespace
 
 PYBIND11_MODULE(_core, module) {
@@ -69,9 +60,6 @@ PYBIND11_MODULE(_core, module) {
 #endif
   module.def("prefer_huge_pages", prefer_huge_pages);
   module.def("run_cpu", run_cpu, py::call_guard<py::gil_scoped_release>());
-#ifdef ZPP_CUDA
-  module.def("run_cuda", run_cuda, py::call_guard<py::gil_scoped_release>());
-#endif
 }
 
 }  // namespace zpp

@@ -1,8 +1,6 @@
 // The gains of rows and columns, for every back end. _reference_gains.py defines the arithmetic.
 #pragma once
 
-#include <cstring>
-
 #include "problem.h"
 
 namespace zpp {
@@ -12,38 +10,36 @@ constexpr int32_t kUnitColumn = 160;  // The code of a column whose gain is 1.
 constexpr int32_t kColumnBias = 127 * 4 - kUnitColumn, kRowBias = 94;
 
 template <typename To, typename From>
-ZPP_SHARED To bit_cast(From from) {
+inline To bit_cast(From from) {
   To to;
   memcpy(&to, &from, sizeof to);
   return to;
 }
 
 // The bits of |x|, with infinity for a NaN.
-ZPP_SHARED int32_t size_bits(float x) {
+inline int32_t size_bits(float x) {
   const int32_t bits = bit_cast<int32_t>(x) & INT32_MAX;
   return bits < 0x7f800000 ? bits : 0x7f800000;
 }
 
-ZPP_SHARED uint8_t nonzero_code(int32_t code) { return code < 1 ? 1 : code > 255 ? 255 : code; }
+inline uint8_t nonzero_code(int32_t code) { return code < 1 ? 1 : code > 255 ? 255 : code; }
 
-ZPP_SHARED float row_gain(int32_t code) {
-  return bit_cast<float>(code ? (code + kRowBias) << 22 : 0);
-}
+inline float row_gain(int32_t code) { return bit_cast<float>(code ? (code + kRowBias) << 22 : 0); }
 
-ZPP_SHARED float column_gain(int32_t code) {
+inline float column_gain(int32_t code) {
   return bit_cast<float>(code ? (code + kColumnBias) << 21 : 0);
 }
 
 // A positive logarithm of a size over its column's gain, or 0 for a zero.
-ZPP_SHARED int32_t loudness(int32_t size, int32_t column_code) {
+inline int32_t loudness(int32_t size, int32_t column_code) {
   return size ? (size >> 21) + 256 - column_code : 0;
 }
 
-ZPP_SHARED uint8_t row_code(int32_t loudest) {
+inline uint8_t row_code(int32_t loudest) {
   return loudest ? nonzero_code(((loudest - 256 + kUnitColumn) >> 1) - kRowBias) : 0;
 }
 
-ZPP_SHARED uint8_t column_code(float sum, int32_t nonzeros) {
+inline uint8_t column_code(float sum, int32_t nonzeros) {
   const float mean = sum / static_cast<float>(nonzeros < 1 ? 1 : nonzeros);
   return nonzeros ? nonzero_code((bit_cast<int32_t>(mean) >> 21) - kColumnBias) : 0;
 }
@@ -53,18 +49,18 @@ struct Stripe {
   int64_t end;
   int32_t least_code;
 
-  ZPP_SHARED Stripe(const uint8_t* rows, int64_t first, int64_t count)
+  Stripe(const uint8_t* rows, int64_t first, int64_t count)
       : end(first + kStripeRows < count ? first + kStripeRows : count) {
     int32_t sum = 0, nonzeros = 0;
     for (int64_t at = first; at < end; ++at) sum += rows[at], nonzeros += rows[at] != 0;
     least_code = sum / (nonzeros < 1 ? 1 : nonzeros) - 2;
   }
-  ZPP_SHARED float weight(int32_t code) const {
+  float weight(int32_t code) const {
     return 1.0f / row_gain(code < least_code ? least_code : code);
   }
 };
 
-ZPP_SHARED int64_t row_count(const Piece& piece) {
+inline int64_t row_count(const Piece& piece) {
   return (piece.first_column + piece.size + piece.columns - 1) / piece.columns;
 }
 
@@ -72,7 +68,7 @@ ZPP_SHARED int64_t row_count(const Piece& piece) {
 struct Row {
   int64_t origin, begin, end;
 
-  ZPP_SHARED Row(const Piece& piece, int64_t row) {
+  Row(const Piece& piece, int64_t row) {
     const int64_t before = row * piece.columns - piece.first_column;
     origin = piece.start + before;
     begin = before < 0 ? -before : 0;
@@ -82,7 +78,7 @@ struct Row {
 
 // The last piece whose `Field` is at most `index`, or else the first.
 template <int64_t Piece::* Field>
-ZPP_SHARED const Piece* piece_at(const Problem& problem, int64_t index) {
+inline const Piece* piece_at(const Problem& problem, int64_t index) {
   int64_t low = 0;
   for (int64_t high = problem.piece_count; high - low > 1;) {
     const int64_t middle = (low + high) / 2;
@@ -92,7 +88,7 @@ ZPP_SHARED const Piece* piece_at(const Problem& problem, int64_t index) {
 }
 
 // Balanced values have bf16 scales, and a block of zeros has the scale 0.
-ZPP_SHARED void store_scale(const Problem& problem, int64_t block, float scale) {
+inline void store_scale(const Problem& problem, int64_t block, float scale) {
   if (!is_balanced(problem)) {
     static_cast<float*>(problem.scales)[block] = scale;
     return;
@@ -101,7 +97,7 @@ ZPP_SHARED void store_scale(const Problem& problem, int64_t block, float scale) 
   static_cast<uint16_t*>(problem.scales)[block] = bits > 0x00800000u ? (bits + 0x8000u) >> 16 : 0;
 }
 
-ZPP_SHARED float load_scale(const Problem& problem, int64_t block) {
+inline float load_scale(const Problem& problem, int64_t block) {
   if (!is_balanced(problem)) return static_cast<const float*>(problem.scales)[block];
   return bit_cast<float>(uint32_t{static_cast<const uint16_t*>(problem.scales)[block]} << 16);
 }

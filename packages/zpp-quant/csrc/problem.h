@@ -1,15 +1,23 @@
 // One call to a kernel, as _native.py lays it out. The arithmetic is defined by _reference.py.
 #pragma once
 
-#include <cstdint>
-
-#ifdef __CUDACC__
-#define ZPP_SHARED __host__ __device__ inline
+#ifdef __CUDACC_RTC__  // NVRTC has no standard headers. These are the types of 64-bit Linux.
+using uint8_t = unsigned char;
+using int16_t = short;
+using uint16_t = unsigned short;
+using int32_t = int;
+using uint32_t = unsigned;
+using int64_t = long;
+using uint64_t = unsigned long;
+using uintptr_t = unsigned long;
+#define INT32_MAX 0x7fffffff
+#define INT32_MIN (-INT32_MAX - 1)
+static_assert(sizeof(int64_t) == 8);
 #else
-#define ZPP_SHARED inline
-#endif
-
+#include <cstdint>
+#include <cstring>
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "codes are packed as little-endian words");
+#endif
 
 namespace zpp {
 
@@ -62,41 +70,39 @@ struct Problem {
   Format format;
 };
 
-ZPP_SHARED bool is_balanced(const Problem& problem) { return problem.piece_count != 0; }
+inline bool is_balanced(const Problem& problem) { return problem.piece_count != 0; }
 
 // Whether decoding takes the encoder's noise out again.
-ZPP_SHARED bool is_shifted(const Problem& problem) {
+inline bool is_shifted(const Problem& problem) {
   return is_balanced(problem) && problem.stochastic;
 }
 
 // How many groups a rotation mixes.
-ZPP_SHARED int rotated_groups(const Problem& problem) {
+inline int rotated_groups(const Problem& problem) {
   if (!is_balanced(problem) || !problem.rotate) return 1;
   return problem.block_shift < 7 ? 1 << (problem.block_shift - 5) : 4;
 }
 
-ZPP_SHARED bool rotates_twice(const Problem& problem) {
+inline bool rotates_twice(const Problem& problem) {
   return is_balanced(problem) && problem.format.family == Family::kGaussian;
 }
 
-ZPP_SHARED int64_t ceil_shift(int64_t count, int shift) {
+inline int64_t ceil_shift(int64_t count, int shift) {
   return (count + (int64_t{1} << shift) - 1) >> shift;
 }
 
-ZPP_SHARED int64_t code_bytes(const Problem& problem, int64_t columns) {
+inline int64_t code_bytes(const Problem& problem, int64_t columns) {
   return ceil_shift(columns * problem.format.bits, 3);
 }
 
-ZPP_SHARED int64_t blocks_per_row(const Problem& problem) {
+inline int64_t blocks_per_row(const Problem& problem) {
   return ceil_shift(problem.columns, problem.block_shift);
 }
 
-ZPP_SHARED int value_bytes(const Problem& problem) {
-  return problem.dtype == Dtype::kFloat32 ? 4 : 2;
-}
+inline int value_bytes(const Problem& problem) { return problem.dtype == Dtype::kFloat32 ? 4 : 2; }
 
 // The position of the group at `column` among the groups of all rows.
-ZPP_SHARED int64_t group_index(const Problem& problem, int64_t row, int64_t column) {
+inline int64_t group_index(const Problem& problem, int64_t row, int64_t column) {
   return row * ceil_shift(problem.columns, 5) + column / kGroupSize;
 }
 

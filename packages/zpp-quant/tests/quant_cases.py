@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
-from zpp_quant import _backends, _core
+from zpp_quant import _backends, _native
 from zpp_quant._formats import FORMATS
 from zpp_quant._kernel_job import Action, Balance, KernelJob, run_reference
 from zpp_quant._pieces import Pieces
@@ -56,23 +56,28 @@ def assert_same(actual, expected):
 
 
 @st.composite
-def jobs(draw, format):
-    """Encoding of awkward values, or decoding of arbitrary bytes, at any alignment."""
+def jobs(draw, format, plain=False):
+    """Encoding of awkward values, or decoding of arbitrary bytes, at any alignment.
+
+    `plain` ones are as near to Note [Plain] as the format allows, which few others are.
+    """
     generator = torch.Generator().manual_seed(draw(st.integers(0, 999)))
     action = draw(st.sampled_from([Action.ENCODE, Action.ENCODE, Action.DECODE, Action.ADD]))
     fixed, seeds = format in ROTATING, st.integers(0, 2**64 - 1)
-    rotate = fixed or draw(st.booleans())
+    rotate = fixed or (not plain and draw(st.booleans()))
     scheme = Scheme(format, 1 << draw(st.integers(5, 12)), rotate, rotate * draw(seeds))
     columns = st.integers(1, 200) | st.integers(1, 9000) | st.integers(1, 160).map(lambda n: 32 * n)
+    if plain:
+        columns = columns.map(lambda count: count + -count % scheme.block_size)
     shape = (draw(st.integers(1, 3)), draw(columns))
     values = _values(draw, format, shape, generator).to(draw(st.sampled_from(DTYPES)))
     codes = torch.randint(256, scheme.codes_shape(shape), generator=generator, dtype=torch.uint8)
     scales = _values(draw, format, scheme.scales_shape(shape), generator)
     if draw(st.booleans()):
         scales.view(torch.int32)[0, 0] = draw(st.sampled_from([0x7FFFFFFF, -1, 0x7F800001]))
-    offset = draw(st.sampled_from([0, 0, 1, 3]))
+    offset = 0 if plain else draw(st.sampled_from([0, 0, 1, 3]))
     tensors = (shifted(tensor, offset) for tensor in (values, codes, scales))
-    return KernelJob(action, scheme, *tensors, None if fixed else draw(st.none() | seeds))
+    return KernelJob(action, scheme, *tensors, None if fixed or plain else draw(st.none() | seeds))
 
 
 @st.composite
@@ -152,7 +157,7 @@ def assert_same_result(job, expected):
 
 
 def need_instruction_set(name):
-    if name not in _core.instruction_sets():
+    if name not in _native.instruction_sets():
         pytest.skip(f"this processor has no {name}")
 
 

@@ -1,6 +1,6 @@
 """The kernels outside Python: under sanitizers, a warp emulator, qemu and Bochs.
 
-Each function builds a program in `folder`, and returns a function that does jobs in place.
+Each function builds in `folder`. All but `stand_in_driver` return one that does jobs in place.
 """
 
 import itertools
@@ -25,6 +25,12 @@ def sanitized(folder):
     sources = [NATIVE / "cuda_on_host.cpp", NATIVE / "hosted.cpp", *CPU_SOURCES]
     program = _build(folder, "g++", sources, ["-O1", "-g1", "-Wno-unknown-pragmas", *SANITIZERS])
     return lambda backend, jobs: _run(folder, [program, backend, "jobs"], jobs)
+
+
+def stand_in_driver(folder):
+    """The path of a library in the place of libcuda. It reports misaligned accesses on stderr."""
+    flags = ["-fPIC", "-Wno-unknown-pragmas", "-fsanitize=alignment"]
+    return _build(folder, "g++", [NATIVE / "stand_in_driver.cpp"], flags, ["-shared", "-ldl"])
 
 
 def on_qemu(folder):
@@ -111,7 +117,7 @@ def _header(job):
 def _buffers(job):
     table = gains = job.codes.new_empty(0)
     if job.balance:
-        table, gains = job.balance.pieces.table(gains.device), job.balance.gains
+        table, gains = job.balance.pieces.table, job.balance.gains
     tensors = job.values, job.codes, job.scales, table, gains
     return [tensor.view(-1).view(torch.uint8) for tensor in tensors]
 

@@ -53,8 +53,8 @@ def test_this_processors_kernels_give_the_bytes_of_the_reference(kind, format):
 
 @functools.cache
 def solved_batch():
-    batch = []
-    for format, (kind, count) in itertools.product(FORMATS, [(jobs, 50), (balanced_jobs, 20)]):
+    batch, kinds = [], [(jobs, 45), (functools.partial(jobs, plain=True), 10), (balanced_jobs, 20)]
+    for format, (kind, count) in itertools.product(FORMATS, kinds):
 
         @settings(max_examples=count)
         @given(kind(format))

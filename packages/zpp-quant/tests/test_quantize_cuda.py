@@ -26,7 +26,7 @@ pytestmark = pytest.mark.cuda
 @pytest.mark.parametrize("run", [_cuda.run_cuda, run_reference])
 def test_a_gpu_gives_the_bytes_of_the_reference_on_the_cpu(format, run):
     @settings(max_examples=100)
-    @given(jobs(format) | balanced_jobs(format))
+    @given(jobs(format) | jobs(format, plain=True) | balanced_jobs(format))
     def check(job):
         there = job.with_tensors(lambda tensor: shifted(tensor.cuda(), tensor.storage_offset()))
         run(there)

@@ -1,15 +1,15 @@
 // Measuring the gains of rows and columns, and finding those of a thread's elements.
 //
-// Both kernels count through the gains of all pieces, and pass over those of the other kind.
+// Both kernels count through the gains of all pieces, and pass over those of the other kind. A
+// thread block must be kMeasuringWarps warps.
 
 constexpr int kMeasuringWarps = 8;
 
 // A warp has a row. Unless `ByColumns`, each column has the gain 1.
 template <bool ByColumns>
-__global__ void __launch_bounds__(kMaxThreads)
-    measure_rows(const Problem problem, const Geometry geometry) {
+__global__ void __launch_bounds__(kMaxThreads) measure_rows(const Problem problem) {
   const float* values = static_cast<const float*>(problem.values);
-  for (int64_t turn = blockIdx.x; turn < geometry.turns; turn += gridDim.x) {
+  for (int64_t turn = blockIdx.x; turn * kMeasuringWarps < problem.gain_count; turn += gridDim.x) {
     const int64_t index = turn * kMeasuringWarps + threadIdx.x / kWarpSize;
     const Piece piece = *piece_at<&Piece::first_gain>(problem, index);
     const int64_t at = index - piece.first_gain - piece.column_gains;
@@ -26,13 +26,13 @@ __global__ void __launch_bounds__(kMaxThreads)
 }
 
 // A lane has a column. Each warp sums one stripe of it, and the first adds those up in order.
-static __global__ void __launch_bounds__(kMaxThreads)
-    measure_columns(const Problem problem, const Geometry geometry) {
+template <typename = void>  // So that it is compiled only when it is asked for.
+__global__ void __launch_bounds__(kMaxThreads) measure_columns(const Problem problem) {
   __shared__ float stripes[kMeasuringWarps][kWarpSize];
   __shared__ I counts[kMeasuringWarps][kWarpSize];
   const float* values = static_cast<const float*>(problem.values);
   const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
-  for (int64_t turn = blockIdx.x; turn < geometry.turns; turn += gridDim.x) {
+  for (int64_t turn = blockIdx.x; turn * kWarpSize < problem.gain_count; turn += gridDim.x) {
     const int64_t index = turn * kWarpSize + lane;
     const Piece piece = *piece_at<&Piece::first_gain>(problem, index);
     const int64_t column = index - piece.first_gain;
@@ -67,8 +67,9 @@ static __global__ void __launch_bounds__(kMaxThreads)
 }
 
 // Of a thread's values, which lie in one block. Between pieces they are 0.
-template <int Share>
-ZPP_INLINE void find_gains(const Problem& problem, const Place<Share>& own, F (&gains)[Share]) {
+template <int Share, bool Plain>
+ZPP_INLINE void find_gains(const Problem& problem, const Place<Share, Plain>& own,
+                           F (&gains)[Share]) {
   const int64_t first = own.column;
   const Piece piece = *piece_at<&Piece::start>(problem, first);
   const int64_t rest = first < piece.start ? 0 : piece.start + piece.size - first;

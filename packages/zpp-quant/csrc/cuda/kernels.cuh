@@ -1,8 +1,16 @@
-// The CUDA kernels. Tests compile this same file for the host, under a warp emulator.
+// The CUDA kernels. NVRTC compiles them at run time, with every function taken for a device's, and
+// _cuda_launches.py names them. Tests compile this same file for the host, under a warp emulator.
 //
 // A thread keeps its share of neighbouring elements in registers, and a team of threads has a
 // block. Every thread takes part in every exchange, also where its elements lie past the end of the
-// data.
+// data. Thread blocks take turns until the work is done, so a grid of any size will do. A thread
+// block must be whole teams and whole warps.
+//
+// Note [Plain]
+// A plain problem is one row of whole blocks with no rotation, noise or gains, whose values and
+// codes start at multiples of 16 bytes. Each kernel has a version for those alone. In the general
+// one, finding a thread's place takes more instructions than its elements do, and the registers for
+// rotation and gains leave room for too few threads to keep the memory busy.
 #pragma once
 
 #include "../gains.h"
@@ -36,6 +44,7 @@ ZPP_INLINE F lookup(const float* table, I index) {
 }
 
 #include "../codecs.h"
+#include "halves.cuh"
 #include "memory.cuh"
 
 constexpr int kWarpSize = 32;
@@ -45,22 +54,13 @@ constexpr int kEncodingShift = 4, kDecodingShift = 3;
 constexpr int kMaxThreads = kMaxBlockSize >> kDecodingShift;
 constexpr unsigned kAllLanes = 0xffffffffu;
 
-struct Geometry {
-  int team_shift;  // A team is 1 << team_shift threads.
-  int threads;
-  int64_t turns;  // Thread blocks' worth of work.
-};
-
-inline Geometry geometry(const Problem& problem) {
-  const int team_shift =
-      problem.block_shift - (problem.action == Action::kEncode ? kEncodingShift : kDecodingShift);
-  const int threads_shift = team_shift > 8 ? team_shift : 8;
-  const int64_t teams = problem.rows * blocks_per_row(problem);
-  return {team_shift, 1 << threads_shift, ceil_shift(teams, threads_shift - team_shift)};
+// Whether the thread block of this turn has any work. A team is 1 << team_shift threads.
+ZPP_INLINE bool has_work(const Problem& problem, int team_shift, int64_t turn) {
+  return (turn * blockDim.x) >> team_shift < problem.rows * blocks_per_row(problem);
 }
 
 // Where a thread's elements are.
-template <int Share>
+template <int Share, bool Plain>
 struct Place {
   int64_t block;  // Among those of all rows.
   int64_t row;
@@ -71,15 +71,23 @@ struct Place {
   bool in_whole_group;
 
   ZPP_INLINE Place(const Problem& problem, int team_shift, int64_t turn) {
-    const int64_t thread = turn * blockDim.x + threadIdx.x, blocks = blocks_per_row(problem);
+    const int64_t thread = turn * blockDim.x + threadIdx.x;
     block = thread >> team_shift;
-    row = block < blocks ? 0 : block / blocks;
     const int offset = (threadIdx.x & ((1 << team_shift) - 1)) * Share;
-    const int64_t start = (block - row * blocks) << problem.block_shift;
-    const int64_t rest = row < problem.rows ? problem.columns - start : 0;
-    column = start + offset;
-    block_size = rest >> problem.block_shift ? 1 << problem.block_shift : static_cast<int>(rest);
-    count = greater(lesser(block_size - offset, Share), 0);
+    if constexpr (Plain) {
+      row = 0;
+      column = thread * Share;
+      block_size = 1 << problem.block_shift;
+      count = column < problem.columns ? Share : 0;
+    } else {
+      const int64_t blocks = blocks_per_row(problem);
+      row = block < blocks ? 0 : block / blocks;
+      const int64_t start = (block - row * blocks) << problem.block_shift;
+      const int64_t rest = row < problem.rows ? problem.columns - start : 0;
+      column = start + offset;
+      block_size = rest >> problem.block_shift ? 1 << problem.block_shift : static_cast<int>(rest);
+      count = greater(lesser(block_size - offset, Share), 0);
+    }
     leads = offset == 0 && count > 0;
     in_whole_group = (offset | (kGroupSize - 1)) < block_size;
   }
@@ -87,8 +95,9 @@ struct Place {
   ZPP_INLINE int64_t value_index(const Problem& problem) const {
     return row * problem.columns + column;
   }
+  template <int Bits>
   ZPP_INLINE uint8_t* codes(const Problem& problem) const {
-    return problem.codes + row * code_bytes(problem, problem.columns) + code_bytes(problem, column);
+    return problem.codes + row * ceil_shift(problem.columns * Bits, 3) + (column >> 3) * Bits;
   }
   // Bit i says whether element i is negated.
   ZPP_INLINE U signs(const Problem& problem, bool again) const {
@@ -158,8 +167,8 @@ ZPP_INLINE F with_sign_of(F x, U signs, int i) {
   return as_float(as_int(x) ^ (as_signed(signs << (31 - i)) & kSignBit));
 }
 
-template <int Share>
-ZPP_INLINE void rotate(const Problem& problem, const Place<Share>& place, bool again,
+template <int Share, bool Plain>
+ZPP_INLINE void rotate(const Problem& problem, const Place<Share, Plain>& place, bool again,
                        F (&x)[Share]) {
   const U signs = place.signs(problem, again);
   F rotated[Share];
@@ -173,8 +182,8 @@ ZPP_INLINE void rotate(const Problem& problem, const Place<Share>& place, bool a
     x[i] = place.in_whole_group ? rotated[i] * share : x[i] * kTailGain;
 }
 
-template <int Share>
-ZPP_INLINE void unrotate(const Problem& problem, const Place<Share>& place, bool again,
+template <int Share, bool Plain>
+ZPP_INLINE void unrotate(const Problem& problem, const Place<Share, Plain>& place, bool again,
                          F (&x)[Share]) {
   const U signs = place.signs(problem, again);
   F restored[Share];
@@ -201,15 +210,23 @@ ZPP_INLINE const Format& format_for(const Problem& problem) {
   }
 }
 
-template <typename Codec>
-__global__ void __launch_bounds__(kMaxThreads)
-    encode(const Problem problem, const Geometry geometry) {
+// This changes nothing in a plain problem, but it lets the compiler drop what that does not need.
+ZPP_INLINE void make_plain(Problem& problem) {
+  problem.rotate = problem.stochastic = 0;
+  problem.piece_count = 0;
+  problem.rows = 1;
+}
+
+template <typename Codec, bool Plain>
+__global__ void __launch_bounds__(kMaxThreads) encode(Problem problem) {
+  if constexpr (Plain) make_plain(problem);
   constexpr int kShare = 1 << kEncodingShift;
+  const int team_shift = problem.block_shift - kEncodingShift;
   const Codec codec(format_for<Codec>(problem));
-  for (int64_t turn = blockIdx.x; turn < geometry.turns; turn += gridDim.x) {
-    const Place<kShare> place(problem, geometry.team_shift, turn);
+  for (int64_t turn = blockIdx.x; has_work(problem, team_shift, turn); turn += gridDim.x) {
+    const Place<kShare, Plain> place(problem, team_shift, turn);
     F x[kShare] = {};
-    if (place.count) load_values(problem, place.value_index(problem), place.count, x);
+    if (place.count) load_values<Plain>(problem, place.value_index(problem), place.count, x);
     if (is_balanced(problem) && place.count) {
       F gains[kShare];
       find_gains(problem, place, gains);
@@ -222,7 +239,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     I peak = 0;
 #pragma unroll
     for (const F each : x) peak = greater(peak, magnitude_bits(each));
-    peak = across_team<false>(peak, geometry.team_shift);
+    peak = across_team<false>(peak, team_shift);
     F scale = block_scale(peak, problem.format.top, is_balanced(problem));
     const bool finite = peak < kInfinityBits;
     const F inverse = 1.0f / scale;
@@ -237,7 +254,7 @@ __global__ void __launch_bounds__(kMaxThreads)
         codes[i] = round_to_int(x[i]);
         energy += dot(codes[i], codes[i]);
       }
-      energy = across_team<true>(energy, geometry.team_shift);
+      energy = across_team<true>(energy, team_shift);
       typename Codec::Limits limits;
 #pragma unroll
       for (int i = 0; i + 1 < Codec::kMagnitudes; ++i) {
@@ -245,7 +262,7 @@ __global__ void __launch_bounds__(kMaxThreads)
       }
 #pragma unroll
       for (I& code : codes) code = codec.nearest(code, limits, overlap);
-      scale = Codec::unbiased_scale(scale, energy, across_team<true>(overlap, geometry.team_shift));
+      scale = Codec::unbiased_scale(scale, energy, across_team<true>(overlap, team_shift));
     } else if (problem.stochastic) {
       const U word = noise_word(problem.noise_key, group_index(problem, place.row, place.column));
 #pragma unroll
@@ -256,26 +273,31 @@ __global__ void __launch_bounds__(kMaxThreads)
 #pragma unroll
       for (int i = 0; i < kShare; ++i) codes[i] = codec.nearest(x[i]);
     }
-    if (place.count) store_codes<Codec::kBits>(place.codes(problem), place.count, codes);
+    if (place.count)
+      store_codes<Plain, Codec::kBits>(place.template codes<Codec::kBits>(problem), place.count,
+                                       codes);
     if (place.leads) store_scale(problem, place.block, scale);
   }
 }
 
-template <typename Codec>
-__global__ void __launch_bounds__(kMaxThreads)
-    decode(const Problem problem, const Geometry geometry) {
+template <typename Codec, bool Plain>
+__global__ void __launch_bounds__(kMaxThreads) decode(Problem problem) {
+  if constexpr (Plain) make_plain(problem);
   constexpr int kShare = 1 << kDecodingShift;
+  const int team_shift = problem.block_shift - kDecodingShift;
   const Codec codec(format_for<Codec>(problem));
-  for (int64_t turn = blockIdx.x; turn < geometry.turns; turn += gridDim.x) {
-    const Place<kShare> place(problem, geometry.team_shift, turn);
+  for (int64_t turn = blockIdx.x; has_work(problem, team_shift, turn); turn += gridDim.x) {
+    const Place<kShare, Plain> place(problem, team_shift, turn);
     I codes[kShare] = {};
     F x[kShare], before[kShare] = {};
     F scale = 0;
     if (place.count) {
-      load_codes<Codec::kBits>(place.codes(problem), place.count, codes);
+      // First, since unpacking the codes waits for them, and both loads should be in flight.
       scale = load_scale(problem, place.block);
+      load_codes<Plain, Codec::kBits>(place.template codes<Codec::kBits>(problem), place.count,
+                                      codes);
       if (problem.action == Action::kAdd) {
-        load_values(problem, place.value_index(problem), place.count, before);
+        load_values<Plain>(problem, place.value_index(problem), place.count, before);
       }
     }
 #pragma unroll
@@ -298,38 +320,8 @@ __global__ void __launch_bounds__(kMaxThreads)
       if (has_gains) x[i] *= gains[i];
       if (problem.action == Action::kAdd) x[i] += before[i];
     }
-    if (place.count) store_values(problem, place.value_index(problem), place.count, x);
+    if (place.count) store_values<Plain>(problem, place.value_index(problem), place.count, x);
   }
-}
-
-using Kernel = void(Problem, Geometry);
-
-template <typename Codec>
-struct Encoding {
-  static Kernel* get() { return encode<Codec>; }
-};
-
-template <typename Codec>
-struct Decoding {
-  static Kernel* get() { return decode<Codec>; }
-};
-
-// Calls `launch(kernel, geometry)` for each kernel in turn. False for an unknown format.
-template <typename Launch>
-bool for_each_kernel(const Problem& problem, Launch launch) {
-  if (problem.action == Action::kMeasure) {
-    if (problem.gain_count == 0) return true;
-    constexpr int kThreads = kMeasuringWarps * kWarpSize;
-    const Geometry by_rows{0, kThreads, (problem.gain_count - 1) / kMeasuringWarps + 1};
-    launch(measure_rows<false>, by_rows);
-    launch(measure_columns, Geometry{0, kThreads, (problem.gain_count - 1) / kWarpSize + 1});
-    launch(measure_rows<true>, by_rows);
-    return true;
-  }
-  Kernel* const kernel = problem.action == Action::kEncode ? for_codec<Encoding>(problem.format)
-                                                           : for_codec<Decoding>(problem.format);
-  if (kernel) launch(kernel, geometry(problem));
-  return kernel != nullptr;
 }
 
 }  // namespace zpp::cuda

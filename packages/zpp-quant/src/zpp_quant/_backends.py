@@ -41,7 +41,8 @@ def describe(device: torch.device, formats: Iterable[str]) -> tuple[bool, str]:
     names = sorted(set(formats) - {"exact"})
     if not names:
         return True, "none are needed, since nothing is quantized"
-    device = torch.empty(0, device=device).device  # With the index that jobs will have.
+    if device == torch.device("cuda"):
+        device = torch.device("cuda", torch.cuda.current_device())
     try:
         backends = [_backend(device, name, CPU_BACKEND) for name in names]
     except KernelError as error:

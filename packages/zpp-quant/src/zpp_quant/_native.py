@@ -1,4 +1,4 @@
-"""Calls to the kernels. A job travels as the bytes of csrc/problem.h's `Problem`."""
+"""Calls to the CPU's kernels. For any kernel, a job is the bytes of csrc/problem.h's `Problem`."""
 
 import functools
 import math
@@ -46,17 +46,25 @@ def run_cpu(instruction_set: str, job: KernelJob) -> None:
     _core.run_cpu(problem(job), instruction_set, torch.get_num_threads())
 
 
-def problem(job: KernelJob) -> bytes:
-    scheme, stochastic = job.scheme, job.noise_seed is not None
-    rows, columns = job.values.numel() // job.columns, job.columns
+def extent(job: KernelJob) -> tuple[int, int, int]:
+    """The rows and columns that the kernels are given, and the logarithm of their block size."""
+    scheme, columns = job.scheme, job.columns
+    rows = job.values.numel() // columns
     # Both give the same bytes, and are faster where rows are short.
     block_shift = max(5, (min(columns, scheme.block_size) - 1).bit_length())
     if not (scheme.rotate or job.balance) and columns % (1 << block_shift) == 0:
         rows, columns = 1, rows * columns
+    return rows, columns, block_shift
+
+
+def problem(job: KernelJob, table: Tensor | None = None) -> bytes:
+    """A GPU needs its own copy of the `table` of the job's pieces."""
+    scheme, stochastic = job.scheme, job.noise_seed is not None
+    rows, columns, block_shift = extent(job)
     balance = 0, 0, 0, 0
     if job.balance:
         pieces, gains = job.balance.pieces, job.balance.gains
-        table = pieces.table(gains.device)
+        table = pieces.table if table is None else table
         balance = table.data_ptr(), gains.data_ptr(), len(pieces.each), pieces.gain_count
     return _PROBLEM.pack(
         job.values.data_ptr(),

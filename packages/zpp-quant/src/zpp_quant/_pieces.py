@@ -1,5 +1,6 @@
 """Where the rows and columns of matrices lie in a flat run of values, for balancing them."""
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -46,17 +47,15 @@ class Pieces:
             piece = Piece(start, size, columns, offset % columns, self.gain_count, column_gains)
             self.each.append(piece)
             self.gain_count += column_gains + piece.rows
-        self._tables: dict[torch.device, Tensor] = {}
 
     @property
     def stop(self) -> int:
         return self.each[-1].start + self.each[-1].size
 
-    def table(self, device: torch.device) -> Tensor:
-        """The pieces as the kernels read them."""
-        if device not in self._tables:
-            self._tables[device] = torch.tensor(self.each, dtype=torch.int64, device=device)
-        return self._tables[device]
+    @functools.cached_property
+    def table(self) -> Tensor:
+        """The pieces as the kernels read them, in the host's memory."""
+        return torch.tensor(self.each, dtype=torch.int64, device="cpu")
 
 
 def matrix_columns(shape: Sequence[int]) -> int:

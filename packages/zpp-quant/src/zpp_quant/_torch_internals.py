@@ -13,6 +13,11 @@ tree_map_only = _pytree.tree_map_only
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 
 
+def current_raw_stream(index: int) -> int:
+    """The handle of a GPU's current stream. `torch.cuda.current_stream` takes microseconds."""
+    return torch._C._cuda_getCurrentRawStream(index)
+
+
 def divides_by_active_ranks(ddp: Any) -> bool:
     """Whether a DDP model is under `join(divide_by_initial_world_size=False)`."""
     return bool(ddp._join_config.enable and not getattr(ddp, "_divide_by_initial_world_size", True))

@@ -118,13 +118,5 @@ using __half = __fp16;
 #else
 using __half = _Float16;
 #endif
-inline __half __ushort_as_half(uint16_t x) { return emulator::bit_cast<__half>(x); }
-inline uint16_t __half_as_ushort(__half x) { return emulator::bit_cast<uint16_t>(x); }
-inline float __half2float(__half x) { return x; }
-inline __half __float2half_rn(float x) { return static_cast<__half>(x); }
-
-inline uint16_t __bfloat16_as_ushort(uint16_t x) { return x; }
-inline uint16_t __float2bfloat16_rn(float x) {
-  const auto bits = emulator::bit_cast<uint32_t>(x);
-  return std::isnan(x) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
+inline float from_fp16(uint16_t bits) { return emulator::bit_cast<__half>(bits); }
+inline uint16_t to_fp16(float x) { return emulator::bit_cast<uint16_t>(static_cast<__half>(x)); }
