@@ -25,10 +25,20 @@ settings.load_profile("zpp")
 
 def pytest_addoption(parser):
     parser.addoption(
+        "--backend",
+        choices=["nccl", "gloo"],
+        default="gloo",
+        help="what joins the ranks: nccl on GPUs, which are simulated if need be, or gloo on CPUs",
+    )
+    parser.addoption(
         "--fresh-ranks",
         action="store_true",
         help="start new ranks for every call, to see whether a test depends on an earlier one",
     )
+
+
+def pytest_configure(config):
+    ranks.default_backend = config.getoption("backend")
 
 
 def pytest_collection_finish():

@@ -1,11 +1,13 @@
-"""Running a test's function on real processes joined by gloo on loopback.
+"""Running a test's function on real processes, joined on loopback.
 
 Inside `reused()`, which conftest.py enters, the processes serve one call after another. Each call
-still gets new process groups, and `rank_state.py` undoes what it changed.
+still gets new process groups, and `rank_state.py` undoes what it changed. Ranks that ask for NCCL
+run on the machine's GPUs, and in strict mode if it has none.
 """
 
 import contextlib
 import ctypes
+import itertools
 import multiprocessing
 import os
 import pickle
@@ -14,6 +16,7 @@ import struct
 import sys
 import tempfile
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
@@ -26,6 +29,7 @@ import torch
 import torch.distributed as dist
 
 import rank_state
+import strict
 
 TIMEOUT = timedelta(seconds=60)
 _PATIENCE = 3 * TIMEOUT.total_seconds()
@@ -44,7 +48,7 @@ _PRELOADED += [
     "zpp_train._frontends.deepspeed.initialize",
     "transformers.trainer",
 ]
-_context.set_forkserver_preload([*_PRELOADED, "hypothesis", "rank_state", "frozen_heap"])
+_context.set_forkserver_preload([*_PRELOADED, "hypothesis", "rank_state", "strict", "frozen_heap"])
 # The fork server does not get this process's sys.path.
 _PATHS = os.environ.get("PYTHONPATH"), str(Path(__file__).parent)
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATHS))
@@ -62,9 +66,9 @@ class _Place:
 class _Worker:
     """A process that can be any rank of any job."""
 
-    def __init__(self) -> None:
+    def __init__(self, backend: str | None) -> None:
         self.connection, theirs = _context.Pipe()
-        self._process = _context.Process(target=_serve, args=(theirs,), daemon=True)
+        self._process = _context.Process(target=_serve, args=(theirs, backend), daemon=True)
         self._process.start()
         theirs.close()
 
@@ -81,8 +85,10 @@ class _Worker:
         self.connection.close()
 
 
-# The workers that wait for a call, or None outside `reused()`.
-_idle: list[_Worker] | None = None
+# What `run` uses unless it is told otherwise. conftest.py sets it.
+default_backend = "gloo"
+# By back end, the workers that wait for a call, or None outside `reused()`.
+_idle: defaultdict[str, list[_Worker]] | None = None
 # In a worker, what undoes the running call's changes.
 _undo: contextlib.ExitStack | None = None
 
@@ -91,11 +97,11 @@ _undo: contextlib.ExitStack | None = None
 def reused() -> Iterator[None]:
     """Keep the processes of `run` for later calls, until the block ends."""
     global _idle
-    outer, _idle = _idle, []
+    outer, _idle = _idle, defaultdict(list)
     try:
         yield
     finally:
-        for worker in _idle:
+        for worker in itertools.chain(*_idle.values()):
             worker.end()
         _idle = outer
 
@@ -105,26 +111,30 @@ def run(
     ranks_per_node: int,
     function: Callable[..., Any],
     *args: Any,
-    backend: str | None = "gloo",
+    backend: str | None = "default",
     patience: float | None = _PATIENCE,
     fresh: bool = False,
     **kwargs: Any,
 ) -> list[Any]:
     """Call `function` on every rank, with torchrun's variables set. Return each rank's result.
 
-    With `backend=None`, starting the process group is left to `function`. `patience` is the
-    seconds to wait for a rank, or None for no limit. With `fresh`, or any backend but gloo, the
-    processes serve this call alone. Ask for that to measure memory, to kill a rank, or to change
-    a module or class other than through `patch`.
+    Tensors in the results arrive on the CPU. With `backend="gloo"` the ranks see no GPU, and with
+    `backend=None` starting the process group is also left to `function`. `patience` is the seconds
+    to wait for a rank, or None for no limit. With `fresh`, or with no back end, the processes serve
+    this call alone. Ask for that to measure memory, to kill a rank, or to change a module or class
+    other than through `patch`.
     """
     world_size = nodes * ranks_per_node
-    idle = None if fresh or backend != "gloo" else _idle
+    backend = default_backend if backend == "default" else backend
+    idle = None if fresh or backend is None or _idle is None else _idle[backend]
+    if backend == "nccl" and not torch.cuda.is_available():
+        strict.native.built()
     call = pickle.dumps((function, args, kwargs))
     workers: list[_Worker] = []
     with tempfile.TemporaryDirectory() as folder:
         try:
             for rank in range(world_size):
-                workers.append(idle.pop() if idle else _Worker())
+                workers.append(idle.pop() if idle else _Worker(backend))
                 place = _Place(rank, world_size, ranks_per_node, backend, folder)
                 workers[rank].connection.send((place, sys.path, call))
             results = _results(workers, folder, patience)
@@ -139,6 +149,13 @@ def run(
             for worker in workers:
                 worker.end()
     return results
+
+
+def device() -> torch.device:
+    """The device of this rank's tensors. Outside a rank, it is the CPU."""
+    if dist.is_initialized() and dist.get_backend() == "nccl":
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
 
 
 def patch(owner: object, name: str, value: object) -> None:
@@ -175,11 +192,18 @@ def _results(workers: list[_Worker], folder: str, patience: float | None) -> lis
             except (EOFError, OSError):
                 failure = "the process died"
             assert failure is None, f"rank {rank} failed:\n{failure}"
-    return [torch.load(f"{folder}/{rank}", weights_only=False) for rank in range(len(workers))]
+    paths = [f"{folder}/{rank}" for rank in range(len(workers))]
+    results, records = zip(*(torch.load(p, "cpu", weights_only=False) for p in paths), strict=True)
+    strict.check(list(filter(None, records)))
+    return list(results)
 
 
-def _serve(connection: Connection) -> None:
+def _serve(connection: Connection, backend: str | None) -> None:
     global _undo
+    if backend != "nccl":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    elif not torch.cuda.is_available():
+        strict.install()
     torch.set_num_threads(1)
     take_turns()
     traces = rank_state.traces()
@@ -204,6 +228,8 @@ def _failure_of(call: bytes, place: _Place) -> str | None:
     )
     try:
         function, args, kwargs = pickle.loads(call)
+        if place.backend == "nccl":
+            _take_gpu(place)
         if place.backend:
             dist.init_process_group(
                 place.backend,
@@ -212,7 +238,18 @@ def _failure_of(call: bytes, place: _Place) -> str | None:
                 world_size=place.world_size,
                 timeout=TIMEOUT,
             )
-        torch.save(function(*args, **kwargs), f"{place.folder}/{place.rank}")
+        result = function(*args, **kwargs)
+        record = strict.take_record() if strict.is_installed() else None
+        torch.save((result, record), f"{place.folder}/{place.rank}")
     except BaseException:
         return traceback.format_exc()
     return None
+
+
+def _take_gpu(place: _Place) -> None:
+    """NCCL lets ranks share a GPU if it takes them for different hosts."""
+    os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    os.environ["NCCL_HOSTID"] = f"node{place.rank // place.ranks_per_node}"
+    if torch.cuda.device_count() < place.ranks_per_node:
+        os.environ["NCCL_HOSTID"] = f"rank{place.rank}"
+    torch.cuda.set_device(place.rank % place.ranks_per_node % torch.cuda.device_count())
