@@ -24,6 +24,8 @@ _FUSED_ON = {
     optim.SGD: {"cpu", "cuda"},
     optim.Adagrad: {"cpu"},
 }
+# These keys of a group say how this job computes an update, and not what the update is.
+_IMPLEMENTATION = ("fused", "foreach", "capturable", "differentiable")
 # Each part costs a pass over all parameters in Python.
 _STREAMED_PARTS = 4
 
@@ -40,7 +42,7 @@ class InnerOptimizer:
         self._sizes: list[int] = []
         self._kinds: list[object] = []
         self._stand_ins: list[Tensor] = []
-        self._fused: list[int] = []
+        self._fused_if_possible: list[int] = []
         self._groups = 0
         self._is_stepping = self._has_closure = False
         optimizer.register_step_pre_hook(self._refuse_direct_step)
@@ -52,17 +54,24 @@ class InnerOptimizer:
         return getattr(type(self.optimizer), method)(self.optimizer, *args)
 
     def move_onto(self, masters: Sequence[Tensor]) -> None:
-        """Move the groups that are new since the last call."""
+        """Move the groups that are new since the last call.
+
+        torch keeps a group's `step` counters on its device if it is fused, and else on the host.
+        So fusing is settled here, before any counter is made or loaded.
+        """
         optimizer, remaining = self.optimizer, iter(masters)
         for number, group in enumerate(optimizer.param_groups[self._groups :], self._groups):
             for at, parameter in enumerate(group["params"]):
                 group["params"][at] = master = next(remaining)  # LBFGS holds this very list.
                 if state := optimizer.state.pop(parameter, None):
                     optimizer.state[master] = {
-                        key: _initial_state(key, value, master) for key, value in state.items()
+                        key: _initial_state(key, value, master, group)
+                        for key, value in state.items()
                     }
             if _can_fuse(optimizer, group):
-                self._fused.append(number)
+                group["fused"] = True
+                if not isinstance(optimizer, optim.Adam):  # SGD and CPUs have no counter to move.
+                    self._fused_if_possible.append(number)
         self._groups = len(optimizer.param_groups)
         for master in masters:
             self._masters.append(master)
@@ -70,6 +79,16 @@ class InnerOptimizer:
             self._kinds.append(_kind(master) if master.numel() else None)
             self._stand_ins.append(absent_gradient(master))
             master.grad = self._stand_ins[-1]
+
+    def load(self, saved: dict[str, Any]) -> None:
+        """torch then places the state for this job's implementation, whichever one saved it."""
+        groups = [
+            {key: value for key, value in theirs.items() if key not in _IMPLEMENTATION}
+            | {key: ours[key] for key in _IMPLEMENTATION if key in ours}
+            for ours, theirs in zip(self.optimizer.param_groups, saved["param_groups"], strict=True)
+        ]
+        state = {index: _with_step_on_host(each) for index, each in saved["state"].items()}
+        self.original("load_state_dict", saved | {"param_groups": groups, "state": state})
 
     def takes_closure(self) -> bool:
         """Whether it may want to evaluate the loss more than once, as LBFGS does."""
@@ -99,7 +118,7 @@ class InnerOptimizer:
             self._detach(order[len(parts[0]) :])
             for part in parts:
                 self._attach(part, gradients, factor, in_place=True)
-                for number in self._fused:
+                for number in self._fused_if_possible:
                     group = self.optimizer.param_groups[number]
                     group["fused"] = self._can_fuse_now(group)
                 interruptions.at_stake = Damage.WEIGHTS
@@ -173,8 +192,6 @@ class InnerOptimizer:
                 master.grad = stand_in
 
     def _can_fuse_now(self, group: dict[str, Any]) -> bool:
-        if isinstance(self.optimizer, optim.Adam):
-            return True
         stepping = [master for master in group["params"] if master.grad is not None]
         if any(master.grad.is_sparse for master in stepping):
             return False
@@ -206,10 +223,18 @@ def _kind(tensor: Tensor) -> object:
     return tensor.dtype, tensor.get_device(), tensor.stride()
 
 
-def _initial_state(key: str, value: object, master: Tensor) -> object:
+def _with_step_on_host(state: Any) -> Any:
+    """torch moves a loaded counter to the device where it must, but never back."""
+    has_step = isinstance(state, dict) and isinstance(state.get("step"), Tensor)
+    return state | {"step": state["step"].cpu()} if has_step else state
+
+
+def _initial_state(key: str, value: object, master: Tensor, group: dict[str, Any]) -> object:
     """Adagrad fills its state when it is built, with one value for all elements."""
-    if key == "step" or not isinstance(value, Tensor):
+    if not isinstance(value, Tensor):
         return value
+    if key == "step":
+        return value.to(master.device) if group.get("fused") else value
     values = value.reshape(-1)[: master.numel()].view(master.shape)
     return torch.empty_like(master).copy_(values)
 

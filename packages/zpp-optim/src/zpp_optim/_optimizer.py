@@ -371,7 +371,7 @@ class MixedPrecisionOptimizer(Optimizer):
             check_saved(state_dict, self._describe_layout(), masters, self._scaler)
             facts["the saved count of applied steps"] = state_dict["applied_steps"]
             facts["the saved loss scaler"] = state_dict["loss_scaler"]
-        self._inner.original("load_state_dict", state_dict)
+        self._inner.load(state_dict)
         vars(self).update(self._shared_with_inner())
         foreach_copy(masters, list(state_dict["masters"]))
         self._scaler.load_state_dict(state_dict["loss_scaler"])

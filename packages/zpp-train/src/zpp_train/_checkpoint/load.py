@@ -29,8 +29,7 @@ from zpp_train._runtime.catalog import Entry
 from zpp_train._runtime.optimizer import PreparedOptimizer, checked_pair
 
 _logger = logging.getLogger("zpp")
-# They say how this job computes an update, and not what it is.
-_IMPLEMENTATION = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
+_MEMBERS = ("params", "param_names")
 _WEIGHTS_ONLY = "load(..., weights_only=True) loads the weights alone"
 _ON_ANOTHER_BASE = "load(..., weights_only=True) puts the trained weights on another one"
 
@@ -242,8 +241,8 @@ class Loading:
             if entry.ranges and entry.name in saved["state"]
         }
         groups = [
-            {key: value for key, value in theirs.items() if key not in _IMPLEMENTATION}
-            | {key: ours[key] for key in _IMPLEMENTATION if key in ours}
+            {key: value for key, value in theirs.items() if key not in _MEMBERS}
+            | {key: ours[key] for key in _MEMBERS if key in ours}
             for ours, theirs in zip(own["param_groups"], self._own["param_groups"], strict=True)
         ]
         progress = {"applied_steps": self._saved.body["applied_steps"]}
