@@ -7,8 +7,8 @@ from torch import Tensor
 
 from zpp_optim._torch_internals import by_device_and_dtype, flatten, foreach_multiply, foreach_norm
 
-# Large enough to repay a call, and small enough that its copy in float64 stays in the cache.
-_CPU_CHUNK_ELEMENTS = 1 << 16
+# Large enough to repay a call, and small enough that its copy in float64 stays in a core's cache.
+_ELEMENTS_PER_THREAD = 1 << 16
 _GPU_CHUNK_ELEMENTS = 1 << 22
 
 
@@ -20,7 +20,7 @@ def sum_of_squares(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
             parts = torch.stack(foreach_norm(alike, 2, dtype=torch.float64)).square()
         else:
             # There, foreach_norm is a loop that first copies each whole tensor to float64.
-            room = torch.empty(_CPU_CHUNK_ELEMENTS, dtype=torch.float64, device=alike[0].device)
+            room = alike[0].new_empty(_chunk_elements(alike[0]), dtype=torch.float64)
             wide = (room[: len(chunk)].copy_(chunk) for chunk in _chunks(alike))
             parts = torch.stack([chunk.dot(chunk) for chunk in wide])
         total += parts.sum().to(device)
@@ -64,9 +64,13 @@ def _by_kind(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
             yield kept
 
 
+def _chunk_elements(like: Tensor) -> int:
+    return _GPU_CHUNK_ELEMENTS if like.is_cuda else _ELEMENTS_PER_THREAD * torch.get_num_threads()
+
+
 def _chunks(tensors: list[Tensor]) -> Iterator[Tensor]:
     """All values in flat runs of bounded size: small tensors joined, and large ones cut."""
-    limit = _GPU_CHUNK_ELEMENTS if tensors[0].is_cuda else _CPU_CHUNK_ELEMENTS
+    limit = _chunk_elements(tensors[0])
     for run in runs(list(map(Tensor.numel, tensors)), limit):
         flat = flatten(tensors[run])
         yield from flat.split(limit) if len(flat) > limit else (flat,)

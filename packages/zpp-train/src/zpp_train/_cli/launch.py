@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from zpp_core import Topology
+from zpp_train._job.cores import usable_cores
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -37,7 +38,7 @@ def launch(
     With `passes_on_sigterm`, the ranks get the first SIGTERM, and may end in their own time.
     """
     ranks: list[subprocess.Popen[bytes]] = []
-    threads = max(1, _usable_cores() // topology.world_size)
+    threads = max(1, usable_cores() // topology.world_size)
     with tempfile.TemporaryDirectory(prefix="zpp-") as folder:
         command = [sys.executable, "-P", "-m", "zpp_train._cli.rank", str(Path(folder, "store"))]
         try:
@@ -56,7 +57,7 @@ def launch(
                         [*prefix(rank // topology.ranks_per_node), *command, *argv],
                         env=variables,
                         stdin=subprocess.PIPE,  # closes when this process dies, however it does
-                        preexec_fn=lambda: _settle_in(topology.world_size > _usable_cores()),
+                        preexec_fn=lambda: _settle_in(topology.world_size > usable_cores()),
                     )
                     ranks.append(process)
             if passes_on_sigterm:
@@ -121,12 +122,6 @@ def _wait(ranks: Sequence[subprocess.Popen[bytes]]) -> int:
         if any(code not in (None, 0, 128 + signal.SIGTERM) for code in codes) or None not in codes:
             return max(code or 0 for code in codes)
         time.sleep(0.1)
-
-
-def _usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def _settle_in(shares_cores: bool) -> None:

@@ -2,11 +2,13 @@
 
 from typing import Any, NoReturn
 
+import torch
 from torch.optim import Optimizer
 
 from zpp_core import Traffic
 from zpp_optim import MixedPrecisionOptimizer
 from zpp_train._base.config import Config, check_count, new_loss_scaler
+from zpp_train._job.cores import share_under_torchrun
 from zpp_train._runtime.interface import Prepared
 from zpp_train._runtime.runtime import Runtime
 
@@ -25,6 +27,9 @@ class PreparedOptimizer(MixedPrecisionOptimizer):
         )
         self._runtime, self._interruptions = runtime, runtime.interruptions
         self._group_numbers = [n for n, g in enumerate(self.param_groups) for _ in g["params"]]
+        # For the whole process, since the host also adds up gradients during backward.
+        if config.offload_optimizer and torch.get_num_threads() == 1:
+            torch.set_num_threads(share_under_torchrun() or 1)
 
     @property
     def _prepared(self) -> Prepared:
