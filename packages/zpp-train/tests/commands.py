@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -51,6 +52,23 @@ def output_of(*command):
         output = process.communicate()[0]
     assert process.returncode == 0, output
     return output
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def two_torchruns(*commands):
+    """The output and the status of each, as two nodes of one rank."""
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--no-python", "--nnodes=2"]
+    torchrun += ["--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    with contextlib.ExitStack() as stack:
+        nodes = [
+            stack.enter_context(started(*torchrun, f"--node-rank={node}", *command))
+            for node, command in enumerate(commands)
+        ]
+        return [(node.communicate(timeout=200)[0], node.returncode) for node in nodes]
 
 
 def members(process):

@@ -1,15 +1,13 @@
-import contextlib
 import json
 import os
 import re
 import signal
-import socket
 import sys
 import time
 
 import pytest
 
-from commands import ZPP, members, needs_namespaces, output_of, started
+from commands import ZPP, members, needs_namespaces, output_of, started, two_torchruns
 from zpp_train._cli import main
 from zpp_train._cli.bench import network
 from zpp_train._cli.train.text import read_text
@@ -34,28 +32,13 @@ def test_the_demo_learns_and_reports_its_bytes():
     assert figure(r"ZeRO-3.* bytes", output) == 36
 
 
-def two_torchruns(*texts):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    with contextlib.ExitStack() as stack:
-        nodes = [
-            stack.enter_context(
-                started(
-                    *(sys.executable, "-m", "torch.distributed.run", "--no-python"),
-                    *("--nnodes=2", "--nproc-per-node=1", f"--node-rank={node}"),
-                    *("--master-addr=127.0.0.1", f"--master-port={port}"),
-                    *(ZPP, "train", str(text), "--steps=3"),
-                )
-            )
-            for node, text in enumerate(texts)
-        ]
-        return [(node.communicate()[0], node.returncode) for node in nodes]
+def train_on_two_nodes(*texts):
+    return two_torchruns(*((ZPP, "train", str(text), "--steps=3") for text in texts))
 
 
 def test_under_torchrun_it_joins_the_job(tmp_path):
     (tmp_path / "text").write_text(TEXT, "utf-8")
-    (first, first_code), (second, second_code) = two_torchruns(*[tmp_path / "text"] * 2)
+    (first, first_code), (second, second_code) = train_on_two_nodes(*[tmp_path / "text"] * 2)
     assert (first_code, second_code) == (0, 0), first + second
     assert "2 node(s) of 1 rank(s)" in first
     assert ("Held-out loss" in first, "Held-out loss" in second) == (True, False)
@@ -63,7 +46,7 @@ def test_under_torchrun_it_joins_the_job(tmp_path):
 
 def test_a_file_that_one_node_lacks_stops_both_with_one_error_each(tmp_path):
     (tmp_path / "text").write_text(TEXT, "utf-8")
-    for output, code in two_torchruns(tmp_path / "text", tmp_path / "absent"):
+    for output, code in train_on_two_nodes(tmp_path / "text", tmp_path / "absent"):
         assert code != 0
         assert output.count("error: rank 1: cannot read") == 1
         assert "Training" not in output

@@ -2,8 +2,8 @@
 
 import contextlib
 import os
+import re
 import signal
-import socket
 import sys
 import time
 from pathlib import Path
@@ -14,17 +14,12 @@ from torch.distributed.distributed_c10d import _world
 
 import models
 import ranks
-from commands import ZPP, members, needs_namespaces, output_of, started
+from commands import ZPP, free_port, members, needs_namespaces, output_of, started
 from loops import Recipe, prepared
 from zpp_train._cli.bench.network import INTERFACE, emulated_nodes
 
 TIMEOUT = 8
 SMALL = ("train", "--batch-size=1", "--precision=fp32")
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def wait_for_a_checkpoint(folder, *processes):
@@ -69,7 +64,9 @@ def test_a_lost_rank_ends_the_others_with_what_they_waited_for(failure, layout, 
     endings = endings_after(failure, layout, tmp_path)
     for rank, (code, line, _) in enumerate(endings):
         assert code == 1
-        assert f"error: rank {rank} was waiting for " in line
+        assert re.search(
+            rf"(error: rank {rank}|rank {rank} stops, because .*) was waiting for ", line
+        )
     assert any(f"more than {TIMEOUT} s" in line for _, line, _ in endings) == (failure != "killed")
 
 

@@ -15,14 +15,19 @@ class LostRankError(RuntimeError):
     """The job cannot go on, because its process groups are broken."""
 
 
+def is_lost_rank(error: BaseException) -> bool:
+    """Whether it says that a message did not get through."""
+    is_gloos = isinstance(error, RuntimeError) and _FROM_GLOO.search(str(error)) is not None
+    return is_gloos or isinstance(error, LostRankError | dist.DistError)
+
+
 @contextmanager
 def waiting_for(what: str) -> Iterator[None]:
     """The innermost of these names the wait. Other errors pass through."""
     try:
         yield
     except RuntimeError as error:
-        is_backends = isinstance(error, dist.DistError) or _FROM_GLOO.search(str(error))
-        if isinstance(error, LostRankError) or not is_backends or not dist.is_initialized():
+        if isinstance(error, LostRankError) or not is_lost_rank(error) or not dist.is_initialized():
             raise
         cause = "another rank has ended, or its link is down"
         if re.search("time ?out|timed out", str(error), re.IGNORECASE):

@@ -1,30 +1,48 @@
 """Joining the job: its process group, this rank's device, and the nodes."""
 
-import atexit
 import os
 import socket
 import time
 import uuid
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from zpp_core import Topology
 from zpp_train._base.torch_internals import set_default_timeout
+from zpp_train._job import leaving
 from zpp_train._job.agreement import from_all_ranks
 from zpp_train._job.launchers import check_launcher
 
 
+class Meeting(NamedTuple):
+    """The ranks have found each other, and no back end has started yet."""
+
+    store: Any
+    rank: int
+    world_size: int
+    backend: str
+    device: torch.device
+
+
 def join(timeout: float | None = None, backend: str | None = None) -> torch.device:
     """Start the default process group unless there is one, and return the device to train on."""
-    limit = None if timeout is None else timedelta(seconds=timeout)
     if dist.is_initialized():
-        if limit is not None:
-            set_default_timeout(limit)
         on_gpu = "nccl" in dist.get_backend_config() and torch.cuda.is_available()
-        return _select_gpu() if on_gpu else torch.device("cpu")
+        device = _select_gpu() if on_gpu else torch.device("cpu")
+        leaving.watch(device, is_ours=False)
+    else:
+        device = start(meet(backend))
+        if timeout is not None:
+            from_all_ranks(None)  # NCCL's barrier would guess this rank's GPU from its number.
+    if timeout is not None:
+        set_default_timeout(timedelta(seconds=timeout))
+    return device
+
+
+def meet(backend: str | None = None) -> Meeting:
     check_launcher()
     backend = backend or ("nccl" if torch.cuda.is_available() else "gloo")
     if "nccl" in backend and not torch.cuda.is_available():
@@ -36,11 +54,13 @@ def join(timeout: float | None = None, backend: str | None = None) -> torch.devi
         store = dist.PrefixStore(_fresh_prefix(store, rank, world_size), store)  # type: ignore[attr-defined]
     else:
         store, rank, world_size = dist.HashStore(), 0, 1  # type: ignore[attr-defined]
+    return Meeting(store, rank, world_size, backend, device)
+
+
+def start(meeting: Meeting) -> torch.device:
+    store, rank, world_size, backend, device = meeting
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
-    if limit is not None:
-        dist.barrier()
-        set_default_timeout(limit)
-    atexit.register(_leave)
+    leaving.watch(device, is_ours=True)
     return device
 
 
@@ -94,6 +114,8 @@ def _select_gpu() -> torch.device:
     # Some schedulers show each rank its own GPU and no other.
     if "LOCAL_RANK" in os.environ and (count > 1 or "LOCAL_WORLD_SIZE" in os.environ):
         index = int(os.environ["LOCAL_RANK"])
+    if "NCCL_HOSTID" in os.environ:  # Ranks with different ones may share a GPU.
+        index %= count
     if index >= count:
         raise ValueError(
             f"local rank {index} has no GPU, because this host has {count}; start one rank for "
@@ -101,8 +123,3 @@ def _select_gpu() -> torch.device:
         )
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
-
-
-def _leave() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()

@@ -1,5 +1,6 @@
 """The optimizer that `prepare` returns."""
 
+from contextlib import nullcontext
 from typing import Any, NoReturn
 
 import torch
@@ -8,6 +9,7 @@ from torch.optim import Optimizer
 from zpp_core import Traffic
 from zpp_optim import MixedPrecisionOptimizer
 from zpp_train._base.config import Config, check_count, new_loss_scaler
+from zpp_train._job import leaving
 from zpp_train._job.cores import share_under_torchrun
 from zpp_train._runtime.interface import Prepared
 from zpp_train._runtime.runtime import Runtime
@@ -53,6 +55,10 @@ class PreparedOptimizer(MixedPrecisionOptimizer):
                 "this step has gradients already; change accumulation_steps after step()"
             )
         self._runtime.accumulation_steps = count
+
+    def _step_once(self) -> None:
+        with leaving.in_step() if self._runtime.groups.everyone is None else nullcontext():
+            super()._step_once()
 
     def weight_norm(self) -> float:
         self._runtime.wait_for_forwards()

@@ -25,7 +25,7 @@ from zpp_train._cli.train.hugging_face import download, fine_tuning
 from zpp_train._cli.train.progress import CHECKPOINTS, Progress
 from zpp_train._cli.train.task import Task, demo
 from zpp_train._cli.train.text import read_documents, read_text
-from zpp_train._job import joining
+from zpp_train._job import joining, leaving
 from zpp_train._job.agreement import agreement
 from zpp_train._job.failures import LostRankError
 from zpp_train._job.launchers import check_launcher
@@ -67,9 +67,7 @@ def run_rank(arguments: argparse.Namespace) -> int:
         dist.barrier()  # or the launcher might end that rank before it has spoken
         return 2 if isinstance(error, UsageError) else 1
     except LostRankError as error:
-        print(f"\nzpp train: error: {error}", file=sys.stderr, flush=True)
-        # A collective that is still in flight may abort the interpreter as it shuts down.
-        os._exit(1)
+        leaving.abandon(error, f"\nzpp train: error: {error}")
 
 
 def _run(arguments: argparse.Namespace, device: torch.device) -> int:
