@@ -1,4 +1,4 @@
-"""Time the quantizer on one thread and a bf16 tensor well beyond the cache, as Markdown tables."""
+"""Time the quantizer on one thread or a GPU, and a tensor well beyond the cache, in Markdown."""
 
 import argparse
 import statistics
@@ -10,27 +10,37 @@ import torch
 from torch import Tensor
 
 from kernel_peers import PEERS
-from zpp_quant import quantize
+from zpp_quant import _backends, quantize
+from zpp_quant._balanced import Balanced, unbiased
 from zpp_quant._formats import FORMATS
+from zpp_quant._pieces import Pieces
 
 CASES = {name: partial(quantize, format=name) for name in FORMATS}
 CASES["int4, rotated"] = partial(quantize, format="int4", rotate=True)
 CASES["int4, stochastic"] = partial(quantize, format="int4", rounding="stochastic", seed=1)
 
 
+def seconds_on_host(call: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    call()
+    return time.perf_counter() - started
+
+
+def seconds_on_gpu(call: Callable[[], object], repeats: int = 10) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    # The GPU spins for some milliseconds while the host queues the calls, so only kernels count.
+    torch.cuda._sleep(10_000_000)
+    start.record()
+    for _ in range(repeats):
+        call()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1000 / repeats
+
+
 def seconds(calls: Sequence[Callable[[], object]], x: Tensor, rounds: int) -> list[list[float]]:
     """The times of each call. They take turns, so that a busy host slows them alike."""
-    # One launch is too short to time from the host.
-    repeats, finish = (20, torch.cuda.synchronize) if x.is_cuda else (1, lambda: None)
-
-    def once(call: Callable[[], object]) -> float:
-        finish()
-        started = time.perf_counter()
-        for _ in range(repeats):
-            call()
-        finish()
-        return (time.perf_counter() - started) / repeats
-
+    once = seconds_on_gpu if x.is_cuda else seconds_on_host
     for call in calls:
         call()
     return list(
@@ -61,8 +71,35 @@ def against_a_copy(x: Tensor, rounds: int) -> None:
         share = (x.nbytes + q.nbytes) / (2 * x.nbytes) if x.is_cuda else 1
         ratios = ([share * a / b for a, b in zip(copy, each, strict=True)] for each in ours)
         print_row(name, *(spread(each, "×") for each in ratios))
-        copies += [x.nbytes / each / 1e9 for each in copy]
+        copies += [(2 if x.is_cuda else 1) * x.nbytes / each / 1e9 for each in copy]
     print(f"\nThe copy: {spread(copies, ' GB/s')}")
+
+
+def balanced_against_a_copy(x: Tensor, rounds: int) -> None:
+    """The messages in which training sends fp32 gradients. Writing one reads them four times."""
+    values, out = x.float().view(-1), x.new_zeros(x.numel(), dtype=torch.float32)
+    pieces = Pieces([(0, x.numel(), x.shape[1], 0)])
+    print("\nBalanced messages of fp32 values: their time over that of out.copy_(values)\n")
+    print_row("", "write", "read and add")
+    print("|---|---|---|")
+    for format in ("int8", "int4"):
+        wire = Balanced(unbiased(format), pieces)
+        message = x.new_empty(wire.message_bytes(len(values)), dtype=torch.uint8)
+        calls = partial(wire.write, message, values), partial(wire.read, message, out, add=True)
+        copy, *ours = seconds([partial(out.copy_, values), *calls], x, rounds)
+        ratios = ([b / a for a, b in zip(copy, each, strict=True)] for each in ours)
+        print_row(format, *(spread(each, "×") for each in ratios))
+
+
+def host_time(device: torch.device, calls: int = 500) -> None:
+    """Few and small enough that the GPU's queue never fills."""
+    x = torch.ones(1024, device=device)
+    copy, ours = partial(x.clone().copy_, x), partial(quantize, x, "int8", out=quantize(x, "int8"))
+    microseconds = []
+    for call in (ours, copy):
+        torch.cuda.synchronize()
+        microseconds.append(1e6 * statistics.median(seconds_on_host(call) for _ in range(calls)))
+    print("\nThe host's time for a call: {:.0f} µs, and {:.0f} µs for a copy".format(*microseconds))
 
 
 def spread(samples: Sequence[float], unit: str) -> str:
@@ -108,9 +145,19 @@ def main() -> None:
     parser.add_argument("--only", choices=["copy", "peers"])
     options = parser.parse_args()
     torch.set_num_threads(1)
+    if options.device.type == "cuda":
+        torch.cuda.set_device(options.device.index or 0)  # The events are recorded there.
+        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    is_fast, kernels = _backends.describe(options.device, FORMATS)
+    if not is_fast:
+        raise SystemExit(kernels)
+    print(kernels)
     x = torch.randn(32768, 4096, device=options.device).bfloat16()
     if options.only != "peers":
         against_a_copy(x, rounds=21)
+        balanced_against_a_copy(x[:8192], rounds=11)
+        if x.is_cuda:
+            host_time(x.device)
     if options.only != "copy":
         against_peers(x[:16384], rounds=5)  # Some peers take seconds even for this half.
 

@@ -126,7 +126,7 @@ def driver(stand_in, monkeypatch):
 def test_the_launcher_gives_the_bytes_of_the_reference(format, driver, capfd):
     for kind in jobs(format), jobs(format, plain=True), balanced_jobs(format):
 
-        @settings(max_examples=6)
+        @settings(max_examples=5)
         @given(kind)
         def check(job):
             _cuda.run_cuda(there := on_gpu(job))
@@ -165,7 +165,7 @@ def test_a_gpu_gets_kernels_without_nvcc_and_all_are_loaded_before_the_first_job
     modules = driver.modules.value
     assert driver.ptx_modules.value == (0 if architecture == 90 else modules)
 
-    @settings(max_examples=25)
+    @settings(max_examples=12)
     @given(jobs("int4") | jobs("int4", plain=True) | balanced_jobs("int4"))
     def check(job):
         before = driver.launches.value

@@ -4,6 +4,9 @@
 // thread block must be kMeasuringWarps warps.
 
 constexpr int kMeasuringWarps = 8;
+// A lane loads this many values of its column before it uses any, so that their waits overlap.
+constexpr int kBatchRows = 8;
+static_assert(kStripeRows % kBatchRows == 0);
 
 // A warp has a row. Unless `ByColumns`, each column has the gain 1.
 template <bool ByColumns>
@@ -48,12 +51,19 @@ __global__ void __launch_bounds__(kMaxThreads) measure_columns(const Problem pro
       float sum = 0;
       I found = 0;
       const Stripe stripe(rows, first, count);
-      for (int64_t at = first; at < stripe.end; ++at) {
-        const Row row(piece, at);
-        if (!rows[at] || column < row.begin || column >= row.end) continue;
-        const I size = size_bits(values[row.origin + column]);
-        sum += as_float(size) * stripe.weight(rows[at]);
-        found += size != 0;
+      for (int64_t batch = first; batch < stripe.end; batch += kBatchRows) {
+        F x[kBatchRows];
+#pragma unroll
+        for (int i = 0; i < kBatchRows; ++i) {
+          const Row row(piece, batch + i);
+          const bool exists = (column >= row.begin) & (column < row.end);
+          x[i] = exists ? values[row.origin + column] : 0.0f;
+        }
+#pragma unroll
+        for (int i = 0; i < kBatchRows; ++i) {
+          const I size = size_bits(x[i]);
+          if (size) sum += as_float(size) * stripe.weight(rows[batch + i]), ++found;
+        }
       }
       stripes[warp][lane] = sum, counts[warp][lane] = found;
       __syncthreads();

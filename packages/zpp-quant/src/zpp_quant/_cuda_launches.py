@@ -1,5 +1,6 @@
 """Which of the kernels in csrc/cuda do a job, and with how many threads."""
 
+import functools
 from typing import NamedTuple
 
 from zpp_quant import _native
@@ -23,21 +24,26 @@ class Launch(NamedTuple):
 def launches(job: KernelJob) -> list[Launch]:
     if job.balance and job.action is Action.MEASURE:
         return _measuring(job.balance.pieces.gain_count)
-    is_encoding, format = job.action is Action.ENCODE, FORMATS[job.scheme.format]
+    is_encoding = job.action is Action.ENCODE
     rows, columns, block_shift = _native.extent(job)
     team_shift = block_shift - (_ENCODING_SHIFT if is_encoding else _DECODING_SHIFT)
     threads = max(_THREADS, 1 << team_shift)
     teams = rows * -(-columns >> block_shift)
-    codec = f"zpp::cuda::{type(format).__name__}<{format.bits}>"
     is_plain = (  # See Note [Plain].
         rows == 1
         and columns % (1 << block_shift) == 0
         and not (job.scheme.rotate or job.balance or job.noise_seed is not None)
         and (job.values.data_ptr() | job.codes.data_ptr()) % 16 == 0
     )
-    plain = "true" if is_plain else "false"
-    kernel = f"zpp::cuda::{'encode' if is_encoding else 'decode'}<{codec}, {plain}>"
+    kernel = _kernel(job.scheme.format, is_encoding, is_plain)
     return [Launch(kernel, _grid(teams, threads >> team_shift), threads)]
+
+
+@functools.cache
+def _kernel(name: str, is_encoding: bool, is_plain: bool) -> str:
+    format = FORMATS[name]
+    codec = f"zpp::cuda::{type(format).__name__}<{format.bits}>"
+    return f"zpp::cuda::{'encode' if is_encoding else 'decode'}<{codec}, {str(is_plain).lower()}>"
 
 
 def _measuring(gains: int) -> list[Launch]:
