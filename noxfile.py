@@ -1,5 +1,6 @@
 """Development tasks. `tools/nox --list` shows them, and installs nox if need be."""
 
+import itertools
 import os
 import re
 import shutil
@@ -108,9 +109,8 @@ def lint(session: nox.Session) -> None:
     session.install("ruff==0.17.8", "import-linter==2.18", "clang-format==23.1.5")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
-    native = (
-        path for end in ("h", "cpp", "cu", "cuh") for path in ROOT.glob(f"packages/**/*.{end}")
-    )
+    patterns = itertools.product(("packages", "testing"), ("h", "cpp", "cuh"))
+    native = (path for folder, end in patterns for path in ROOT.glob(f"{folder}/**/*.{end}"))
     session.run("clang-format", "--dry-run", "--Werror", *native)
     sources = os.pathsep.join(str(ROOT / "packages" / name / "src") for name in PACKAGES)
     session.run("lint-imports", "--no-cache", env={"PYTHONPATH": sources})

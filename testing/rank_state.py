@@ -4,6 +4,7 @@ What tests commonly change is put back. Anything else that `traces` sees ends th
 """
 
 import gc
+import itertools
 import logging
 import os
 import random
@@ -35,6 +36,8 @@ def restored() -> Iterator[ExitStack]:
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
         undo.callback(torch.set_rng_state, torch.get_rng_state())
+        if torch.cuda.is_available():
+            undo.callback(torch.cuda.manual_seed_all, 0)
         undo.callback(torch.set_default_dtype, torch.get_default_dtype())
         undo.callback(torch.set_grad_enabled, torch.is_grad_enabled())
         undo.callback(logging.disable, logging.root.manager.disable)
@@ -76,3 +79,8 @@ def _forget_groups() -> None:
     _redistribute.clear_redistribute_planner_cache()
     _collective_utils.MeshTopoInfo.build_from_mesh.cache_clear()
     gc.collect()
+    # On GPUs, a model's groups wait for the next `prepare` of the same ranks.
+    if (groups := sys.modules.get("zpp_train._job.groups")) is not None:
+        groups._numbers = itertools.count()
+        while groups._abandoned:
+            groups._abandoned.popitem()[1].close()

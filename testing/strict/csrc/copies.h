@@ -31,7 +31,8 @@ inline at::Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride,
 
 inline std::string bytes_of(const Block& block, const Region& region) {
   std::string bytes;
-  region.each_run([&](int64_t start, int64_t stop) { bytes.append(block.data + start, stop - start); });
+  region.each_run(
+      [&](int64_t start, int64_t stop) { bytes.append(block.data + start, stop - start); });
   return bytes;
 }
 
@@ -52,8 +53,9 @@ inline void withhold(const SharedBlock& block, const at::Tensor& tensor, Moment 
     });
   };
   timeline.deferred.emplace_back(std::vector{moment}, deliver);
-  region.each_run(
-      [&](int64_t start, int64_t stop) { std::memset(block->data + start, kUnwritten, stop - start); });
+  region.each_run([&](int64_t start, int64_t stop) {
+    std::memset(block->data + start, kUnwritten, stop - start);
+  });
 }
 
 // The host must leave `tensor` alone until it has waited for the copy that reads it.

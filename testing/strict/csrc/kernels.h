@@ -158,9 +158,9 @@ inline void record_tensor(at::Tensor& tensor, c10::Stream stream) {
 inline void install_kernels() {
   using Boxed = torch::CppFunction;
   const std::set<std::string> on_metadata = {
-      "aten::_reshape_alias", "aten::as_strided", "aten::is_set_to",       "aten::resize_",
-      "aten::set_",           "aten::unfold",     "aten::view_as_complex", "aten::view_as_real",
-      "aten::view"};
+      "aten::_reshape_alias",  "aten::as_strided",   "aten::is_set_to",
+      "aten::resize_",         "aten::set_",         "aten::unfold",
+      "aten::view_as_complex", "aten::view_as_real", "aten::view"};
   const auto library = [](const char* space) {
     return new torch::Library(torch::Library::IMPL, space, c10::DispatchKey::CUDA, __FILE__, 0);
   };

@@ -40,7 +40,8 @@ struct Region {
   template <class Visit>
   void each_run(Visit visit, int64_t offset = 0, size_t dim = 0) const {
     if (dim == sizes.size()) return visit(start + offset, start + offset + width);
-    for (int64_t at = 0; at < sizes[dim]; ++at) each_run(visit, offset + at * strides[dim], dim + 1);
+    for (int64_t at = 0; at < sizes[dim]; ++at)
+      each_run(visit, offset + at * strides[dim], dim + 1);
   }
 
   bool overlaps(const Region& other) const {
@@ -180,9 +181,10 @@ inline void touch(const at::Tensor& tensor, Moment moment, bool writes, const st
   for (const Access& earlier : block->accesses) {
     if ((writes || earlier.writes) && !earlier.moment.precedes(known) &&
         region.overlaps(earlier.region)) {
-      violate(c10::str("race between streams: ", what, writes ? " writes" : " reads", " a tensor of ",
-                       tensor.sizes(), " on ", name_of(moment.lane), ", which has not waited for ",
-                       earlier.what, " on ", name_of(earlier.moment.lane)));
+      violate(c10::str("race between streams: ", what, writes ? " writes" : " reads",
+                       " a tensor of ", tensor.sizes(), " on ", name_of(moment.lane),
+                       ", which has not waited for ", earlier.what, " on ",
+                       name_of(earlier.moment.lane)));
     }
   }
   std::erase_if(block->accesses, [&](const Access& earlier) {
@@ -196,9 +198,9 @@ inline void touch(const at::Tensor& tensor, Moment moment, bool writes, const st
 
 // A CPU tensor in the same memory. It keeps the bytes alive, but torch's cache gets them back.
 inline at::Tensor on_host(const at::Tensor& tensor) {
-  c10::DataPtr pointer(tensor.storage().mutable_data(),
-                       new SharedBlock(block_of(tensor.storage().data_ptr())),
-                       [](void* block) { delete static_cast<SharedBlock*>(block); }, c10::kCPU);
+  c10::DataPtr pointer(
+      tensor.storage().mutable_data(), new SharedBlock(block_of(tensor.storage().data_ptr())),
+      [](void* block) { delete static_cast<SharedBlock*>(block); }, c10::kCPU);
   c10::Storage storage({}, tensor.storage().nbytes(), std::move(pointer),
                        c10::GetAllocator(c10::kCPU), /*resizable=*/true);
   auto alias = at::detail::make_tensor<c10::TensorImpl>(

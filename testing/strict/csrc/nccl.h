@@ -161,7 +161,8 @@ struct Call {
 
 inline void run_collective(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                            torch::jit::Stack* stack) {
-  keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
+  keys =
+      keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
   if (!keys.has(c10::DispatchKey::CUDA)) return op.redispatchBoxed(keys, stack);
   const size_t first = stack->size() - op.schema().arguments().size();
   Call call(op, *stack);
@@ -204,8 +205,8 @@ inline void run_collective(const c10::OperatorHandle& op, c10::DispatchKeySet ke
       return call.aliases.find(host)->device;
     });
   }
-  c10::intrusive_ptr<c10d::Work> work =
-      c10::make_intrusive<DeviceWork>(std::move(inner), stream, std::move(kept), std::move(outputs));
+  c10::intrusive_ptr<c10d::Work> work = c10::make_intrusive<DeviceWork>(
+      std::move(inner), stream, std::move(kept), std::move(outputs));
   if (!is_async) work->wait();
   stack->back() = c10::IValue(work);
 }
