@@ -11,8 +11,11 @@ from pathlib import Path
 
 import pytest
 
+import ranks
+from strict.processes import with_gpus
+
 ZPP = str(Path(sys.executable).with_name("zpp"))
-ENVIRON = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 
 def can_emulate_nodes():
@@ -28,18 +31,26 @@ needs_namespaces = pytest.mark.skipif(not can_emulate_nodes(), reason="needs roo
 
 
 @contextlib.contextmanager
-def started(*command):
-    """A command in a session of its own, as in a terminal, which is emptied afterwards."""
-    with subprocess.Popen(
-        command,
-        env=ENVIRON,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        start_new_session=True,
-        # A shell's background job, as pytest may be, ignores Ctrl-C, and so would its children.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as process:
+def started(*command, backend=None):
+    """A command in a session of its own, as in a terminal, which is emptied afterwards.
+
+    It sees GPUs if `backend`, by default that of `ranks.run`, is "nccl".
+    """
+    on_gpus = (backend or ranks.default_backend) == "nccl"
+    devices = with_gpus() if on_gpus else contextlib.nullcontext({"CUDA_VISIBLE_DEVICES": ""})
+    with (
+        devices as environ,
+        subprocess.Popen(
+            command,
+            env=os.environ | _LOOPBACK | environ,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            start_new_session=True,
+            # A shell's background job, as pytest may be, ignores Ctrl-C, and so would its children.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        ) as process,
+    ):
         try:
             yield process
         finally:
@@ -47,8 +58,8 @@ def started(*command):
                 os.killpg(process.pid, signal.SIGKILL)
 
 
-def output_of(*command):
-    with started(*command) as process:
+def output_of(*command, backend=None):
+    with started(*command, backend=backend) as process:
         output = process.communicate()[0]
     assert process.returncode == 0, output
     return output
@@ -59,13 +70,15 @@ def free_port():
         return server.getsockname()[1]
 
 
-def two_torchruns(*commands):
+def two_torchruns(*commands, backend=None):
     """The output and the status of each, as two nodes of one rank."""
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--no-python", "--nnodes=2"]
     torchrun += ["--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     with contextlib.ExitStack() as stack:
         nodes = [
-            stack.enter_context(started(*torchrun, f"--node-rank={node}", *command))
+            stack.enter_context(
+                started(*torchrun, f"--node-rank={node}", *command, backend=backend)
+            )
             for node, command in enumerate(commands)
         ]
         return [(node.communicate(timeout=200)[0], node.returncode) for node in nodes]
