@@ -1,4 +1,4 @@
-"""`zpp plan` and `zpp doctor`."""
+"""`zpp plan`."""
 
 import json
 import re
@@ -7,8 +7,7 @@ import sys
 import pytest
 import torch
 
-import ranks
-from commands import ZPP, output_of
+from commands import output_of
 from zpp_train._cli.launch import UsageError
 from zpp_train._cli.main import parse
 from zpp_train._cli.plan.shapes import _MLP_MATRICES, of_count, of_hugging_face
@@ -95,25 +94,3 @@ def test_an_unknown_architecture_asks_for_a_count(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "t5"}')
     with pytest.raises(UsageError, match="'t5'; give --parameters"):
         run("plan", "--model", tmp_path)
-
-
-def test_the_doctor_alone_names_versions_and_kernels():
-    output = output_of(ZPP, "doctor")
-    assert re.search(rf"torch +{re.escape(torch.__version__)}", output)
-    assert re.search(r"kernels +CPU: \w+; CUDA: .*match the reference", output)
-
-
-def examine():
-    import contextlib
-    import io
-
-    with contextlib.redirect_stdout(io.StringIO()) as output:
-        assert run("doctor") == 0
-    return output.getvalue()
-
-
-def test_the_doctor_in_a_job_finds_the_nodes_and_measures_both_links():
-    first, *others = ranks.run(2, 2, examine)
-    assert "2 node(s) of 2 rank(s)" in first
-    assert len(re.findall(r"(inside a node|between nodes) +[1-9][\d,]* Mbit/s", first)) == 2
-    assert others == [""] * 3

@@ -209,12 +209,20 @@ def _add_plan(commands: Any) -> None:
 def _add_doctor(commands: Any) -> None:
     command = commands.add_parser(
         "doctor",
-        help="show versions and kernels, and measure the network",
-        description="Show versions and kernels. Under torchrun, also show the topology, and "
-        "measure the speed inside and between nodes.",
+        help="check the kernels, the network and training",
+        description="Show versions and kernels. Under torchrun, also try each back end, and "
+        "measure the speed inside and between nodes. Exits with 1 if anything is wrong or slow.",
     )
-    command.set_defaults(start=_lazy("doctor.start"))
+    command.set_defaults(start=_lazy("doctor.command.start"))
     add = command.add_argument
+    add(
+        "--train",
+        nargs="?",
+        const=Path(),
+        type=Path,
+        metavar="FOLDER",
+        help="also train, save in this shared folder (default: the current one) and resume",
+    )
     add("--ranks-per-node", type=options.count, help="(default: as torchrun says)")
     add(
         "--timeout",

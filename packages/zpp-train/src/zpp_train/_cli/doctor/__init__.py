@@ -1,0 +1,1 @@
+"""`zpp doctor`: what is installed, whether the ranks connect, and whether they train right."""
