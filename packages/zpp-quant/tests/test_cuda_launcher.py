@@ -287,10 +287,13 @@ def test_a_first_use_inside_a_graph_is_refused_before_it_spoils_the_capture(driv
 
 
 @pytest.mark.parametrize(
-    ("major", "architecture"), [(12, 70), (12, 80), (13, 75), (13, 100), (13, 120)]
+    ("major", "architecture"),
+    [(12, 70), (12, 80), (12, 100), (12, 120), (13, 75), (13, 100), (13, 120)],
 )
 def test_nvrtc_makes_machine_code_for_old_and_new_gpus(major, architecture):
     compiler = nvrtc(major)
+    if architecture >= 100 and compiler.version < (12, 8):
+        pytest.skip(f"{compiler} is older than sm_{architecture}")
     assert compiler.target(architecture) == Target(architecture)
     for kernel in "encode<zpp::cuda::Table<4>, true>", "decode<zpp::cuda::Integer<8>, false>":
         image, symbol = compiler.compile(f"zpp::cuda::{kernel}", Target(architecture))
@@ -298,8 +301,31 @@ def test_nvrtc_makes_machine_code_for_old_and_new_gpus(major, architecture):
         assert b".text." + symbol in image
 
 
-def test_a_gpu_that_nvrtc_does_not_know_gets_the_newest_ptx_that_it_can_run():
-    assert nvrtc(13, 12).target(99) == Target(90, is_ptx=True)
+@pytest.mark.parametrize("major", [12, 13])
+def test_a_gpu_that_nvrtc_does_not_know_gets_the_newest_ptx_that_it_can_run(major):
+    compiler = nvrtc(major)
+    assert compiler.target(99) == Target(90, is_ptx=True)
+    target = compiler.target(NEWER_THAN_NVRTC)
+    ptx, symbol = compiler.compile("zpp::cuda::decode<zpp::cuda::Float<8>, true>", target)
+    assert f".target sm_{target.architecture}\n".encode() in ptx
+    assert b".entry " + symbol in ptx
+
+
+def test_headers_in_the_working_folder_do_not_replace_the_kernels(tmp_path, monkeypatch):
+    (tmp_path / "cuda").mkdir()
+    for header in _nvrtc._SOURCE.rglob("*.*h"):
+        for folder in tmp_path, tmp_path / "cuda":
+            (folder / header.name).write_text("#error a header of the user's\n")
+    monkeypatch.chdir(tmp_path)
+    image, symbol = nvrtc(13, 12).compile("zpp::cuda::measure_rows<true>", Target(90))
+    assert b".text." + symbol in image
+
+
+def test_the_search_for_nvrtc_passes_over_a_folder_that_cannot_be_read(monkeypatch):
+    compiler, folders = nvrtc(13, 12), _nvrtc._folders
+    unreadable = Path("/", "x" * 300)  # Permissions would not stop root, but this name does.
+    monkeypatch.setattr(_nvrtc, "_folders", lambda major: [unreadable, *folders(major)])
+    assert _nvrtc.Nvrtc(compiler.version[0]).version == compiler.version
 
 
 @pytest.mark.parametrize("kernel", ["encode", "decode"])

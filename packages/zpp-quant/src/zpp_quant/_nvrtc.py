@@ -60,7 +60,7 @@ class Nvrtc:
     def compile(self, kernel: str, target: Target) -> tuple[bytes, bytes]:
         """A module with the kernel of this C++ name, and the kernel's symbol in it."""
         program, symbol, name = c_void_p(), c_char_p(), kernel.encode()
-        source = b'#include "cuda/kernels.cuh"\n'
+        source = b"#include <cuda/kernels.cuh>\n"  # Quotes would look in the working folder first.
         options = (*_OPTIONS, f"--gpu-architecture={target}", f"--include-path={_SOURCE}")
         argv = (c_char_p * len(options))(*map(os.fsencode, options))
         self._call("nvrtcCreateProgram", byref(program), source, b"zpp.cu", 0, None, None)
@@ -94,11 +94,11 @@ def _load(major: int) -> ctypes.CDLL:
     name = f"libnvrtc.so.{major}"
     for folder in _folders(major):
         # Where a wheel bundles the library, its name may have a hash in it.
-        for path in (folder / name, *sorted(folder.glob(f"libnvrtc-{'[0-9a-f]' * 8}.so.{major}"))):
+        for path in (folder / name, *_files(folder, f"libnvrtc-{'[0-9a-f]' * 8}.so.{major}")):
             with contextlib.suppress(OSError):
                 library = ctypes.CDLL(str(path))
                 # NVRTC opens its second library by name, and not every build looks beside itself.
-                for builtins in folder.glob(f"libnvrtc-builtins.so.{major}.*"):
+                for builtins in _files(folder, f"libnvrtc-builtins.so.{major}.*"):
                     ctypes.CDLL(str(builtins))
                 return library
     try:
@@ -109,6 +109,13 @@ def _load(major: int) -> ctypes.CDLL:
             f"NVRTC, which compiles the kernels, did not load ({error}). Run `pip install "
             f"{package}`, or set CUDA_HOME to a toolkit of CUDA {major}"
         ) from None
+
+
+def _files(folder: Path, pattern: str) -> list[Path]:
+    try:
+        return sorted(folder.glob(pattern))
+    except OSError:  # Such as another user's folder on sys.path.
+        return []
 
 
 def _folders(major: int) -> Iterator[Path]:
