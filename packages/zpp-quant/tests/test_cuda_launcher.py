@@ -9,6 +9,7 @@ import subprocess
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -144,6 +145,21 @@ def test_one_odd_address_is_enough_to_need_the_general_kernel(odd, driver, capfd
     _cuda.run_cuda(there := on_gpu(job))
     assert_right(there, job)
     assert "misaligned" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("trait", ["a short block", "rotation", "noise", "gains"])
+def test_one_trait_is_enough_to_need_the_general_kernel(trait, driver):
+    plain = encoding()
+    job = {
+        "a short block": replace(plain, values=plain.values[:200], codes=plain.codes[:100]),
+        "rotation": replace(plain, scheme=replace(plain.scheme, rotate=True)),
+        "noise": replace(plain, noise_seed=1),
+        "gains": encoding(pieces=Pieces([(0, 256, 64, 0)])),
+    }[trait]
+    there = on_gpu(job)
+    assert launches(there)[0].kernel.endswith("false>")
+    _cuda.run_cuda(there)
+    assert_right(there, job)
 
 
 def test_thread_blocks_take_turns_beyond_the_largest_grid(driver, monkeypatch):

@@ -16,10 +16,18 @@ from quant_cases import (
     shifted,
     solved,
 )
-from zpp_quant import QuantizedTensor, _cuda, quantize
+from zpp_quant import QuantizedTensor, _backends, _cuda, quantize
+from zpp_quant._formats import FORMATS
 from zpp_quant._kernel_job import run_reference
 
 pytestmark = pytest.mark.cuda
+
+
+def test_the_last_gpu_gets_the_kernels_of_every_format():
+    """The tests that call `quantize` would pass with the reference too."""
+    device = torch.device("cuda", torch.cuda.device_count() - 1)
+    is_fast, line = _backends.describe(device, FORMATS)
+    assert is_fast, line
 
 
 @formats
