@@ -1,6 +1,7 @@
 """The parts of `torch.cuda` that would call the driver, in terms of the simulated device."""
 
 import os
+import time
 import types
 from typing import Any
 
@@ -15,6 +16,14 @@ class Event(torch.Event):
 
     def __init__(self, *_: object, **__: object) -> None:
         pass
+
+    def record(self, stream: torch.Stream | None = None) -> None:
+        super().record(stream)
+        self._seconds = time.perf_counter()
+
+    def elapsed_time(self, later: "Event") -> float:
+        """torch's own refuses a subclass."""
+        return 1000 * (later._seconds - self._seconds)
 
 
 class Stream(torch.Stream):
@@ -59,6 +68,7 @@ def install() -> None:
         "manual_seed_all": _seed,
         "get_rng_state": lambda device="cuda": native.random_state(),
         "set_rng_state": lambda state, device="cuda": native.set_random_state(state),
+        "_sleep": lambda cycles: None,
         "empty_cache": lambda: None,
         "mem_get_info": lambda device=None: (_MEMORY_BYTES - _memory(2), _MEMORY_BYTES),
         "memory_allocated": lambda device=None: _memory(0),
@@ -72,6 +82,7 @@ def install() -> None:
         for module in (torch.cuda, torch.cuda.random, torch.cuda.memory):
             if hasattr(module, name):
                 setattr(module, name, value)
+    torch.cuda.nccl.version = lambda: ("simulated",)
     torch.get_device_module.cache_clear()
     torch.UntypedStorage.resize_ = _resize_storage
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-_VOCABULARY, _ALPHABET, _TOKENS = 256, 16, 32
+_VOCABULARY, _ALPHABET = 256, 16
 _ADAPTER_RANK = 16
 
 
@@ -50,8 +50,8 @@ def _adapter(inputs: int, outputs: int) -> nn.Module:
     )
 
 
-def rows_of(rank: int, count: int) -> Tensor:
+def rows_of(rank: int, count: int, tokens: int) -> Tensor:
     """Each rank has tokens of its own, so that a gradient which gets lost shows in the result."""
     generator = torch.Generator().manual_seed(rank)
-    letters = torch.randint(_ALPHABET, (count, _TOKENS + 1), generator=generator)
+    letters = torch.randint(_ALPHABET, (count, tokens + 1), generator=generator)
     return (letters + rank * _ALPHABET) % _VOCABULARY

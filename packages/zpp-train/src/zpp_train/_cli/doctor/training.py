@@ -22,7 +22,7 @@ from zpp_train._cli.doctor.model import Network, rows_of
 from zpp_train._job import joining
 from zpp_train._job.agreement import agreement, from_all_ranks
 
-_STEPS, _MICRO_BATCHES = 4, 2
+_STEPS, MICRO_BATCHES, _TOKENS = 4, 2, 16
 # fp16 skips steps until it has found its loss scale.
 _MOST_TRIES = 40
 _MAX_GRAD_NORM = 0.5
@@ -38,18 +38,18 @@ class Outcome(NamedTuple):
 class Run:
     """A prepared model. Every step has the same batch."""
 
-    def __init__(self, model: Network, config: Config) -> None:
+    def __init__(self, model: Network, config: Config, tokens: int = _TOKENS) -> None:
         config = dataclasses.replace(
-            config, accumulation_steps=_MICRO_BATCHES, max_grad_norm=_MAX_GRAD_NORM
+            config, accumulation_steps=MICRO_BATCHES, max_grad_norm=_MAX_GRAD_NORM
         )
         self.model, self.optimizer = zpp_train.prepare(model, _adamw(model), config)
-        self._rows = rows_of(dist.get_rank(), _MICRO_BATCHES).to(joining.join())
+        self._rows = rows_of(dist.get_rank(), MICRO_BATCHES, tokens).to(joining.join())
 
-    def backward(self) -> float:
+    def _backward(self) -> float:
         """Returns this rank's loss."""
         losses = []
         for row in self._rows.split(1):
-            self.optimizer.backward(loss := self.model(row) / _MICRO_BATCHES)
+            self.optimizer.backward(loss := self.model(row) / MICRO_BATCHES)
             losses.append(loss.detach())
         return float(sum(losses))
 
@@ -57,7 +57,7 @@ class Run:
         """Returns this rank's loss in each of `steps` applied steps."""
         losses: list[float] = []
         for _ in range(_MOST_TRIES):
-            loss = self.backward()
+            loss = self._backward()
             self.optimizer.step()
             losses += [loss] if self.optimizer.step_applied else []
             if len(losses) == steps:
@@ -114,7 +114,8 @@ def _adamw(model: nn.Module) -> torch.optim.AdamW:
 
 
 def _train_alone(model: Network) -> tuple[Tensor, dict[str, Tensor]]:
-    rows = torch.cat([rows_of(rank, _MICRO_BATCHES) for rank in range(dist.get_world_size())])
+    ranks = range(dist.get_world_size())
+    rows = torch.cat([rows_of(rank, MICRO_BATCHES, _TOKENS) for rank in ranks])
     optimizer, losses = _adamw(model), []
     for _ in range(_STEPS):
         optimizer.zero_grad()

@@ -19,7 +19,7 @@ _OWN: dict[str, dict[str, Any]] = {
 }
 _OFFLOADED = {"layout": "world", "hpz": False, "offload_optimizer": True}
 # The rest is left for activations.
-_USABLE_SHARE = 0.8
+USABLE_SHARE = 0.8
 _TOKENS, _TFLOPS = 4096, 300
 
 
@@ -74,7 +74,7 @@ def _report(arguments: argparse.Namespace) -> Iterator[str]:
         del own["this config"]
         yield f"The config shards in groups of {size}, not in nodes, so it has no row.\n"
     costs = {name: zpp(job, each) for name, each in own.items()}
-    limit = _USABLE_SHARE * arguments.memory_gb * 1e9
+    limit = USABLE_SHARE * arguments.memory_gb * 1e9
     yield from _table(costs | {"HSDP": hsdp(job), "ZeRO-3": zero3(job)}, limit, model.parameters)
     yield "\nAll are predictions. Memory is without activations; to fit, it leaves them a fifth."
     yield _recommendation(job, {name: costs[name] for name in _OWN}, limit)
