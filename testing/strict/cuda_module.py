@@ -85,6 +85,9 @@ def install() -> None:
     torch.cuda.nccl.version = lambda: ("simulated",)
     torch.get_device_module.cache_clear()
     torch.UntypedStorage.resize_ = _resize_storage
+    torch.UntypedStorage.__new__ = staticmethod(_new_storage)
+    # DDP's statistics need a timer for CUDA, which a CPU build lacks.
+    torch.distributed.Logger.set_runtime_stats_and_log = lambda logger: None
 
 
 def _index(device: Any) -> int:
@@ -115,6 +118,15 @@ def _seed(seed: int) -> None:
 
 def _memory(at: int) -> int:
     return torch.ops.strict.memory(False)[at]
+
+
+def _new_storage(cls: type, *args: Any, **options: Any) -> torch.UntypedStorage:
+    """Copying a tensor deeply makes one, and so does unpickling it."""
+    device = options.get("device")
+    if device is None or torch.device(device).type != "cuda":
+        return torch._C.StorageBase.__new__(cls, *args, **options)
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        return torch.empty(args or 0, dtype=torch.uint8, device=device).untyped_storage()
 
 
 def _resize_storage(storage: torch.UntypedStorage, nbytes: int) -> torch.UntypedStorage:
