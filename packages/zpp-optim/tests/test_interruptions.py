@@ -38,13 +38,13 @@ def failing(owner, name, call=1):
 
 def job(kind=optim.AdamW, **options):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)).to(ranks.device())
     return model, MixedPrecisionOptimizer(kind(model.parameters()), **options)
 
 
 def backward(model, optimizer, step):
     x = torch.randn(3, 8, generator=torch.Generator().manual_seed(step))
-    optimizer.backward(loss := model(x).square().mean())
+    optimizer.backward(loss := model(x.to(ranks.device())).square().mean())
     return loss
 
 
@@ -111,7 +111,7 @@ def skip_for_ever():
     model, optimizer = job()
     with mock.patch.object(logging.getLogger("zpp"), "handle") as handle:
         for _ in range(100):
-            optimizer.backward(model(torch.full((1, 8), math.nan)).sum())
+            optimizer.backward(model(torch.full((1, 8), math.nan, device=ranks.device())).sum())
             optimizer.step()
     return [call.args[0].getMessage() for call in handle.call_args_list]
 

@@ -20,7 +20,7 @@ NAMES = ("split 0", "split 1", "whole 0", "whole 1", "tied")
 
 def whole(name, kind):
     seed = 2 * NAMES.index(name) + (kind == "gradient")
-    return torch.randn(6, generator=torch.Generator().manual_seed(seed)).relu()
+    return torch.randn(6, generator=torch.Generator().manual_seed(seed)).relu().to(ranks.device())
 
 
 def groups_of(shape):
@@ -80,20 +80,25 @@ def test_norms_and_counts_are_those_of_the_whole_model(shape, stage, style):
     assert_close(actual, [expected] * 4, rtol=1e-6, atol=0)
 
 
+def transfer(way, tensor, peer):
+    for work in dist.batch_isend_irecv([dist.P2POp(way, tensor, peer)]):
+        work.wait()
+
+
 def two_stages():
-    weight = nn.Parameter(torch.tensor([3.0 + dist.get_rank()], dtype=torch.float16))
+    weight = nn.Parameter(torch.tensor([3.0 + dist.get_rank()]).to(ranks.device(), torch.float16))
     optimizer = MixedPrecisionOptimizer(
         optim.SGD([weight]), loss_scaler=StaticLossScaler(128), pipeline_group=dist.group.WORLD
     )
-    passed = torch.zeros(1, dtype=torch.float16)
+    passed = weight.new_zeros(1)
     if dist.get_rank() == 0:
-        dist.send((output := weight * 1).detach(), 1)
-        dist.recv(passed, 1)
+        transfer(dist.isend, (output := weight * 1).detach(), 1)
+        transfer(dist.irecv, passed, 1)
         optimizer.backward(output, scaled_gradient=passed)
     else:
-        dist.recv(passed, 0)
+        transfer(dist.irecv, passed, 0)
         optimizer.backward((passed.requires_grad_() * weight).sum())
-        dist.send(passed.grad, 0)
+        transfer(dist.isend, passed.grad, 0)
     optimizer.step()
     with pytest.raises(ValueError, match="both have ranks"):
         MixedPrecisionOptimizer(optim.SGD([weight]), stage=1, tensor_group=dist.group.WORLD)

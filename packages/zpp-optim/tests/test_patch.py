@@ -17,8 +17,8 @@ pytestmark = pytest.mark.filterwarnings("error")
 
 
 def with_gradient(*values, **marks):
-    parameter = nn.Parameter(torch.zeros(len(values)))
-    parameter.grad = torch.tensor(values, dtype=torch.float32) if values else None
+    parameter = nn.Parameter(torch.zeros(len(values), device=ranks.device()))
+    parameter.grad = parameter.new_tensor(values) if values else None
     vars(parameter).update(marks)
     return parameter
 

@@ -34,7 +34,7 @@ def format_1(size, rank):
 
 def load_and_step():
     size = dist.get_world_size()
-    weights = nn.ParameterList([torch.zeros(2, 3), torch.zeros(3)]).half()
+    weights = nn.ParameterList([torch.zeros(2, 3), torch.zeros(3)]).to(ranks.device()).half()
     inner = optim.SGD(weights, momentum=0.9)
     optimizer = MixedPrecisionOptimizer(inner, stage=size - 1, bucket_elements=4)
     optimizer.load_state_dict(format_1(size, dist.get_rank()))

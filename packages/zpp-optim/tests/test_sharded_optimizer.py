@@ -44,7 +44,7 @@ class Awkward(nn.Module):
 
 def build(dtype=torch.float32, seed=0):
     torch.manual_seed(seed)
-    model = Awkward().to(dtype)
+    model = Awkward().to(ranks.device(), dtype)
     return model, optim.AdamW(model.parameters(), lr=0.01, eps=1e-4)
 
 
@@ -110,11 +110,11 @@ def test_ranks_with_uneven_work_equal_one_process(size, stage, ddp, plain):
 
 
 def stage_2_around_ddp():
-    model = nn.Linear(1, 1, bias=False)
+    model = nn.Linear(1, 1, bias=False, device=ranks.device())
     optimizer = MixedPrecisionOptimizer(optim.SGD(model.parameters()), stage=2)
     call = DistributedDataParallel(model)
     for _ in range(2):
-        optimizer.backward(call(torch.tensor([1.0 + 2 * dist.get_rank()])).sum())
+        optimizer.backward(call(model.weight.new_tensor([1.0 + 2 * dist.get_rank()])).sum())
     optimizer.step()
     return optimizer.grad_norm
 
@@ -171,7 +171,7 @@ def grow_save_and_resume(stage):
     with torch.no_grad():
         model.layers[0].weight.fill_(3)
     train(model, optimizer, [4])
-    assert_close(model.layers[0].weight.float(), torch.full((45, 45), 3.0), rtol=0, atol=0.05)
+    assert_close(model.layers[0].weight.float().cpu(), torch.full((45, 45), 3.0), rtol=0, atol=0.05)
 
 
 @pytest.mark.parametrize("stage", [1, 2])
@@ -218,16 +218,27 @@ def test_one_ranks_mistake_raises_on_all(stage):
     ranks.run(1, 2, mistakes_on_the_last_rank, stage)
 
 
+def scratch(action):
+    if ranks.device().type == "cpu":
+        return scratch_bytes(action)
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    action()
+    return torch.cuda.max_memory_allocated() - before
+
+
 def memory_of(stage, dtype, count):
     start = tensor_bytes()
-    weights = nn.ParameterList(torch.ones(256, 256, dtype=dtype) for _ in range(count))
+    weights = nn.ParameterList(
+        torch.ones(256, 256, dtype=dtype, device=ranks.device()) for _ in range(count)
+    )
     inner = optim.AdamW(weights)
     optimizer = MixedPrecisionOptimizer(inner, stage=stage, bucket_elements=1 << 16)
     for _ in range(2):
         optimizer.step()
         loss = sum(weight.sum() for weight in weights)
-        in_backward = scratch_bytes(lambda: optimizer.backward(loss))  # noqa: B023
-    return tensor_bytes() - start, in_backward, scratch_bytes(optimizer.step)
+        in_backward = scratch(lambda: optimizer.backward(loss))  # noqa: B023
+    return tensor_bytes() - start, in_backward, scratch(optimizer.step)
 
 
 @pytest.mark.parametrize("stage", [0, 1, 2])
@@ -244,15 +255,14 @@ def test_memory_is_as_predicted_and_scratch_is_a_few_buckets(stage, precision):
         assert (in_backward < 20 * bucket_bytes) == (stage == 2)
 
 
-@pytest.mark.cuda
 @pytest.mark.parametrize("stage", [0, 1, 2])
 def test_on_a_gpu_fp16_follows_the_cpu(stage):
-    on_gpu = ranks.run(1, 1, norms_on, "cuda", stage, backend="nccl")
-    assert_close(on_gpu, ranks.run(1, 1, norms_on, "cpu", stage), rtol=0.02, atol=0)
+    on_gpu = ranks.run(1, 1, norms, stage, backend="nccl")
+    assert_close(on_gpu, ranks.run(1, 1, norms, stage, backend="gloo"), rtol=0.02, atol=0)
 
 
-def norms_on(device, stage):
-    model = build(torch.float16)[0].to(device)
+def norms(stage):
+    model = build(torch.float16)[0]
     inner, scaler = optim.SGD(model.parameters(), lr=0.1), StaticLossScaler(64)
     optimizer = MixedPrecisionOptimizer(inner, stage=stage, loss_scaler=scaler, max_grad_norm=0.5)
     train(model, optimizer, range(3))

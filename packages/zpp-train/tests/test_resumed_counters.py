@@ -27,7 +27,7 @@ def step(model, optimizer):
 
 def wrapped(_, saved_with, loaded_with, stage=0):
     def job(options):
-        model = network()
+        model = network().to(ranks.device())
         return model, MixedPrecisionOptimizer(AdamW(model.parameters(), **options), stage=stage)
 
     step(*(first := job(saved_with)))
@@ -69,7 +69,8 @@ class Scored(nn.Linear):
 def trainer(folder):
     def job(steps):
         options = {"max_steps": steps, "save_steps": 1, "optim": "adamw_torch", "report_to": []}
-        args = zpp_train.TrainingArguments(str(folder), use_cpu=True, **options)
+        options["use_cpu"] = ranks.device().type == "cpu"
+        args = zpp_train.TrainingArguments(str(folder), **options)
         return zpp_train.Trainer(Scored(8, 8), args, train_dataset=[{"x": torch.ones(8)}] * 16)
 
     job(1).train()
