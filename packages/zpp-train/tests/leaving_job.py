@@ -47,7 +47,7 @@ def train(scenario):
 
 def run_rank(scenario):
     if "own" in scenario:
-        dist.init_process_group("gloo")
+        dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
 
     def destroy_process_group():
         wait_for_ever()
@@ -78,6 +78,7 @@ def fork_ranks(folder, scenarios):
             os.dup2(log, 1), os.dup2(log, 2)
             os.environ.update(RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="1")
             os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+            os.environ["NCCL_HOSTID"] = f"rank{rank}"  # The two may then share a GPU.
             signal.alarm(PATIENCE_SECONDS)
             return scenario
     codes = {

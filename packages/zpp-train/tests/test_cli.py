@@ -191,7 +191,7 @@ def test_the_kernel_counts_about_four_bits_a_parameter(tmp_path):
     micro_batches = 2
     options = f"--steps=1 --link-mbit=2000 --micro-batches={micro_batches} --layers=1"
     options += f" --only node rot1 world fsdp2 --json={tmp_path}/bench.json"
-    with started(ZPP, "bench", *options.split()) as process:
+    with started(ZPP, "bench", *options.split(), backend="gloo") as process:
         output = process.communicate()[0]
     assert process.returncode == 0, output
     assert namespaces(process) == []
@@ -208,7 +208,7 @@ def test_the_kernel_counts_about_four_bits_a_parameter(tmp_path):
 
 @needs_namespaces
 def test_ctrl_c_removes_the_emulated_nodes():
-    with started(ZPP, "bench") as process:
+    with started(ZPP, "bench", backend="gloo") as process:
         while len(members(process)) < 5:
             assert process.poll() is None
             time.sleep(0.1)

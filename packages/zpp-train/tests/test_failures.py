@@ -9,7 +9,6 @@ import time
 from pathlib import Path
 
 import pytest
-import torch
 from torch.distributed.distributed_c10d import _world
 
 import models
@@ -29,7 +28,10 @@ def wait_for_a_checkpoint(folder, *processes):
 
 
 def endings_after(failure, layout, folder):
-    """For each rank that is left: its exit code, its last line, and the seconds that it took."""
+    """For each rank that is left: its exit code, its last line, and the seconds that it took.
+
+    It runs on gloo, since on NCCL torch's watchdog ends such a job with a message of its own.
+    """
     with contextlib.ExitStack() as stack:
         nodes = stack.enter_context(emulated_nodes(2)) if failure == "cut" else None
         shared = [f"MASTER_PORT={free_port()}", "WORLD_SIZE=4", "LOCAL_WORLD_SIZE=2"]
@@ -40,7 +42,9 @@ def endings_after(failure, layout, folder):
         for rank in range(4):
             prefix = ["ip", "netns", "exec", nodes[rank // 2]] if nodes else []
             command = [*prefix, "env", *shared, f"RANK={rank}", ZPP, *SMALL, *options]
-            processes.append(stack.enter_context(started(*command, "--output", folder)))
+            processes.append(
+                stack.enter_context(started(*command, "--output", folder, backend="gloo"))
+            )
         wait_for_a_checkpoint(folder, *processes)
         time.sleep(0.1)
         if nodes:  # Packets vanish, and no rank is told.
@@ -73,8 +77,10 @@ def test_a_lost_rank_ends_the_others_with_what_they_waited_for(failure, layout, 
 def timeouts():
     config = {"timeout": 47, "hpz": 2}
     prepared(Recipe(models.Plain, layout="world", config=config))
-    cpu = torch.device("cpu")
-    return [group._get_backend(cpu).options._timeout.total_seconds() for group in _world.pg_map]
+    back_ends = [
+        group._get_backend(kind) for group in _world.pg_map for kind in group._device_types
+    ]
+    return [each.options._timeout.total_seconds() for each in back_ends]
 
 
 def test_one_timeout_reaches_every_group_and_the_one_that_was_there():

@@ -9,7 +9,6 @@ import time
 from collections.abc import Sequence
 
 import torch
-import torch.distributed as dist
 from torch.optim.lr_scheduler import LambdaLR
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
@@ -26,7 +25,7 @@ from zpp_train._cli.train.progress import CHECKPOINTS, Progress
 from zpp_train._cli.train.task import Task, demo
 from zpp_train._cli.train.text import read_documents, read_text
 from zpp_train._job import joining, leaving
-from zpp_train._job.agreement import agreement
+from zpp_train._job.agreement import agreement, from_all_ranks
 from zpp_train._job.failures import LostRankError
 from zpp_train._job.launchers import check_launcher
 from zpp_train._runtime.optimizer import PreparedOptimizer
@@ -64,7 +63,7 @@ def run_rank(arguments: argparse.Namespace) -> int:
     except (UsageError, DivergedError) as error:
         if os.environ.get("LOCAL_RANK", "0") == "0":
             print(f"zpp train: error: {error}", file=sys.stderr, flush=True)
-        dist.barrier()  # or the launcher might end that rank before it has spoken
+        from_all_ranks(None)  # or the launcher might end that rank before it has spoken
         return 2 if isinstance(error, UsageError) else 1
     except LostRankError as error:
         leaving.abandon(error, f"\nzpp train: error: {error}")
