@@ -23,8 +23,8 @@ def figure(label, output):
     return float(re.search(rf"{label}\s+([\d.]+)", output)[1])
 
 
-def test_the_demo_learns_and_reports_its_bytes():
-    output = output_of(ZPP, "train", "--steps", "30")
+def test_without_a_gpu_the_demo_learns_and_reports_its_bytes():
+    output = output_of(ZPP, "train", "--steps", "30", backend="gloo")
     assert "2 node(s) of 2 rank(s)" in output
     assert re.search(r"30/30 .*loss \d.*tokens/s", output)
     assert figure("Held-out loss:", output) < 3.2  # guessing gives 5.5

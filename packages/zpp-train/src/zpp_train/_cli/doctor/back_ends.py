@@ -58,7 +58,8 @@ class _Trial:
         self.store = _under(f"zpp/trial/{number}", meeting.store)
         self._board = self.store.clone()  # A connection serves one call at a time, however long.
         self._board.set(f"host/{self._rank}", json.dumps(_this_host(meeting.backend)))
-        self._hosts = [json.loads(self._board.get(f"host/{rank}")) for rank in range(self._size)]
+        keys = [f"host/{rank}" for rank in range(self._size)]
+        self._hosts = [json.loads(each) for each in self._board.multi_get(keys)]
         by_backend = {host["backend"]: host["name"] for host in self._hosts}
         if len(by_backend) > 1:
             self._wait_for_readers("hosts")
