@@ -18,15 +18,17 @@ BITS = {"exact": 32, "int8": 8, "int4": 4}
 def values(tensor, seed):
     generator = torch.Generator().manual_seed(100 * seed + tensor)
     # Tensors of very different sizes show any block that spans two.
-    return torch.randn(math.prod(SHAPES[tensor]), generator=generator) * 100.0 ** (tensor % 2)
+    result = torch.randn(math.prod(SHAPES[tensor]), generator=generator) * 100.0 ** (tensor % 2)
+    return result.to(ranks.device())
 
 
 class Job:
     def __init__(self, format, dtype=torch.float32):
         self.topology = Topology.from_env()
         self.partition = Partition(SHAPES, self.topology, bucket_elements=1024)
+        groups = Groups(self.topology, ranks.device())
         self.exchange = NodeExchange(
-            self.partition, Groups(self.topology), gradients=format, weights=format, dtype=dtype
+            self.partition, groups, gradients=format, weights=format, dtype=dtype
         )
         self.copies = [self.shard(t, seed=99).to(dtype) for t in range(len(SHAPES))]
         for tensor, copy in enumerate(self.copies):
@@ -128,12 +130,12 @@ def test_a_non_finite_gradient_survives_quantization_and_reaches_every_rank(valu
 
 
 def check_groups():
-    groups = Groups(Topology.from_env())
+    groups = Groups(Topology.from_env(), ranks.device())
     for group in (groups.node, groups.cross):
         assert group._get_backend(groups.device).options._timeout == ranks.TIMEOUT
     assert world_timeout(groups.device) == ranks.TIMEOUT
     strided = torch.arange(6, dtype=torch.int16).view(2, 3).t()
-    assert torch.equal(groups.broadcast(strided + dist.get_rank()), strided)
+    assert torch.equal(groups.broadcast(strided + dist.get_rank()).cpu(), strided)
     assert groups.broadcast(torch.tensor(dist.get_rank() == 0)).item() is True
 
 
@@ -142,7 +144,7 @@ def test_groups_inherit_the_timeout_and_broadcast_any_tensor():
 
 
 def misuse():
-    groups, partition = Groups(Topology(1, 1)), Partition(SHAPES, Topology(1, 1))
+    groups, partition = Groups(Topology(1, 1), ranks.device()), Partition(SHAPES, Topology(1, 1))
     with pytest.raises(ValueError, match="does not describe rank 0 of 1"):
         Groups(Topology(2, 1))
     with pytest.raises(ValueError, match="gradients is 'int3'"):

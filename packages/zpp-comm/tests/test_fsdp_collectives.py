@@ -35,7 +35,7 @@ class Model(nn.Module):
 
     def forward(self, step, rank):
         x = torch.randn(8, 48, generator=torch.Generator().manual_seed(10 * step + rank))
-        x = x.to(self.head.weight.dtype)
+        x = x.to(ranks.device(), self.head.weight.dtype)
         for block in self.blocks:
             x = block(x, step)
         return (self.head(x).float() - 1).square().mean()
@@ -43,7 +43,8 @@ class Model(nn.Module):
 
 def sharded(shape=None, **options):
     shape = shape or (dist.get_world_size(),)
-    model, mesh = Model(), init_device_mesh("cpu", shape, mesh_dim_names=("a", "b")[: len(shape)])
+    mesh = init_device_mesh(ranks.device().type, shape, mesh_dim_names=("a", "b")[: len(shape)])
+    model = Model()
     for module in (*model.blocks, model):
         fully_shard(module, mesh=mesh, **options)
     return model

@@ -33,13 +33,12 @@ class Model(nn.Module):
     def forward(self, names):
         generator = torch.Generator().manual_seed(dist.get_rank())
         used = [getattr(self, name).float() for name in names]
-        return sum(
-            (p * torch.randn(p.shape, generator=generator)).sum() * 1e3**p.ndim for p in used
-        )
+        noises = [torch.randn(p.shape, generator=generator).to(p.device) for p in used]
+        return sum((p * noise).sum() * 1e3**p.ndim for p, noise in zip(used, noises, strict=True))
 
 
 def sharded(model, **options):
-    return fully_shard(model, mesh=init_device_mesh("cpu", (2,)), **options)
+    return fully_shard(model, mesh=init_device_mesh(ranks.device().type, (2,)), **options)
 
 
 def train_plainly(model):

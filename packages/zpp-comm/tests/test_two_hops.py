@@ -1,4 +1,5 @@
 import functools
+import itertools
 
 import pytest
 import torch
@@ -13,16 +14,21 @@ from zpp_comm import Groups, WorldExchange, _chunks, _route, _transfer
 from zpp_core import Topology, predict_world_traffic
 from zpp_quant import quantize
 
-TOPOLOGIES = [(1, 1), (1, 2), (2, 1), (2, 2), (3, 2)]
+TOPOLOGIES = [(1, 1), (1, 2), (2, 1), (2, 2), (3, 2), (1, 5)]
 
 
 def start():
     """Chunks are small, so that tensors span several."""
-    return Groups(Topology.from_env(), chunk_elements=512)
+    return Groups(Topology.from_env(), ranks.device(), chunk_elements=512)
 
 
 def values(rank, size, dtype=torch.float32):
-    return torch.randn(size, generator=torch.Generator().manual_seed(rank)).to(dtype)
+    result = torch.randn(size, generator=torch.Generator().manual_seed(rank))
+    return result.to(ranks.device(), dtype)
+
+
+def ones(*shape):
+    return torch.ones(shape, device=ranks.device())
 
 
 def everyones(size, dtype=torch.float32):
@@ -48,7 +54,7 @@ def gather_everything():
             x, out = everyones(size, torch.bfloat16), everyones(size, torch.bfloat16)
             zpp_comm.all_gather(out, out[rank], groups=groups, **options)
             assert torch.equal(out, quantize(x, **options).dequantize())
-    x, out = everyones(2305), torch.empty(dist.get_world_size(), 2305)
+    x, out = everyones(2305), ones(dist.get_world_size(), 2305)
     zpp_comm.all_gather(out, x[rank], "int8", groups=groups)
     assert torch.equal(out, quantize(x, "int8").dequantize())
 
@@ -63,7 +69,7 @@ def reduce_everything():
     results = []
     for size in (0, 1, 35, 2305):
         for format, bound in (("exact", 1e-6), ("int8", 0.02), ("int4", 0.25)):
-            x, out = everyones(world * size), torch.empty(size)
+            x, out = everyones(world * size), ones(size)
             zpp_comm.reduce_scatter(out, x[rank], format, groups=groups, op=dist.ReduceOp.AVG)
             mean = x.mean(0).view(world, size)
             assert (out - mean[rank]).norm() <= bound * mean.norm()
@@ -77,10 +83,10 @@ def reduce_everything():
         results.append(x[rank].clone())
         zpp_comm.all_reduce(results[-1], "int8", groups=groups, **options)
         assert (results[-1] - x.sum(0)).norm() <= 0.02 * x.sum(0).norm()
-    large = torch.full((world * 64,), 60000, dtype=torch.float16)
+    large = 60000 * ones(world * 64).half()
     zpp_comm.all_reduce(large, "exact", groups=groups, op=dist.ReduceOp.AVG)
     assert_close(large, torch.full_like(large, 60000))
-    poisoned = torch.ones(world * 256)
+    poisoned = ones(world * 256)
     poisoned[0] = torch.inf if rank == world - 1 else 1
     zpp_comm.all_reduce(poisoned, "int4", groups=groups)
     assert not poisoned[0].isfinite()
@@ -96,7 +102,7 @@ def test_sums_are_within_the_bound_and_the_same_on_all_ranks(topology):
 
 def count_bytes():
     groups, world = start(), dist.get_world_size()
-    part, whole = torch.ones(4096).bfloat16(), torch.ones(world * 4096).bfloat16()
+    part, whole = ones(4096).bfloat16(), ones(world * 4096).bfloat16()
     return [
         zpp_comm.all_gather(whole, part, "exact", groups=groups),
         zpp_comm.all_gather(whole, part, "int8", groups=groups),
@@ -121,13 +127,13 @@ def record_launches():
         return launch(group, *messages)
 
     ranks.patch(_transfer, "_start", recorded)
-    zpp_comm.all_gather(torch.empty(4, 1536), torch.ones(1536), "int8", groups=groups, check=False)
+    zpp_comm.all_gather(ones(4, 1536), ones(1536), "int8", groups=groups, check=False)
     return launches
 
 
 def test_the_next_chunk_crosses_while_the_last_spreads_in_the_node():
     expected = ["cross", "cross", "node", "cross", "node", "node"]
-    assert ranks.run(2, 2, record_launches) == [expected] * 4
+    assert ranks.run(2, 2, record_launches, backend="gloo") == [expected] * 4
 
 
 def test_the_pipeline_finishes_jobs_of_any_length():
@@ -141,51 +147,53 @@ def test_the_pipeline_finishes_jobs_of_any_length():
     assert sorted(finished) == [0, 1, 2, 3]
 
 
-MISTAKES = [
-    ({"format": "int4"}, "but rank 3 called all_gather .*as int4"),
-    ({"x": torch.ones(9), "out": torch.zeros(36)}, "on 8 elements .* on 9 elements"),
-    ({"out": torch.zeros(31)}, "out has 31 elements; it must have 32"),
-    ({"out": torch.zeros(32).double()}, "out is torch.float64"),
-    ({"out": torch.zeros(1).expand(32)}, "expanded view"),
-    ({"x": [1.0]}, "x is a list"),
-    ({"format": "int3"}, "format is 'int3'"),
-    ({"format": "exact", "seed": 1}, "have no effect"),
-    ({"rounding": "up"}, "rounding is 'up'"),
-]
+def mistakes():
+    return [
+        ({"format": "int4"}, "but rank 3 called all_gather .*as int4"),
+        ({"x": ones(9), "out": (0 * ones(36))}, "on 8 elements .* on 9 elements"),
+        ({"out": (0 * ones(31))}, "out has 31 elements; it must have 32"),
+        ({"out": (0 * ones(32)).double()}, "out is torch.float64"),
+        ({"out": (0 * ones(1)).expand(32)}, "expanded view"),
+        ({"x": [1.0]}, "x is a list"),
+        ({"format": "int3"}, "format is 'int3'"),
+        ({"format": "exact", "seed": 1}, "have no effect"),
+        ({"rounding": "up"}, "rounding is 'up'"),
+    ]
 
 
 def make_mistakes():
     groups = start()
-    for change, message in MISTAKES:
-        call = {"out": torch.zeros(32), "x": torch.ones(8), "format": "int8"}
+    for change, message in mistakes():
+        call = {"out": 0 * ones(32), "x": ones(8), "format": "int8"}
         call |= change if dist.get_rank() == 3 else {}
         with pytest.raises((TypeError, ValueError), match=message):
             zpp_comm.all_gather(**call, groups=groups)
         assert not call["out"].any()
     op = dist.ReduceOp.MAX if dist.get_rank() == 1 else dist.ReduceOp.SUM
     with pytest.raises(ValueError, match="op is"):
-        zpp_comm.all_reduce(torch.ones(4), "int8", groups=groups, op=op)
+        zpp_comm.all_reduce(ones(4), "int8", groups=groups, op=op)
 
 
 def test_one_ranks_mistake_raises_on_all_and_writes_nothing():
     ranks.run(2, 2, make_mistakes)
 
 
-@given(st.lists(st.integers(0, 3000), max_size=6), st.sampled_from(["exact", "int8"]))
-def test_chunks_cover_each_shard_once_and_no_block_spans_two(sizes, format):
-    starts = [1 + 2 * sum(sizes[:index]) for index in range(len(sizes))]  # not aligned
-    shards, cut = list(zip(starts, sizes, strict=True)), _chunks.cut
-    if format != "exact":
-        shards, cut = [(*shard, 7) for shard in shards], _chunks.cut_between_matrices
-    chunks = cut(shards, torch.bfloat16, _chunks.Encoding(format), 300)
-    row = (torch.arange(1 + 2 * sum(sizes)) % 251).to(torch.uint8)
-    copy = torch.zeros_like(row)
-    for chunk in chunks:
-        chunk.put(chunk.take(row, lambda shape, dtype: torch.empty(shape, dtype=dtype)), copy)
-    spans = [span for chunk in chunks for span in chunk.spans]
-    assert torch.equal(copy, row)
-    assert sum(span.size for span in spans) == sum(sizes)
-    assert format == "exact" or all(span.start % 128 == 0 for span in spans)
+shards = st.tuples(st.integers(0, 300), st.sampled_from([None, 7]))
+
+
+@given(st.lists(shards, min_size=1, max_size=6).filter(lambda s: s[0][0]), st.integers(0, 9))
+def test_a_chunk_covers_each_shard_once_and_no_block_spans_two(shards, offset):
+    starts = list(itertools.accumulate((2 * size for size, _ in shards), initial=offset))
+    placed = [_chunks.Shard(at, 2 * n, c) for at, (n, c) in zip(starts, shards, strict=False)]
+    chunk = _chunks.join(placed, torch.bfloat16, _chunks.Encoding("int8"))
+    rows = (1 + torch.arange(3 * starts[-1]) % 251).to(torch.uint8).view(3, -1)
+    taken = chunk.take(rows, lambda shape, dtype: torch.ones(shape, dtype=dtype))
+    chunk.put(taken, copy := torch.zeros_like(rows))
+    assert torch.equal(copy[:, offset:], rows[:, offset:])
+    assert not copy[:, :offset].any()
+    assert taken.view(torch.uint8).count_nonzero() == copy.count_nonzero()
+    if chunk.coded.nbytes:
+        assert all(piece.start % 128 == 0 for piece in chunk.coding.pieces.each)
 
 
 SHAPES = [(50, 70), (70,), (3, 1000)]
@@ -200,7 +208,7 @@ def gather_around_updates(hpz):
     shards = values(dist.get_rank(), size + 96 * 32 // world)
     results, sent = [], []
     for updates in (False, True, False, False):
-        results.append(torch.empty(world * len(shards)))
+        results.append(ones(world * len(shards)))
         unit.gather(results[-1], shards)
         sent.append(exchange.take_traffic().weight_bytes)
         shards[:size] += updates
@@ -222,18 +230,5 @@ def test_the_hpz_copy_is_never_stale_and_saves_the_crossing(topology, hpz):
     if hpz <= topology[1]:
         assert with_copy[0][1] == [everything, 0, trained, 0]
     else:  # A rank sends half of the four messages to one node, and not its own to three.
-        assert with_copy[0][1][1] == everything * 2 // 3
-
-
-def gather_on_a_gpu():
-    groups, x = Groups(Topology.from_env(), "cuda"), values(0, 2305).cuda()
-    gathered, reduced = torch.empty_like(x), torch.empty_like(x)
-    zpp_comm.all_gather(gathered, x, "int8", groups=groups)
-    zpp_comm.reduce_scatter(reduced, x, "int4", groups=groups)
-    assert torch.equal(gathered, quantize(x, "int8").dequantize())
-    assert torch.equal(reduced, x)
-
-
-@pytest.mark.cuda
-def test_one_nccl_rank_encodes_and_decodes():
-    ranks.run(1, 1, gather_on_a_gpu, backend="nccl")
+        padding = 2 * 2 * 15  # At most, in two chunks of two messages.
+        assert 0 <= with_copy[0][1][1] - everything * 2 // 3 <= padding

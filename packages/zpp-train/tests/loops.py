@@ -19,7 +19,7 @@ from zpp_train._base.sizes import Sizes
 from zpp_train._runtime.prepare import prepare_with
 
 EXACT = {"precision": "fp32", "weights": "exact", "gradients": "exact"}
-SMALL = Sizes(bucket_elements=1024, chunk_elements=512)
+SMALL = Sizes(bucket_elements=1024)
 both_layouts = pytest.mark.parametrize("layout", ["node", "world"])
 # Below stage 3 the layouts run the same code, and so do stages 1 and 2.
 each_way = pytest.mark.parametrize(
@@ -57,7 +57,7 @@ class Recipe:
 
 
 def prepared(recipe):
-    """Every rank starts from its own seed. Buckets and chunks are small, so tensors span them."""
+    """Every rank starts from its own seed. Buckets are small, so tensors span them."""
     torch.manual_seed(dist.get_rank())
     model = recipe.model()
     config = Config(

@@ -74,15 +74,14 @@ struct DeviceGuard : c10::impl::DeviceGuardImplInterface {
   // The first answer is no and the second yes, so that code which polls takes both branches.
   bool queryEvent(void* event) const override {
     Lock lock;
-    if (event && !std::exchange(as_event(event).was_queried, true)) return false;
-    if (event) host_learns(as_event(event).clock);
+    if (!event || as_event(event).clock.is_within(timeline.host)) return true;
+    if (!std::exchange(as_event(event).was_queried, true)) return false;
+    host_learns(as_event(event).clock);
     return true;
   }
   void synchronizeEvent(void* event) const override {
     Lock lock;
-    if (!event) return;
-    host_waits(as_event(event).clock, "Event.synchronize");
-    as_event(event).was_queried = true;
+    if (event) host_waits(as_event(event).clock, "Event.synchronize");
   }
   double elapsedTime(void* first, void* second, Index) const override {
     using Milliseconds = std::chrono::duration<double, std::milli>;

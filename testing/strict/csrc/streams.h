@@ -23,6 +23,12 @@ class Clock {
     ticks_.resize(std::max(ticks_.size(), lane + 1));
     return ++ticks_[lane];
   }
+  bool is_within(const Clock& other) const {
+    for (size_t at = 0; at < ticks_.size(); ++at) {
+      if (ticks_[at] > other[at]) return false;
+    }
+    return true;
+  }
   void join(const Clock& other) {
     ticks_.resize(std::max(ticks_.size(), other.ticks_.size()));
     for (size_t at = 0; at < other.ticks_.size(); ++at) {
@@ -107,7 +113,7 @@ inline void host_learns(const Clock& clock) {
 }
 
 inline void host_waits(const Clock& clock, const std::string& cause) {
-  timeline.waits.push_back(cause);
+  if (!clock.is_within(timeline.host)) timeline.waits.push_back(cause);
   host_learns(clock);
 }
 

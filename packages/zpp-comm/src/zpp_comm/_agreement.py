@@ -25,7 +25,7 @@ def agreed_in_two_hops(
     def gather(row: Tensor) -> Tensor:
         route, row = groups._route(), row.to(groups.device)
         rows = row.new_empty(route.size, len(row))
-        chunks = cut([(0, len(row))], torch.uint8, Encoding(), route.chunk_elements)
+        chunks = cut(len(row), torch.uint8, Encoding(), route.chunk_elements)
         pipeline(route.gather(chunk, rows, row) for chunk in chunks)
         return rows
 

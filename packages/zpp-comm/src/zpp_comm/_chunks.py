@@ -1,143 +1,129 @@
-"""Cutting a rank's row of bytes into chunks, and writing each chunk as a message.
-
-A *row* is one rank's part of a collective: several tensors' shards, end to end. It is addressed in
-bytes, because FSDP2 mixes dtypes in one row without aligning them.
-"""
+"""The parts of a rank's row that travel as one message."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from zpp_comm._buffers import Allocate
-from zpp_comm._messages import Balanced, Encoding, Pieces
+from zpp_comm._messages import Balanced, Encoding, Pieces, Wire, WithExactTail
+from zpp_comm._spans import Span, Spans, copy_bytes
 
 # Enough chunks for the two hops to overlap, each large enough to repay its launch.
 _MAX_CHUNKS = 8
 CHUNK_ELEMENTS = 1 << 18
+_NOTHING = Spans((), 0)
 
 
-@dataclass(frozen=True)
-class Span:
-    """`size` elements from byte `row_start` of a row, and from element `start` of a chunk."""
+class Shard(NamedTuple):
+    """Its bytes in a row. One that is quantized has the `columns` of its matrix."""
 
     row_start: int
-    start: int
-    size: int
+    nbytes: int
+    columns: int | None
 
 
 @dataclass(frozen=True, eq=False)
 class Chunk:
-    """`size` elements that travel as one message. What no span covers is zero.
+    """A message: `coded` values of `dtype` as `coding` writes them, and then `exact` bytes.
 
-    Quantized matrices have `pieces`, by which they are balanced.
+    A chunk that is summed has only values of `dtype`, in both parts.
     """
 
-    spans: tuple[Span, ...]
-    size: int
     dtype: torch.dtype
-    encoding: Encoding
-    pieces: Pieces | None = None
+    exact: Spans = _NOTHING
+    coded: Spans = _NOTHING
+    coding: Encoding | Balanced = Encoding()  # noqa: RUF009
 
-    @property
-    def wire(self) -> Encoding | Balanced:
-        return self.encoding if self.pieces is None else Balanced(self.encoding, self.pieces)
-
-    def take(self, rows: Tensor, allocate: Allocate) -> Tensor:
-        """This chunk's values in each of `rows`, in a contiguous tensor of their own."""
-        values = allocate((*rows.shape[:-1], self.size), self.dtype)
-        if sum(span.size for span in self.spans) < self.size:
-            values.zero_()
-        for in_chunk, in_row in self._views(values, rows):
-            in_chunk.copy_(in_row)
-        return values
-
-    def put(self, values: Tensor, rows: Tensor) -> None:
-        for in_chunk, in_row in self._views(values, rows):
-            in_row.copy_(in_chunk)
-
-    @property
+    @cached_property
     def message_bytes(self) -> int:
-        return self.wire.message_bytes(self.size, self.dtype)
+        return self._coded_bytes + self.exact.nbytes
 
     def encode(self, row: Tensor, message: Tensor, allocate: Allocate) -> None:
-        values = self.take(row, allocate)
-        if self.pieces is None:
-            self.encoding.write(message, values, self.dtype)
-            return
-        aligned = allocate(message.shape, torch.uint8)
-        self.wire.write(aligned, allocate(values.shape, torch.float32).copy_(values), self.dtype)
-        message.copy_(aligned)
+        """`message` is aligned."""
+        head, tail = message.tensor_split([self._coded_bytes])
+        self.exact.take(tail, row)
+        if self.coded.nbytes:
+            values = allocate((self._coded_size,), self.dtype)
+            self.coded.take(values.view(torch.uint8), row)
+            if isinstance(self.coding, Balanced) and self.dtype != torch.float32:
+                values = allocate(values.shape, torch.float32).copy_(values)
+            self.coding.write(head, values, self.dtype)
 
     def decode(self, messages: Tensor, rows: Tensor, allocate: Allocate) -> None:
         """`messages` has one for each of `rows`, in the order of its leading dimensions."""
-        leading, rows = messages.shape[:-1], rows.view(*messages.shape[:-1], -1)
-        if self.encoding.is_exact:
-            self.put(messages, rows)
-            return
-        wire, values = self.wire, allocate((*leading, self.size), self.dtype)
-        parts = [allocate(p.shape, p.dtype).copy_(p) for p in wire.parts(messages, self.size)]
-        wire.decode(parts, values)
-        self.put(values, rows)
+        leading = messages.shape[:-1]
+        rows = rows.view(*leading, -1)
+        self.exact.put(messages[..., self._coded_bytes : self.message_bytes], rows)
+        if self.coded.nbytes:
+            parts = [
+                _contiguous(p, allocate) for p in self.coding.parts(messages, self._coded_size)
+            ]
+            self.coding.decode(parts, values := allocate((*leading, self._coded_size), self.dtype))
+            self.coded.put(values.view(torch.uint8), rows)
 
-    def _views(self, values: Tensor, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        data, width = values.view(torch.uint8), self.dtype.itemsize
-        for span in self.spans:
-            nbytes = span.size * width
-            yield (
-                data.narrow(-1, span.start * width, nbytes),
-                rows.narrow(-1, span.row_start, nbytes),
-            )
+    @cached_property
+    def wire(self) -> Wire:
+        """How a sum of what `take` gives is written."""
+        if not (self.coded.nbytes and self.exact.nbytes):
+            return self.coding
+        return WithExactTail(
+            self.coding, self._coded_size, self.exact.nbytes // self.dtype.itemsize
+        )
 
+    def take(self, rows: Tensor, allocate: Allocate) -> Tensor:
+        """This chunk's values in each of `rows`, in a contiguous tensor of their own."""
+        data = allocate((*rows.shape[:-1], self._summed.nbytes), torch.uint8)
+        self._summed.take(data, rows)
+        return data.view(self.dtype)
 
-def cut(
-    shards: Sequence[tuple[int, int]],
-    dtype: torch.dtype,
-    encoding: Encoding,
-    least_elements: int,
-) -> list[Chunk]:
-    """Chunks for `shards`, each given as its first byte in the row and its number of elements."""
-    block = 1 if encoding.is_exact else encoding.block_size
-    line, length = [], 0
-    for row_start, size in shards:
-        line.append(Span(row_start, length, size))
-        length += size
-    step = _step(length, least_elements)
-    step += -step % block
-    chunks = []
-    for start in range(0, length, step):
-        spans = []
-        for span in line:
-            low, high = max(span.start, start), min(span.start + span.size, start + step)
-            if low < high:
-                row_start = span.row_start + (low - span.start) * dtype.itemsize
-                spans.append(Span(row_start, low - start, high - low))
-        chunks.append(Chunk(tuple(spans), min(step, length - start), dtype, encoding))
-    return chunks
+    def put(self, values: Tensor, rows: Tensor) -> None:
+        self._summed.put(values.view(torch.uint8), rows)
+
+    @cached_property
+    def _summed(self) -> Spans:
+        if not (self.coded.nbytes and self.exact.nbytes):
+            return self.coded if self.coded.nbytes else self.exact
+        return self.coded.followed_by(self.exact)
+
+    @cached_property
+    def _coded_size(self) -> int:
+        return self.coded.nbytes // self.dtype.itemsize
+
+    @cached_property
+    def _coded_bytes(self) -> int:
+        return self.coding.message_bytes(self._coded_size, self.dtype)
 
 
-def cut_between_matrices(
-    shards: Sequence[tuple[int, int, int]],
-    dtype: torch.dtype,
-    encoding: Encoding,
-    least_elements: int,
-) -> list[Chunk]:
-    """Balanced chunks for `shards`, each given as in `cut` and with its number of columns.
-
-    No shard is cut, because each part would need gains for all of its columns.
-    """
-    step = _step(sum(size for _, size, _ in shards), least_elements)
-    chunks, spans, places, length = [], [], [], 0
-    for count, (row_start, size, columns) in enumerate(shards, 1):
-        spans.append(Span(row_start, length, size))
-        places.append((length, size, columns, 0))
-        length += size + -size % encoding.block_size
-        if length >= step or count == len(shards):
-            chunks.append(Chunk(tuple(spans), length, dtype, encoding, Pieces(places)))
-            spans, places, length = [], [], 0
-    return chunks
+def cut(size: int, dtype: torch.dtype, encoding: Encoding, least_elements: int) -> Iterator[Chunk]:
+    """Chunks for a row that is one flat run of `size` values."""
+    step = max(least_elements, -(-size // _MAX_CHUNKS))
+    step += 0 if encoding.is_exact else -step % encoding.block_size
+    for start in range(0, size, step):
+        nbytes = min(step, size - start) * dtype.itemsize
+        spans = Spans([Span(start * dtype.itemsize, 0, nbytes)], nbytes)
+        yield Chunk(dtype, spans) if encoding.is_exact else Chunk(dtype, _NOTHING, spans, encoding)
 
 
-def _step(length: int, least_elements: int) -> int:
-    return max(least_elements, -(-length // _MAX_CHUNKS))
+def join(shards: Sequence[Shard], dtype: torch.dtype, encoding: Encoding) -> Chunk:
+    """One chunk for all of `shards`. The matrices are balanced, and each begins a block."""
+    exact, coded, places, exact_bytes, size = [], [], [], 0, 0
+    for row_start, nbytes, columns in shards:
+        if columns is None:
+            exact.append(Span(row_start, exact_bytes, nbytes))
+            exact_bytes += nbytes
+        else:
+            coded.append(Span(row_start, size * dtype.itemsize, nbytes))
+            places.append((size, count := nbytes // dtype.itemsize, columns, 0))
+            size += count + -count % encoding.block_size
+    coding = Balanced(encoding, Pieces(places)) if size else Encoding()
+    return Chunk(dtype, Spans(exact, exact_bytes), Spans(coded, size * dtype.itemsize), coding)
+
+
+def _contiguous(part: Tensor, allocate: Allocate) -> Tensor:
+    copy = allocate(part.shape, part.dtype)
+    copy_bytes(copy.view(torch.uint8), part.view(torch.uint8))
+    return copy

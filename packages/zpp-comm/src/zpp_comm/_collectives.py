@@ -118,7 +118,7 @@ def all_reduce(
 def _gather(route: Route, whole: Tensor, part: Tensor, encoding: Encoding) -> None:
     if len(part):
         rows, row = _bytes(whole).view(route.size, -1), _bytes(part)
-        chunks = cut([(0, len(part))], part.dtype, encoding, route.chunk_elements)
+        chunks = cut(len(part), part.dtype, encoding, route.chunk_elements)
         pipeline(route.gather(chunk, rows, row) for chunk in chunks)
 
 
@@ -126,7 +126,7 @@ def _reduce(route: Route, part: Tensor, whole: Tensor, encoding: Encoding, avera
     if len(part):
         factor = 1 / route.size if average else 1.0
         rows, row = _bytes(whole).view(route.size, -1), _bytes(part)
-        chunks = enumerate(cut([(0, len(part))], part.dtype, encoding, route.chunk_elements))
+        chunks = enumerate(cut(len(part), part.dtype, encoding, route.chunk_elements))
         pipeline(route.reduce(chunk, row, rows, factor, stream) for stream, chunk in chunks)
 
 

@@ -108,9 +108,9 @@ class NodeExchange:
     def untrack(self, tensors: Collection[int]) -> None:
         """Clear the gradients, and never update these again. Buckets of only such stay home."""
         self.receive()
-        if self._any([self._reduction.has_begun])[0]:
+        if self._largest([self._reduction.has_begun])[0]:
             # Nodes may have sent different numbers of buckets, so they finish that round first.
-            self._reduction.finish(stale=[False] * len(self._reduction.flush()))
+            self._reduction.finish([0] * len(self._reduction.flush()))
         self.clear()
         self._copies.update(dict.fromkeys(tensors, self._row[:0]))
         self._untracked.update(tensors)
@@ -129,16 +129,20 @@ class NodeExchange:
         """Let buckets leave as they fill, without waiting for `reduce`."""
         self._reduction.begin_last_backward()
 
+    def end_last_backward(self) -> None:
+        """Send what other nodes may have sent by now, so later collectives keep their order."""
+        self._reduction.end_last_backward(may_be_stale=self._may_overlap)
+
     def reduce(self) -> list[Tensor | None]:
         """The mean over nodes of the gradient of each of `masters`; None where nobody used it."""
         count = len(self._used)
         if len(self._copies) < count:
             raise RuntimeError(f"only {len(self._copies)} of {count} tensors are tracked")
         self.receive()
-        stale = self._reduction.flush(may_be_stale=self._may_overlap)
-        *flags, self._may_overlap = self._any([*self._used, *stale, self._reduction.has_forecast])
-        self._used = flags[:count]
-        self._reduction.finish(stale=flags[count:])
+        marks = self._reduction.flush(may_be_stale=self._may_overlap)
+        *flags, has_forecast = self._largest([*self._used, *marks, self._reduction.has_forecast])
+        self._used, self._may_overlap = list(map(bool, flags[:count])), bool(has_forecast)
+        self._reduction.finish(flags[count:])
         self._sent = Counter()
         self._count()
         return [g if used else None for g, used in zip(self._gradients, self._used, strict=True)]
@@ -188,9 +192,9 @@ class NodeExchange:
     def _count(self) -> None:
         self._sent.update(self._meter.take(self._partition.topology.ranks_per_node))
 
-    def _any(self, flags: Sequence[bool]) -> list[bool]:
+    def _largest(self, flags: Sequence[int]) -> list[int]:
         mine = torch.tensor(flags, dtype=torch.uint8, device=self._groups.device)
-        return self._by_node(mine, dist.ReduceOp.MAX).bool().any(dim=0).tolist()
+        return self._by_node(mine, dist.ReduceOp.MAX).amax(dim=0).tolist()
 
     def _by_node(self, mine: Tensor, op: dist.ReduceOp.RedOpType) -> Tensor:
         """A row for each node: `mine`, reduced over that node's ranks."""

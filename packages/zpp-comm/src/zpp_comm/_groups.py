@@ -12,7 +12,7 @@ from zpp_comm import _node
 from zpp_comm._buffers import Buffers
 from zpp_comm._chunks import CHUNK_ELEMENTS
 from zpp_comm._route import Route
-from zpp_comm._torch_internals import world_timeout
+from zpp_comm._torch_internals import all_gather_single, world_timeout
 from zpp_core import Topology
 
 
@@ -20,8 +20,8 @@ class Groups:
     """This rank's groups, for tensors on `device`. Every rank of the job must build this together.
 
     `node` is the ranks of this node, and `node_host` the same ranks for CPU tensors. `cross` is
-    the ranks with this local rank, one on each node. A two-hop collective is cut into messages of
-    at least `chunk_elements`, so that its hops overlap.
+    the ranks with this local rank, one on each node. A two-hop collective of a flat tensor is cut
+    into messages of at least `chunk_elements`, so that its hops overlap.
 
     Given a process group as `within`, `topology` describes that group, and no message leaves it.
     Each rank of the job then passes the group of its own part.
@@ -49,6 +49,7 @@ class Groups:
         self.node_host = self.node if self.device.type == "cpu" else self._mine_of(ranks, "gloo")
         self.cross = self._mine_of(ranks.t())
         self._buffers = Buffers(self.device)
+        self._connect()
 
     def close(self) -> None:
         """Destroy the process groups that this has made. With NCCL, all ranks call it together."""
@@ -72,6 +73,22 @@ class Groups:
         """Fill `mine` with the mean, taken in fp32, of its part of this node's flat `whole`s."""
         _node.mean(mine, whole, self.node, self.empty)
 
+    def _connect(self) -> None:
+        self._open(self.node, self.cross)
+
+    def _open(self, *groups: dist.ProcessGroup, in_pairs: bool = True) -> None:
+        """NCCL connects ranks on first use, with memory that torch's cache may have taken by then.
+
+        It connects them in one way for each kind of collective.
+        """
+        for group in groups:
+            if self.device.type != "cpu" and group.size() > 1:
+                numbers = torch.zeros(group.size(), device=self.device)
+                dist.all_reduce(numbers, group=group)
+                all_gather_single(numbers, numbers[group.rank(), None], group)
+                if in_pairs:
+                    dist.all_to_all_single(torch.empty_like(numbers), numbers, group=group)
+
     def _route(self, size: int | None = None, *, reuses_memory: bool = False) -> Route:
         """Among all ranks, or among runs of `size`. Every rank must ask for a size together."""
         allocate = self.empty if reuses_memory else self._fresh
@@ -88,9 +105,11 @@ class Groups:
         if size == in_node:
             return None, self.node
         if size < in_node:
-            return None, self._mine_of(ranks.view(-1, size))
+            self._open(node := self._mine_of(ranks.view(-1, size)))
+            return None, node
         columns = ranks.view(-1, size // in_node, in_node).transpose(1, 2)
-        return self._mine_of(columns.flatten(0, 1)), self.node
+        self._open(cross := self._mine_of(columns.flatten(0, 1)))
+        return cross, self.node
 
     def _mine_of(self, rows: Tensor, backend: str | None = None) -> dist.ProcessGroup:
         """A new group for each row of ranks. It returns the one that has this rank."""

@@ -1,12 +1,14 @@
 """Summing messages over a group. zpp-quant's wires say how their values are written."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from zpp_comm._buffers import Allocate
+from zpp_comm._spans import aligned
 from zpp_comm._transfer import Meter, Transfer, others
 from zpp_quant._balanced import Balanced as Balanced
 from zpp_quant._balanced import block_bytes as block_bytes
@@ -15,6 +17,39 @@ from zpp_quant._pieces import Pieces as Pieces
 from zpp_quant._pieces import matrix_columns as matrix_columns
 from zpp_quant._wire import Encoding as Encoding
 from zpp_quant._wire import Wire as Wire
+
+
+@dataclass(frozen=True)
+class WithExactTail:
+    """A `Wire`: `head_size` values go by `head`, and the next `tail_size` exact, and no more."""
+
+    head: Wire
+    head_size: int
+    tail_size: int
+
+    def for_stream(self, stream: int) -> "WithExactTail":
+        return WithExactTail(self.head.for_stream(stream), self.head_size, self.tail_size)
+
+    def message_bytes(self, size: int, dtype: torch.dtype) -> int:
+        return self.head.message_bytes(self.head_size, dtype) + self.tail_size * dtype.itemsize
+
+    def write(self, message: Tensor, values: Tensor, dtype: torch.dtype) -> None:
+        (head, tail), (first, second, _) = self._split(message, values, dtype)
+        self.head.write(head, first, dtype)
+        tail.copy_(second.to(dtype).view(torch.uint8))
+
+    def read(self, message: Tensor, out: Tensor, dtype: torch.dtype, *, add: bool = False) -> None:
+        (head, tail), (first, second, _) = self._split(message, out, dtype)
+        self.head.read(head, first, dtype, add=add)
+        (second.add_ if add else second.copy_)(tail.clone().view(dtype))  # The clone is aligned.
+
+    def _split(
+        self, message: Tensor, values: Tensor, dtype: torch.dtype
+    ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        return (
+            message.tensor_split([-self.tail_size * dtype.itemsize]),
+            values.tensor_split([self.head_size, self.head_size + self.tail_size]),
+        )
 
 
 class Scatter:
@@ -34,7 +69,7 @@ class Scatter:
         meter: Meter,
     ) -> None:
         rank, size, peers = group.rank(), group.size(), others(group)
-        shape = len(peers), nbytes + -nbytes % 16  # Each message is aligned.
+        shape = len(peers), aligned(nbytes)
         outgoing, incoming = (allocate(shape, torch.uint8)[:, :nbytes].unbind() for _ in range(2))
         for message, peer in zip(outgoing, peers, strict=True):
             wires[peer].for_stream(rank * size + peer).write(message, rows[peer], dtype)

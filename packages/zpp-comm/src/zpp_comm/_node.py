@@ -1,5 +1,7 @@
 """Exact gathers and means inside a node."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -8,11 +10,22 @@ from zpp_comm._buffers import Allocate
 from zpp_comm._torch_internals import all_gather_single
 from zpp_comm._transfer import Transfer, others, share
 
+# Up to so many ranks on CPUs, messages from Python cost less than waking gloo's worker thread.
+FEW_RANKS = 4
+Parts = Tensor | list[Tensor]
+
+
+def share_rows(rows: Tensor, group: dist.ProcessGroup) -> Transfer:
+    """Send this rank's row to all others, and fill in theirs."""
+    if _sends_directly(rows, group):
+        return share(group, rows)
+    return Transfer(group, [rows[group.rank()].view(-1)], [rows.view(-1)], start=_all_gather)
+
 
 def gather(whole: Tensor, mine: Tensor, group: dist.ProcessGroup) -> None:
     """`mine` may be this rank's part of `whole`."""
     whole, mine = whole.view(torch.uint8), mine.view(torch.uint8)
-    if not whole.is_cpu:
+    if not whole.is_cpu and group.size() > 1:
         all_gather_single(whole, mine, group)
         return
     rows = whole.view(group.size(), -1)
@@ -22,27 +35,52 @@ def gather(whole: Tensor, mine: Tensor, group: dist.ProcessGroup) -> None:
 
 def trade_parts(
     parts: Tensor, group: dist.ProcessGroup, allocate: Allocate
-) -> tuple[Transfer, list[Tensor]]:
-    """Send part r to rank r. Once that is done, the list has every rank's part for this one."""
+) -> tuple[Transfer, Parts]:
+    """Send part r to rank r. Once that is done, the result has every rank's part for this one."""
+    if not _sends_directly(parts, group):
+        traded = allocate(parts.shape, parts.dtype)
+        return Transfer(group, [parts], [traded], start=_all_to_all), traded
     incoming = list(allocate((group.size() - 1, *parts.shape[1:]), parts.dtype).unbind())
     transfer = Transfer(group, [parts[peer] for peer in others(group)], incoming)
     return transfer, [*incoming[: group.rank()], parts[group.rank()], *incoming[group.rank() :]]
 
 
-def sum_in_fp32(parts: list[Tensor], allocate: Allocate) -> Tensor:
-    total = allocate(parts[0].shape, torch.float32).copy_(parts[0])
-    # On a CPU, add_ would allocate such a copy itself.
-    is_narrow = parts[0].is_cpu and parts[0].dtype != torch.float32
-    for part in parts[1:]:
-        total.add_(allocate(part.shape, torch.float32).copy_(part) if is_narrow else part)
+def sum_in_fp32(parts: Parts, allocate: Allocate) -> Tensor:
+    if isinstance(parts, Tensor) and not parts.is_cpu:
+        return parts.sum(0, dtype=torch.float32)
+    first, *rest = parts
+    total = allocate(first.shape, torch.float32).copy_(first)
+    # On a CPU, add_ would allocate such a copy itself, and sum a copy of all parts.
+    wide = allocate(first.shape, torch.float32) if rest and first.dtype != torch.float32 else None
+    for part in rest:
+        total.add_(part if wide is None else wide.copy_(part))
     return total
 
 
 def mean(mine: Tensor, whole: Tensor, group: dist.ProcessGroup, allocate: Allocate) -> None:
-    """Of all ranks' parts of `whole` for this one. They travel as they are, and add up in fp32."""
+    """Of all ranks' parts of `whole` for this one. They travel as they are, and add up in fp32.
+
+    A reduce-scatter would round its sum after every rank, or else send twice the bytes.
+    """
     transfer, parts = trade_parts(whole.view(group.size(), -1), group, allocate)
     transfer.wait()
     if len(parts) == 2:  # One pass, whose arithmetic is in fp32 too.
         torch.lerp(parts[0], parts[1], 0.5, out=mine)
     else:
         mine.copy_(sum_in_fp32(parts, allocate).div_(len(parts)))
+
+
+def _sends_directly(tensor: Tensor, group: dist.ProcessGroup) -> bool:
+    return group.size() <= (FEW_RANKS if tensor.is_cpu else 1)
+
+
+def _all_gather(
+    group: dist.ProcessGroup, mine: Sequence[Tensor], whole: Sequence[Tensor]
+) -> list[dist.Work]:
+    return [all_gather_single(whole[0], mine[0], group, async_op=True)]
+
+
+def _all_to_all(
+    group: dist.ProcessGroup, parts: Sequence[Tensor], traded: Sequence[Tensor]
+) -> list[dist.Work]:
+    return [dist.all_to_all_single(traded[0], parts[0], group=group, async_op=True)]

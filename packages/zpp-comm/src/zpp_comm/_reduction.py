@@ -11,14 +11,21 @@ gradients as in any earlier step's last backward. That is a forecast. If another
 bucket is *stale*: all nodes learn of it before anything is summed, and send it again. So overlap
 never changes a result. Its price is that all messages are held until the step. While no rank has a
 forecast, nothing can be stale, so a few buckets at a time are sent and summed.
+
+Note [Same place]
+NCCL needs one order of launches over all groups, the user's too. So whatever a node has run, it has
+sent the same buckets as the others when its last backward ends: all before the first *late* one. A
+bucket is late for good once any rank has had a gradient for it between that end and the step.
 """
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Sequence, Set
 
 import torch
 from torch import Tensor
 
+from zpp_comm._downloads import Downloads
 from zpp_comm._groups import Groups
 from zpp_comm._messages import (
     Balanced,
@@ -35,6 +42,8 @@ from zpp_core import Bucket, Partition
 
 # Enough to keep the link busy. The step's scratch memory is that of so many buckets.
 BUCKETS_IN_FLIGHT = 4
+# The bits of a bucket's mark. The ranks take the largest mark, which keeps the higher bit.
+_LATE, _STALE = 1, 2
 
 
 class Reduction:
@@ -61,18 +70,23 @@ class Reduction:
         self._left_out: Set[int] = set()
         self.applied_steps = 0
         self._in_flight: list[Scatter | None] = []
-        self._stale: set[int] = set()
+        self._marks = [0] * len(self._wires)
+        self._first_late, self._has_ended = len(self._wires), False
+        self._downloads = Downloads()
         self._forecast: Counter[int] | None = None
         self._arrivals: Counter[int] | None = None
         # The rest still have an earlier step's values, which saves a pass to zero them.
         self._begun: set[int] = set()
 
     def add(self, tensor: int, gradient: Tensor) -> None:
-        gradient, is_first = gradient.to(self._rows.device), tensor not in self._begun
+        is_first = tensor not in self._begun
         self._begun.add(tensor)
-        for in_shard, target in self._places[tensor]:
-            (target.copy_ if is_first else target.add_)(gradient[in_shard])
-        self._stale.update(i for i in self._buckets_of[tensor] if i < len(self._in_flight))
+        if self._rows.is_cpu and not gradient.is_cpu:  # Only a lone node keeps its rows there.
+            self._downloads.start(tensor, gradient, functools.partial(self._add, tensor, is_first))
+        else:
+            self._add(tensor, is_first, gradient.to(self._rows.device))
+        for index in self._buckets_of[tensor]:
+            self._marks[index] |= _STALE * (index < len(self._in_flight)) | _LATE * self._has_ended
         if self._arrivals is not None:
             self._arrivals[tensor] += 1
             while self._next_is_ready():
@@ -91,23 +105,32 @@ class Reduction:
         self._left_out = tensors
 
     def begin_last_backward(self) -> None:
-        self._arrivals = Counter()
+        self._arrivals, self._has_ended = Counter(), False
 
-    def flush(self, *, may_be_stale: bool = True) -> list[bool]:
-        """Send every bucket that has not left, and say which are stale here."""
+    def end_last_backward(self, *, may_be_stale: bool) -> None:
+        """See Note [Same place]."""
         if self._arrivals is not None:
-            self._forecast = (self._forecast or Counter()) | self._arrivals
-            self._arrivals = None
+            self._update_forecast()
+            self._has_ended = True
+            while may_be_stale and len(self._in_flight) < self._first_late:
+                self._in_flight.append(self._send(len(self._in_flight)))
+
+    def flush(self, *, may_be_stale: bool = True) -> list[int]:
+        """Send every bucket that has not left, and return this rank's marks for `finish`."""
+        self._update_forecast()
+        self._downloads.finish()
         for index in range(len(self._in_flight), len(self._wires)):
             if not may_be_stale and (oldest := index - BUCKETS_IN_FLIGHT) >= 0:
                 self._sum(oldest)
             self._in_flight.append(self._send(index))
-        return [index in self._stale for index in range(len(self._wires))]
+        return self._marks
 
-    def finish(self, stale: Sequence[bool]) -> None:
-        """Send again the buckets that are `stale` on any node, and sum what has come."""
-        for index, is_stale in enumerate(stale):
-            if is_stale:
+    def finish(self, marks: Sequence[int]) -> None:
+        """Send stale buckets again, and sum what has come. Each mark is the largest of any rank."""
+        for index, mark in enumerate(marks):
+            if mark & _LATE:
+                self._first_late = min(self._first_late, index)
+            if mark & _STALE:
                 if (sent := self._in_flight[index]) is not None:
                     sent.transfer.wait()
                 self._in_flight[index] = self._send(index)
@@ -116,13 +139,23 @@ class Reduction:
             if self._nodes == 1:
                 self._round_alone(index)
         self._in_flight.clear()
-        self._stale.clear()
+        self._marks, self._has_ended = [0] * len(self._wires), False
 
     def clear(self) -> None:
         """Forget all gradients. What has left cannot be called back, so it becomes stale."""
         self._begun.clear()
-        self._stale.update(range(len(self._in_flight)))
-        self._arrivals = None
+        self._downloads.clear()
+        self._marks = [_STALE * (index < len(self._in_flight)) for index in range(len(self._wires))]
+        self._arrivals, self._has_ended = None, False
+
+    def _add(self, tensor: int, is_first: bool, gradient: Tensor) -> None:
+        for in_shard, target in self._places[tensor]:
+            (target.copy_ if is_first else target.add_)(gradient[in_shard])
+
+    def _update_forecast(self) -> None:
+        if self._arrivals is not None:
+            self._forecast = (self._forecast or Counter()) | self._arrivals
+            self._arrivals = None
 
     def _sum(self, index: int) -> None:
         if (sent := self._in_flight[index]) is not None:
@@ -133,7 +166,7 @@ class Reduction:
 
     def _next_is_ready(self) -> bool:
         index, forecast, arrivals = len(self._in_flight), self._forecast, self._arrivals
-        if forecast is None or arrivals is None or index == len(self._wires):
+        if forecast is None or arrivals is None or index >= self._first_late:
             return False
         tensors = self._partition.buckets[index].tensors
         return all(arrivals[t] >= forecast[t] or t in self._left_out for t in tensors)

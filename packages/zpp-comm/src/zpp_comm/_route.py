@@ -18,7 +18,8 @@ from torch import Tensor
 from zpp_comm._buffers import Allocate
 from zpp_comm._chunks import Chunk
 from zpp_comm._messages import Scatter
-from zpp_comm._node import sum_in_fp32, trade_parts
+from zpp_comm._node import share_rows, sum_in_fp32, trade_parts
+from zpp_comm._spans import aligned
 from zpp_comm._transfer import Meter, share
 
 _DONE = object()
@@ -50,17 +51,21 @@ class Route:
 
     def messages(self, nbytes: int) -> tuple[Tensor, Tensor]:
         """Room for every rank's message, to `spread`, and this rank's place in it."""
-        messages = self.allocate((self._node.size(), self._nodes, nbytes), torch.uint8)
-        return messages, messages[self._node.rank(), self._index]
+        messages = self.allocate((self._node.size(), self._nodes, aligned(nbytes)), torch.uint8)
+        ours = messages[self._node.rank()]
+        if nbytes < aligned(nbytes):  # The padding goes round the node.
+            ours[:, nbytes:].zero_()
+        return messages, ours[self._index, :nbytes]
 
-    def spread(self, messages: Tensor) -> Gather:
-        """Every rank's message, by node and local rank. Between nodes first, if there are any."""
+    def spread(self, messages: Tensor, nbytes: int) -> Gather:
+        """Every rank's padded message, by node and local rank. Between nodes first, if any."""
         if self._cross is not None:
-            transfer = share(self._cross, messages[self._node.rank()], self._meter, "weight")
+            ours = messages[self._node.rank(), :, :nbytes]
+            transfer = share(self._cross, ours, self._meter, "weight")
             yield
             transfer.wait()
         if self._node.size() > 1:
-            transfer = share(self._node, messages)
+            transfer = share_rows(messages, self._node)
             yield
             transfer.wait()
         return messages.transpose(0, 1)
@@ -68,7 +73,7 @@ class Route:
     def spread_chunk(self, chunk: Chunk, row: Tensor) -> Gather:
         messages, mine = self.messages(chunk.message_bytes)
         chunk.encode(row, mine, self.allocate)
-        return self.spread(messages)
+        return self.spread(messages, chunk.message_bytes)
 
     def gather(self, chunk: Chunk, rows: Tensor, row: Tensor) -> Iterator[None]:
         """Fill the chunk in `rows`. Our own is decoded too, so all ranks have the same result."""

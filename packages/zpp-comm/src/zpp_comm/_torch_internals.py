@@ -19,6 +19,8 @@ def world_timeout(device: torch.device) -> timedelta | None:
 # torch 2.13 renamed it.
 all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
+copy_each = torch._foreach_copy_
+
 
 def is_held_elsewhere(storage: torch.UntypedStorage) -> bool:
     """Whether a tensor refers to it, in Python or inside torch."""

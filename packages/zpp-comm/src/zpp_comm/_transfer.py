@@ -1,13 +1,18 @@
-"""One message to and from each other rank of a group, straight between the callers' buffers.
+"""Messages between the ranks of a group, straight between the callers' buffers.
 
 Note [No names]
 The k-th message from one rank to another meets that rank's k-th buffer for it. So all ranks start
 their transfers in the same order, and each waits for every one that it has started.
+
+Note [Collectives on GPUs]
+After NCCL's send or receive, torch cannot reuse the tensor's whole storage until the host has seen
+the GPU finish with it, so memory grows with every unit that the host runs ahead. After a collective
+that has been waited for, the memory is free at once. So GPUs use only collectives.
 """
 
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -35,11 +40,14 @@ class Meter:
         return fields
 
 
+Start = Callable[[dist.ProcessGroup, Sequence[Tensor], Sequence[Tensor]], list[dist.Work]]
+
+
 class Transfer:
     """`outgoing` and `incoming` have a contiguous tensor for each other rank, in rank order.
 
     Unlike gloo's collectives, this takes one hop, and needs no worker thread and no staging copy.
-    It owns the tensors until `wait`. See Note [No names].
+    It owns the tensors until `wait`. See Note [No names]. `start` launches a collective instead.
     """
 
     def __init__(
@@ -49,9 +57,11 @@ class Transfer:
         incoming: Sequence[Tensor],
         meter: Meter | None = None,
         kind: str = "",
+        start: Start | None = None,
     ) -> None:
         self._outgoing, self._incoming, self._meter, self._kind = outgoing, incoming, meter, kind
-        self._works = _start(group, outgoing, incoming) if incoming and incoming[0].numel() else []
+        is_empty = not (incoming and incoming[0].numel())
+        self._works = [] if is_empty else (start or _start)(group, outgoing, incoming)
         if meter is not None:
             meter.sent_bytes[kind] += sum(message.nbytes for message in outgoing)
 
@@ -62,9 +72,10 @@ class Transfer:
             self._works.pop(0).wait()
         if self._meter is not None:
             self._meter.waited_nanoseconds[self._kind] += time.perf_counter_ns() - started
-        for message in self._incoming:
-            if message.is_cuda:  # It may have been allocated on another stream.
-                message.record_stream(torch.cuda.current_stream(message.device))
+        if self._incoming and self._incoming[0].is_cuda:
+            stream = torch.cuda.current_stream(self._incoming[0].device)
+            for message in (*self._outgoing, *self._incoming):
+                message.record_stream(stream)  # This does nothing on the stream that allocated it.
         self._outgoing = self._incoming = ()
 
 
@@ -84,15 +95,12 @@ def share(
 def _start(
     group: dist.ProcessGroup, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]
 ) -> list[dist.Work]:
-    receives, sends = (list(zip(side, others(group), strict=True)) for side in (incoming, outgoing))
     if incoming[0].is_cpu:
+        receives, sends = (zip(side, others(group), strict=True) for side in (incoming, outgoing))
         with unprofiled():
             works = [group.recv([message], peer, 0) for message, peer in receives]
             return works + [group.send([message], peer, 0) for message, peer in sends]
-    # NCCL runs a batch as one operation. One by one, two ranks would each wait for the other.
-    batch = [
-        dist.P2POp(operation, message, group=group, group_peer=peer)
-        for operation, pairs in ((dist.irecv, receives), (dist.isend, sends))
-        for message, peer in pairs
-    ]
-    return list(dist.batch_isend_irecv(batch))
+    # See Note [Collectives on GPUs]. This rank sends itself nothing.
+    rank, nothing = group.rank(), incoming[0][:0]
+    outputs, inputs = ([*side[:rank], nothing, *side[rank:]] for side in (incoming, outgoing))
+    return [dist.all_to_all(outputs, inputs, group, async_op=True)]

@@ -16,10 +16,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from zpp_comm._chunks import Chunk, cut, cut_between_matrices
+from zpp_comm._chunks import Chunk, Shard, join
 from zpp_comm._groups import Groups
 from zpp_comm._messages import Encoding, always_rotates, matrix_columns, unbiased
 from zpp_comm._route import Gather, advance, pipeline
+from zpp_comm._spans import copy_bytes
 from zpp_core import Traffic, travels_exact
 
 _Copies = WeakKeyDictionary[Chunk, Tensor]
@@ -107,7 +108,7 @@ class WorldExchange:
         if group is not None and chunk in copies:
             room, mine = group.messages(copies[chunk].numel())
             mine.copy_(copies[chunk].view(-1))
-            shares = yield from group.spread(room)
+            shares = yield from group.spread(room, len(mine))
             messages = shares.unflatten(2, copies[chunk].shape).movedim(2, 0)
         else:
             job = self._ahead.pop(chunk, None) or self._gathers.spread_chunk(chunk, row)
@@ -123,7 +124,7 @@ class WorldExchange:
             share = messages[:, place::size]
         else:
             share = messages[place // in_node :: size // in_node, place % in_node]
-        kept = self._gathers.allocate(share.shape, torch.uint8).copy_(share)
+        copy_bytes(kept := self._gathers.allocate(share.shape, torch.uint8), share)
         return kept.view(-1, messages.shape[2])
 
     def _reduce(self, chunk: Chunk, row: Tensor, rows: Tensor, factor: float) -> Iterator[None]:
@@ -134,7 +135,11 @@ class WorldExchange:
 
 
 class UnitExchange:
-    """Its buffers are FSDP2's: a rank's shards end to end, each padded to rank 0's rows."""
+    """Its buffers are FSDP2's: a rank's shards end to end, each padded to rank 0's rows.
+
+    A unit is one chunk, or two if it has frozen weights too, because every message costs the host
+    time that a GPU would spend idle. The hops of neighbouring units overlap instead.
+    """
 
     def __init__(self, exchange: WorldExchange, parameters: Sequence[Tensor]) -> None:
         self._exchange = exchange
@@ -178,27 +183,27 @@ class UnitExchange:
     ) -> tuple[list[tuple[Chunk, bool]], int]:
         """Chunks, each with whether it is frozen, and the bytes of a row.
 
-        With `raw`, exact tensors of all dtypes share chunks of bytes.
+        Each dtype needs a chunk of its own. With `raw`, exact tensors are bytes, and join any.
         """
-        kinds: defaultdict[tuple[Encoding, torch.dtype, bool], list[tuple[int, int, int]]]
-        kinds, row_bytes = defaultdict(list), 0
+        kinds = defaultdict[tuple[bool, torch.dtype | None], list[Shard]](list)
+        row_bytes = 0
         for parameter in parameters:
-            size = -(-len(parameter) // self._ranks) * math.prod(parameter.shape[1:])
-            dtype, nbytes = parameter.dtype, size * parameter.dtype.itemsize
-            is_exact = travels_exact(parameter.shape) or not dtype.is_floating_point
-            own = Encoding() if is_exact else encoding
-            if own.is_exact and raw:
-                dtype, size = torch.uint8, nbytes
-            shard = row_bytes, size, matrix_columns(parameter.shape)
-            kinds[own, dtype, not parameter.requires_grad].append(shard)
+            shape, dtype = parameter.shape, parameter.dtype
+            nbytes = -(-shape[0] // self._ranks) * math.prod(shape[1:]) * dtype.itemsize
+            is_exact = encoding.is_exact or travels_exact(shape) or not dtype.is_floating_point
+            shard = Shard(row_bytes, nbytes, None if is_exact else matrix_columns(shape))
+            if nbytes:
+                kinds[not parameter.requires_grad, None if is_exact and raw else dtype].append(
+                    shard
+                )
             row_bytes += nbytes
-        chunks, least = [], self._exchange._gathers.chunk_elements
-        for (own, dtype, frozen), shards in kinds.items():
-            if own.is_exact:
-                found = cut([shard[:2] for shard in shards], dtype, own, least)
-            else:
-                found = cut_between_matrices(shards, dtype, own, least)
-            chunks += [(chunk, frozen) for chunk in found]
+        chunks = []
+        for (frozen, own), shards in kinds.copy().items():
+            if own is not None:
+                chunks.append((join(shards + kinds.pop((frozen, None), []), own, encoding), frozen))
+        for (frozen, own), shards in kinds.items():
+            if own is None:
+                chunks.append((join(shards, torch.uint8, encoding), frozen))
         return chunks, row_bytes
 
     def _as_rows(self, whole: Tensor, shards: Tensor, row_bytes: int) -> tuple[Tensor, Tensor]:

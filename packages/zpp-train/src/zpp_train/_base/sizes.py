@@ -9,10 +9,8 @@ class Sizes:
 
     Attributes:
         bucket_elements: of a bucket that crosses between nodes, or None for `Partition`'s choice.
-        chunk_elements: the least in one message of a two-hop collective, or None for the default.
         piece_elements: how much of a tensor is read, or broadcast, at a time while loading.
     """
 
     bucket_elements: int | None = None
-    chunk_elements: int | None = None
     piece_elements: int = 1 << 20

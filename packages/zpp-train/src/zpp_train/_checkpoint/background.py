@@ -32,16 +32,13 @@ class Saves:
         self.claims = Claims()
         self._groups = groups
         self._thread = ThreadPoolExecutor(1, "zpp-save")
-        self._group: dist.ProcessGroup | None = None
         self._last: _Outcome | None = None
         self._has_failed = self._lacks_state = False
 
     def start(self, write: Write, folder: Path, *, weights_only: bool) -> Future[Path]:
-        if self._group is None:
-            self._group = self._groups.new_host_group()
         self._last = outcome = _Outcome(folder)
         self._lacks_state = weights_only
-        exit_status.watch(self._thread.submit(outcome.run, write, self._group))
+        exit_status.watch(self._thread.submit(outcome.run, write, self._groups.for_saves))
         return outcome
 
     def last_has_failed(self) -> bool:

@@ -90,7 +90,7 @@ def save(
     if background and not has_failed:
         return saves.start(write, root, weights_only=weights_only)
     done: Future[Path] = Future()
-    done.set_result(write(group))
+    done.set_result(write(prepared.groups.for_saves))
     saves.note_foreground_save(weights_only=weights_only)
     return done
 

@@ -43,7 +43,7 @@ class Lockstep:
         self._numbers = {unit: number for number, unit in enumerate(bundles)}
         self._interruptions, self._overlaps = interruptions, overlaps
         self._device: Any = torch.get_device_module(layout.sharers.device)
-        self._votes = Votes(layout)
+        self.votes = Votes(layout)
         self.reductions = Reductions(layout.sharers, overlaps)
         # The latest two gathers of this pass, and what followed such a pair the time before.
         self._latest: _Latest = None, None
@@ -62,16 +62,16 @@ class Lockstep:
     @waiting_for("the other ranks to drop their hpZ copies")
     def drop_copies(self) -> None:
         """Have all ranks drop their hpZ copies."""
-        self._serve(self._votes.cast(Request(Kind.DROP_COPIES)))
+        self._serve(self.votes.cast(Request(Kind.DROP_COPIES)))
 
     def meet(self, point: Kind) -> None:
         """Serve the other ranks until all have reached `point` or a later one."""
-        self._votes.meet(point, self._serve)
+        self.votes.meet(point, self._serve)
 
     def _ask(self, kind: Kind, unit: Unit, run: Callable[[], None]) -> None:
         self._interruptions.check(Damage.GRADIENTS)
         mine = Request(kind, self._numbers[unit])
-        self._serve(self._votes.cast(mine), mine, run)
+        self._serve(self.votes.cast(mine), mine, run)
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -98,8 +98,7 @@ class Lockstep:
                 self._assist(request.kind, self._units[request.unit])
         if all_wait(requests):
             self._followers[self._latest], self._latest = None, (None, None)
-            with self.reductions.aside():
-                self._layout.drop_prefetched()
+            self._layout.drop_prefetched()
             self.reductions.finish()
         else:
             self.reductions.advance()
@@ -121,5 +120,5 @@ class Lockstep:
         for unit in gathered:
             self._followers[self._latest], self._latest = unit, (self._latest[1], unit)
         if gathered and self._overlaps and (follower := self._followers.get(self._latest)):
-            with self.reductions.aside():
-                self._bundles[follower].link.prefetch(follower.gather_input)
+            # On the stream of the gathers, which can then reuse the messages' memory at once.
+            self._bundles[follower].link.prefetch(follower.gather_input)

@@ -164,6 +164,9 @@ class ShardedParameters:
 
     # The step.
 
+    def announce_last_backward(self) -> None:
+        self._lockstep.votes.announce_last_backward()
+
     @contextmanager
     def collecting(self, loss: Tensor, *, is_last: bool) -> Iterator[None]:
         self.check_gradients()

@@ -100,7 +100,7 @@ class Unit:
             shard, data = member.shard, local(member.shard).detach().reshape(-1).view(torch.uint8)
             room = -(-len(shard) // self._mesh.size()) * shard.shape[1:].numel()
             parts += [data, data.new_zeros(room * shard.dtype.itemsize - len(data))]
-        return torch.cat(parts).to(self._mesh.device_type)
+        return torch.cat([part.to(self._mesh.device_type, non_blocking=True) for part in parts])
 
     def follow_gather(self) -> None:
         """Note the parameters that FSDP2 has just gathered. See Note [Taking gradients]."""

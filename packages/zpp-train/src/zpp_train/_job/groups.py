@@ -10,26 +10,24 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from zpp_comm import Groups
+from zpp_comm._node import FEW_RANKS
 from zpp_comm._transfer import share
 from zpp_core import Topology
 from zpp_train._base.torch_internals import forget_groups
 from zpp_train._job.agreement import from_all_ranks
 
-# Up to so many ranks, messages from Python cost less than waking gloo's worker thread.
-_FEW_RANKS = 4
-
 
 class ModelGroups(Groups):
-    """`everyone` is the ranks that train the model, or None if they are the whole job."""
+    """`everyone` is the ranks that train the model, or None if they are the whole job.
+
+    `for_saves` is the same ranks on the host, for a thread whose collectives must not mix with the
+    training's.
+    """
 
     def __init__(
-        self,
-        topology: Topology,
-        device: torch.device,
-        everyone: dist.ProcessGroup | None,
-        chunk_elements: int | None = None,
+        self, topology: Topology, device: torch.device, everyone: dist.ProcessGroup | None
     ) -> None:
-        super().__init__(topology, device, within=everyone, chunk_elements=chunk_elements)
+        super().__init__(topology, device, within=everyone)
         self.everyone = everyone
         self._meshes: list[DeviceMesh] = []
         self._derived: list[Groups] = []
@@ -39,12 +37,8 @@ class ModelGroups(Groups):
         if self.topology.nodes == 1:
             return self
         topology = Topology(1, self.topology.world_size, self.topology.rank)
-        self._derived.append(groups := ModelGroups(topology, self.device, self.everyone))
+        self._derived.append(groups := _OneNode(topology, self.device, self.everyone))
         return groups
-
-    def new_host_group(self) -> dist.ProcessGroup:
-        """Of all ranks, for a thread whose collectives must not mix with the training's."""
-        return self._mine_of(torch.arange(self.topology.world_size)[None], "gloo")
 
     def new_mesh(self, group: dist.ProcessGroup) -> DeviceMesh:
         # DTensor's caches would take a mesh of the same ranks and name for this one.
@@ -56,7 +50,7 @@ class ModelGroups(Groups):
     def from_node(self, number: int) -> list[int]:
         """The `number` of each rank of this node. It travels between hosts, in one hop."""
         numbers = torch.full((self.node_host.size(), 1), number, dtype=torch.int64, device="cpu")
-        if len(numbers) > _FEW_RANKS:
+        if len(numbers) > FEW_RANKS:
             dist.all_to_all_single(numbers, numbers.clone(), group=self.node_host)
         else:
             share(self.node_host, numbers).wait()
@@ -68,6 +62,17 @@ class ModelGroups(Groups):
         for groups in self._derived:
             groups.close()
         super().close()
+        vars(self).pop("for_saves", None)
+
+    def _connect(self) -> None:
+        super()._connect()
+        self.for_saves = self._mine_of(torch.arange(self.topology.world_size)[None], "gloo")
+
+
+class _OneNode(ModelGroups):
+    def _connect(self) -> None:
+        """Its `node` spans the real ones, and never carries messages between pairs of ranks."""
+        self._open(self.node, in_pairs=False)
 
 
 class Lease:

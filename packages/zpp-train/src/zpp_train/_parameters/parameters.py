@@ -22,6 +22,9 @@ class Parameters(Protocol):
     share: Share
     edits: EditGuard
 
+    def announce_last_backward(self) -> None:
+        """Let the next backward's gradients leave the node, once all of its ranks have said so."""
+
     def collecting(self, loss: Tensor, *, is_last: bool) -> AbstractContextManager[None]:
         """Surrounds the backward of `loss` that the optimizer runs."""
 

@@ -54,7 +54,7 @@ class Reductions:
         self._input: Tensor | None = None
 
     @contextmanager
-    def aside(self) -> Iterator[None]:
+    def _aside(self) -> Iterator[None]:
         """Work that follows what the current stream has done, and does not hold that stream up."""
         self._stream.wait_stream(self._device.current_stream())
         with self._device.stream(self._stream):
@@ -67,7 +67,7 @@ class Reductions:
         with record_function("zpp::reduce_unit"):
             self._join()
             self._input, used = bundle.pack()
-            with self.aside():
+            with self._aside():
                 mean = self._groups.empty((bundle.row_size,), self._input.dtype)
                 stages = bundle.link.reduce_in_stages(mean, self._input)
                 self._queue.append(reduction := _Reduction(bundle, used, mean, stages))
@@ -78,7 +78,7 @@ class Reductions:
         """Call it after each vote. A reduction starts to cross one vote after its own."""
         if not self._queue:
             return
-        with self.aside():
+        with self._aside():
             for reduction in self._queue:
                 if reduction.age == 1:
                     reduction.advance()
@@ -90,7 +90,7 @@ class Reductions:
     def finish(self) -> None:
         """Afterwards the exchange has every gradient, as the current stream sees it."""
         self.advance()
-        with self.aside():
+        with self._aside():
             while self._queue:
                 self._queue[0].finish()
                 self._deliver_done()

@@ -1,4 +1,10 @@
-"""The ranks that share shards tell each other what they want next, in one integer on the host."""
+"""The ranks that share shards tell each other what they want next, in one integer on the host.
+
+Note [Last backward]
+In a step's last backward, gradients leave the node between its own collectives. NCCL needs that
+order to be the same on all of the node's ranks. So a vote also says whether a rank has announced
+its last backward, and the overlap begins, and ends, at a vote.
+"""
 
 import time
 from collections.abc import Callable, Sequence
@@ -45,16 +51,31 @@ class Request(NamedTuple):
 class Votes:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
+        self._is_alone = layout.sharers.topology.ranks_per_node == 1
+        self._has_announced = False
+
+    def announce_last_backward(self) -> None:
+        """See Note [Last backward]."""
+        self._has_announced = True
+        if self._is_alone:
+            self._layout.exchange.begin_last_backward()
 
     def cast(self, request: Request) -> list[Request]:
         """What the ranks want, in the order in which all of them will do it."""
-        if self._layout.sharers.topology.ranks_per_node == 1:
+        if self._is_alone:
             return [request]
         started = time.perf_counter()
         with torch.inference_mode(False), record_function("zpp::lockstep"):
-            numbers = self._layout.sharers.from_node(request.kind << 32 | request.unit)
+            mine = (request.kind << 32 | request.unit) << 1 | self._has_announced
+            numbers = set(self._layout.sharers.from_node(mine))
         self._layout.count_vote(_BYTES, time.perf_counter() - started)
-        requests = [Request(Kind(n >> 32), n & 0xFFFFFFFF) for n in sorted(set(numbers))]
+        wishes = sorted({number >> 1 for number in numbers})
+        requests = [Request(Kind(wish >> 32), wish & 0xFFFFFFFF) for wish in wishes]
+        if all_wait(requests) and requests[0].kind >= Kind.PAUSE:
+            self._has_announced = False
+        elif all(number & 1 for number in numbers):
+            self._has_announced = False
+            self._layout.exchange.begin_last_backward()
         if requests == [Request(Kind.PAUSE), Request(Kind.STEP)]:
             raise Refusal(
                 "some ranks called step() while others called zero_grad(), save(), load(), "
@@ -68,6 +89,8 @@ class Votes:
         with waiting_for(f"the ranks that share its shards to {_WAITS[point]}"):
             while True:
                 serve(requests := self.cast(Request(point)))
+                if all_wait(requests) and requests[0].kind >= Kind.END_BACKWARD:
+                    self._layout.exchange.end_last_backward()
                 if all_wait(requests) and point <= requests[0].kind:
                     return
 

@@ -37,6 +37,7 @@ from zpp_train._layouts.world import WorldLayout
 from zpp_train._loading.initialization import Init
 from zpp_train._loading.loader import WeightLoader
 from zpp_train._parameters.plan import Plan
+from zpp_train._runtime.kernels import load_kernels
 from zpp_train._runtime.optimizer import PreparedOptimizer
 from zpp_train._runtime.report import report
 from zpp_train._runtime.runtime import Runtime
@@ -110,7 +111,7 @@ def prepare_with(
 
     originals = set(model.parameters())
     plan = Plan(model, found, optimized(optimizer), config)
-    groups = ModelGroups(topology, device, group, sizes.chunk_elements)
+    groups = ModelGroups(topology, device, group)
     lease = Lease(groups)
     # Whole parameters are never gathered, so nothing of `world` applies to them.
     is_world = config.layout == "world" and config.stage == 3
@@ -126,6 +127,7 @@ def prepare_with(
         parameter.__class__ = Retired
     if config.precision == "tf32":
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
+    load_kernels(plan, groups)
     if topology.rank == 0:
         report(plan, layout, groups)
     return model, prepared

@@ -71,7 +71,7 @@ class Runtime:
         self.interruptions.check()
         self._phase = Phase.LAST_BACKWARD
         if self.config.overlap is not False:
-            self._exchange.begin_last_backward()
+            self.parameters.announce_last_backward()
 
     def has_gradients(self) -> bool:
         return bool(self.backwards) or self.parameters.has_gradients()

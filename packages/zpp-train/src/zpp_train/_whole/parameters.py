@@ -67,6 +67,9 @@ class WholeParameters:
             replicas.bundles, layout, self._interruptions, gradients.begin_round, gradients.fill
         )
 
+    def announce_last_backward(self) -> None:
+        self._rounds.votes.announce_last_backward()
+
     @contextmanager
     def collecting(self, loss: Tensor, *, is_last: bool) -> Iterator[None]:
         self.check_gradients()

@@ -34,8 +34,8 @@ class Rounds:
         fill: Callable[[Bundle], None],
     ) -> None:
         self._bundles, self._begin, self._fill = bundles, begin, fill
-        self._votes, self._reductions = Votes(layout), Reductions(layout.sharers, overlaps=True)
-        self._interruptions = interruptions
+        self.votes, self._reductions = Votes(layout), Reductions(layout.sharers, overlaps=True)
+        self._exchange, self._interruptions = layout.exchange, interruptions
         self._unsent: deque[Bundle] = deque()
         self._counts = Counter[int]()
         self._most: Counter[int] | None = None
@@ -44,7 +44,7 @@ class Rounds:
     def round(self) -> Iterator[None]:
         """A round that the gradients of a backward inside it set going."""
         with waiting_for("the other ranks of its node to call backward() or step()"):
-            self._votes.cast(Request(Kind.REDUCE))
+            self.votes.cast(Request(Kind.REDUCE))
         with self._running():
             yield
 
@@ -55,7 +55,7 @@ class Rounds:
             self._send_next()
 
     def meet(self, point: Kind) -> None:
-        self._votes.meet(point, self._join)
+        self.votes.meet(point, self._join)
 
     def _join(self, requests: list[Request]) -> None:
         if not all_wait(requests):
@@ -74,6 +74,7 @@ class Rounds:
             if not self._interruptions.damage:
                 with self._interruptions.risking(Damage.GRADIENTS, sends=True):
                     self._reductions.finish()
+                    self._exchange.end_last_backward()
         if self._counts:
             self._most = self._counts | (self._most or Counter())
 
