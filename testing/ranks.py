@@ -204,6 +204,7 @@ def _serve(connection: Connection, backend: str | None) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     elif not torch.cuda.is_available():
         strict.install()
+    torch.backends.cudnn.allow_tf32 = False  # Results are compared with the CPU's.
     torch.set_num_threads(1)
     take_turns()
     traces = rank_state.traces()

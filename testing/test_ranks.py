@@ -66,7 +66,7 @@ def test_a_call_sees_nothing_of_the_one_before(tmp_path):
 
 
 def gather_a_sum():
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    mesh = init_device_mesh(ranks.device().type, (dist.get_world_size(),))
     shard = DTensor.from_local(torch.ones(1), mesh, [Shard(0)])
     assert (shard + shard).device_mesh is mesh
     assert (shard + shard).full_tensor().tolist() == [2, 2]

@@ -4,12 +4,21 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import quant_cases
 import ranks
-from quant_cases import DTYPES, ERRORS, assert_same, randn
+from quant_cases import DTYPES, ERRORS, assert_same
 from zpp_quant import QuantizedTensor, all_gather, all_reduce, quantize, reduce_scatter
 
 LIMITS = {format: 1.6 * error for format, error in ERRORS.items()} | {"exact": 1e-6}
 world_sizes = pytest.mark.parametrize("world_size", [1, 2, 3])
+
+
+def randn(*shape, **options):
+    return quant_cases.randn(*shape, **options).to(ranks.device())
+
+
+def ones(*shape):
+    return torch.ones(shape, device=ranks.device())
 
 
 def error(actual, expected):
@@ -25,7 +34,7 @@ def run_each_format():
     rank, size, shared = dist.get_rank(), dist.get_world_size(), []
     inputs = torch.stack([randn(size, 2305, seed=r) for r in range(size)])
     for format, limit in LIMITS.items():
-        x, gathered, mine = inputs[rank].clone(), torch.empty_like(inputs), torch.empty(2305)
+        x, gathered, mine = inputs[rank].clone(), torch.empty_like(inputs), ones(2305)
         assert all_gather(gathered, x, format) is None
         reduce_scatter(mine, x, format)
         assert torch.equal(x, inputs[rank])
@@ -48,7 +57,7 @@ def run_awkward_tensors():
         for shape in [(), (0,), (1,), (2,), (129,), (50, 7)]:
             inputs = torch.stack([randn(*shape, seed=r) + 5 for r in range(size)]).to(dtype)
             x = inputs[rank].clone().t().requires_grad_()
-            gathered = torch.empty(size, *shape, 2)[..., 0]
+            gathered = ones(size, *shape, 2)[..., 0]
             all_gather(gathered, inputs[rank], "int8", 32, rounding="stochastic")
             all_reduce(x, "int8", op=dist.ReduceOp.AVG, rotate=True, rounding="stochastic")
             assert torch.allclose(gathered, inputs.float(), atol=0.1)
@@ -58,7 +67,7 @@ def run_awkward_tensors():
             assert torch.allclose(exact, inputs.sum(0))
             shared += [gathered, x]
     # In place, as NCCL allows; and with a sum that only fp32 can hold.
-    x = torch.full((size, 100), 60000.0, dtype=torch.float16)
+    x = 60000 * ones(size, 100).half()
     reduce_scatter(x[rank], x, "int8", op=dist.ReduceOp.AVG)
     all_gather(x, x[rank], "int8")
     assert (x == 60000).all()
@@ -71,7 +80,7 @@ def test_any_size_dtype_and_layout_works(world_size):
 
 
 def reduce_an_infinity():
-    x = torch.ones(1024)
+    x = ones(1024)
     x[700] = torch.inf if dist.get_rank() == 1 else 1
     all_reduce(x, "int4")
     return x
@@ -84,7 +93,7 @@ def test_an_infinity_on_one_rank_reaches_all_in_its_own_block():
 
 def reduce_equal_inputs(options):
     torch.manual_seed(0)
-    x, out = randn(4, 4096), torch.empty(4096)
+    x, out = randn(4, 4096), ones(4096)
     reduce_scatter(out, x, "int4", **options)
     alone = quantize(x, "int4", **options).dequantize() - x
     return (out - 4 * x[dist.get_rank()]).norm() / alone[0].norm()
@@ -100,8 +109,8 @@ def test_the_errors_of_different_senders_are_independent(options):
 def gather_codes():
     rank, size = dist.get_rank(), dist.get_world_size()
     whole = quantize(randn(2 * size, 131).half(), "rot3", seed=7)
-    joined = QuantizedTensor.empty(whole.shape, "rot3")
-    stacked = QuantizedTensor.empty((size, 131), "rot3")
+    joined = QuantizedTensor.empty(whole.shape, "rot3", device=ranks.device())
+    stacked = QuantizedTensor.empty((size, 131), "rot3", device=ranks.device())
     all_gather(joined, whole.chunk(size)[rank])
     all_gather(stacked, whole[rank])
     assert_same(joined, whole)
@@ -141,22 +150,22 @@ def test_handles_can_be_waited_for_in_any_order_and_count_their_bytes():
 
 
 def launch_before_the_peer():
-    other, out = dist.new_group(), torch.empty(2, 128)
+    other, out = dist.new_group(), ones(2, 128)
     if dist.get_rank() == 1:
         dist.barrier(other)
-    handle = all_gather(out, torch.ones(128), "int8", async_op=True, check=False)
+    handle = all_gather(out, ones(128), "int8", async_op=True, check=False)
     if dist.get_rank() == 0:
         dist.barrier(other)
     handle.wait()
-    assert torch.allclose(out, torch.tensor(1.0))
+    assert torch.allclose(out, ones())
 
 
 def test_an_unchecked_launch_does_not_wait_for_peers():
-    ranks.run(2, 1, launch_before_the_peer)
+    ranks.run(2, 1, launch_before_the_peer, backend="gloo")  # NCCL forbids these orders.
 
 
 def use_a_subgroup():
-    group, x = dist.new_group([1, 2]), torch.full((300,), float(dist.get_rank()))
+    group, x = dist.new_group([1, 2]), dist.get_rank() * ones(300)
     if dist.get_rank() == 0:
         with pytest.warns(UserWarning, match="not in the group"):
             all_reduce(x, "int8", group=group)
@@ -170,7 +179,7 @@ def test_a_subgroup_leaves_other_ranks_alone():
 
 
 def disagree():
-    x, out, q = torch.ones(300), torch.ones(900), quantize(torch.ones(100), "int8")
+    x, out, q = ones(300), ones(900), quantize(ones(100), "int8")
     for call, message in [
         (lambda: all_reduce(x[:299], "int8"), "rank 0 .* 300 elements.* rank 1 .* 299 elements"),
         (lambda: all_reduce(x, "int4"), "as int8.*as int4"),
@@ -194,7 +203,7 @@ def disagree():
             call() if dist.get_rank() == 1 else all_reduce(x, "int8")
         assert (x == 1).all()
     all_reduce(x, "int8")
-    assert torch.allclose(x, torch.tensor(3.0))
+    assert torch.allclose(x, 3 * ones())
 
 
 def test_a_mistake_on_one_rank_raises_on_all_and_the_group_still_works():

@@ -8,9 +8,17 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+import quant_cases
 import ranks
-from quant_cases import randn
 from zpp_quant import register_ddp_hook
+
+
+def randn(*shape, **options):
+    return quant_cases.randn(*shape, **options).to(ranks.device())
+
+
+def wrap(module, **options):
+    return DistributedDataParallel(module.to(ranks.device()), **options)
 
 
 class Model(nn.Module):
@@ -25,9 +33,9 @@ class Model(nn.Module):
 
 
 def gradients(options):
-    model, size = Model(), dist.get_world_size()
+    model, size = Model().to(ranks.device()), dist.get_world_size()
     plain, results = copy.deepcopy(model), []
-    ddp = DistributedDataParallel(model, bucket_cap_mb=0.03, **options)
+    ddp = wrap(model, bucket_cap_mb=0.03, **options)
     register_ddp_hook(ddp, "int8")
     for step in range(3):
         batches = randn(2, size, 16, 100, seed=step)
@@ -64,7 +72,7 @@ def uneven_inputs_in_a_subgroup():
     group = dist.new_group([0, 1])
     if dist.get_rank() == 2:
         return None
-    ddp = DistributedDataParallel(Model().layers, process_group=group, bucket_cap_mb=0.03)
+    ddp = wrap(Model().layers, process_group=group, bucket_cap_mb=0.03)
     register_ddp_hook(ddp, "int4", rounding="stochastic")
     results = []
     with ddp.join():
@@ -83,7 +91,7 @@ def test_it_follows_the_models_group_and_join_and_rounds_anew_each_step():
 
 
 def join_dividing_by_active_ranks():
-    ddp = DistributedDataParallel(nn.Linear(8, 8))
+    ddp = wrap(nn.Linear(8, 8))
     register_ddp_hook(ddp, "int8")
     with (
         pytest.raises(ValueError, match="cannot honour divide_by_initial_world_size=False"),
@@ -101,9 +109,7 @@ def written_bytes():
 
 
 def bytes_a_step(format):
-    model = DistributedDataParallel(
-        nn.Sequential(*(nn.Linear(512, 512) for _ in range(4))).bfloat16()
-    )
+    model = wrap(nn.Sequential(*(nn.Linear(512, 512) for _ in range(4))).bfloat16())
     hook = format and register_ddp_hook(model, format)
     for _ in range(3):
         counted, before = hook and hook.sent_bytes, written_bytes()
@@ -115,16 +121,15 @@ def bytes_a_step(format):
 @pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="needs Linux's count of bytes")
 @pytest.mark.parametrize("world_size", [2, 4])
 def test_int4_writes_under_30_percent_of_bf16s_bytes_to_its_sockets(world_size):
-    plain, ours = (ranks.run(world_size, 1, bytes_a_step, format) for format in (None, "int4"))
+    plain, ours = (
+        ranks.run(world_size, 1, bytes_a_step, f, backend="gloo") for f in (None, "int4")
+    )
     for (baseline, _), (written, counted) in zip(plain, ours, strict=True):
         assert 0.25 < written / baseline < 0.3
         assert counted == pytest.approx(written, rel=0.01)
 
 
 def misuse():
-    def wrap(module, **options):
-        return DistributedDataParallel(module, **options)
-
     for model, format, message in [
         (nn.Linear(2, 2), "int4", "must be a DistributedDataParallel"),
         (wrap(nn.Linear(2, 2)), ["int4", "int8"][dist.get_rank()], "with int4.*with int8"),

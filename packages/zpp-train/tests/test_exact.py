@@ -115,7 +115,7 @@ def test_unusual_loops_take_the_same_step(loop, layout):
 
 def evaluate_unevenly(layout):
     model, optimizer = prepared(Recipe(models.Plain, layout=layout))
-    count = torch.zeros(())
+    count = torch.zeros((), device=ranks.device())
     with torch.no_grad():
         for step in range(dist.get_rank()):
             count += loss_at(model, Place(step, 0, 0)).isfinite()
