@@ -163,6 +163,13 @@ def optimizer(session: nox.Session) -> None:
 
 
 @nox.session
+def host(session: nox.Session) -> None:
+    """Count and time the host's work for one block of `world`, on a faked job of 2×8 ranks."""
+    _install_editable(session)
+    session.run("python", "tools/bench_host.py")
+
+
+@nox.session
 def finetune(session: nox.Session) -> None:
     """Measure loss, memory and bytes of LoRA on two real models. Needs root and the Hub."""
     _install_editable(session, "transformers", "peft")

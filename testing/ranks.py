@@ -118,17 +118,17 @@ def run(
 ) -> list[Any]:
     """Call `function` on every rank, with torchrun's variables set. Return each rank's result.
 
-    Tensors in the results arrive on the CPU. With `backend="gloo"` the ranks see no GPU, and with
-    `backend=None` starting the process group is also left to `function`. `patience` is the seconds
-    to wait for a rank, or None for no limit. With `fresh`, or with no back end, the processes serve
-    this call alone. Ask for that to measure memory, to kill a rank, or to change a module or class
-    other than through `patch`.
+    Tensors in the results arrive on the CPU. With `backend="strict"` the GPU is the simulated one
+    on any machine. With "gloo" the ranks see no GPU, and with None starting the process group is
+    also left to `function`. `patience` is the seconds to wait for a rank, or None for no limit.
+    With `fresh`, or with no back end, the processes serve this call alone. Ask for that to measure
+    memory, to kill a rank, or to change a module or class other than through `patch`.
     """
     world_size = nodes * ranks_per_node
     backend = default_backend if backend == "default" else backend
+    if backend == "strict" or (backend == "nccl" and not torch.cuda.is_available()):
+        backend, _ = "strict", strict.native.built()
     idle = None if fresh or backend is None or _idle is None else _idle[backend]
-    if backend == "nccl" and not torch.cuda.is_available():
-        strict.native.built()
     call = pickle.dumps((function, args, kwargs))
     workers: list[_Worker] = []
     with tempfile.TemporaryDirectory() as folder:
@@ -202,7 +202,7 @@ def _serve(connection: Connection, backend: str | None) -> None:
     global _undo
     if backend != "nccl":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    elif not torch.cuda.is_available():
+    if backend == "strict":
         strict.install()
     torch.backends.cudnn.allow_tf32 = False  # Results are compared with the CPU's.
     torch.set_num_threads(1)
@@ -229,11 +229,11 @@ def _failure_of(call: bytes, place: _Place) -> str | None:
     )
     try:
         function, args, kwargs = pickle.loads(call)
-        if place.backend == "nccl":
+        if is_on_gpu := place.backend in ("nccl", "strict"):
             _take_gpu(place)
         if place.backend:
             dist.init_process_group(
-                place.backend,
+                "nccl" if is_on_gpu else place.backend,
                 store=dist.FileStore(f"{place.folder}/store", place.world_size),
                 rank=place.rank,
                 world_size=place.world_size,
