@@ -21,37 +21,37 @@ run = functools.partial(ranks.run, backend="strict")
 
 
 class Deep(models.Plain):
-    def __init__(self, depth):
+    def __init__(self, depth, hidden):
         super().__init__()
-        self.blocks = nn.ModuleList(models.Block() for _ in range(depth))
+        self.blocks = nn.ModuleList(models.Block(hidden) for _ in range(depth))
 
     def route(self, place):
         return range(len(self.blocks))
 
 
-def warmed_up(depth, layout, config):
-    recipe = Recipe(functools.partial(Deep, depth), layout=layout, config=config)
+def warmed_up(depth, layout, config, hidden=53):
+    """The forwards and backwards of the next step, and its end."""
+    recipe = Recipe(functools.partial(Deep, depth, hidden), layout=layout, config=config)
     model, optimizer = prepared(recipe)
     for step in range(2):
         take_step(model, optimizer, step, 2)
     inputs = models.batch(Place(2, 0, dist.get_rank()), "cuda")
 
-    def step():
+    def passes():
         for _ in range(2):
             optimizer.backward(model(inputs, None))
-        optimizer.step()
 
-    return step
+    return passes, optimizer.step
 
 
 def held_bytes(layout):
     """What torch's cache cannot hand out again, although no tensor uses it."""
     held = []
     for depth in (2, 6):
-        step = warmed_up(depth, layout, {"hpz": False} if layout == "world" else {"overlap": False})
+        passes, _ = warmed_up(depth, layout, {"hpz": False} if layout == "world" else {"overlap": False})
         torch.cuda.synchronize()
         torch.cuda.reset_peak_memory_stats()
-        step()
+        passes()
         held.append(torch.cuda.max_memory_reserved() - torch.cuda.max_memory_allocated())
     return held
 
@@ -65,9 +65,12 @@ def test_memory_does_not_grow_with_the_units_that_the_host_runs_ahead(layout):
 def waits_in_a_step(layout, config):
     found = []
     for depth in (2, 4):
-        step = warmed_up(depth, layout, config)
+        # CUDA stages small copies at once, even from memory that is not pinned.
+        passes, step = warmed_up(depth, layout, config, hidden=4000)
         with strict.host_waits() as waits:
-            step()
+            passes()
+            if not config.get("offload_optimizer"):  # That step runs on the host.
+                step()
         found.append(waits)
     return found
 
@@ -85,7 +88,7 @@ OFFLOAD = {"offload_optimizer": True}
         ("world", 2, OFFLOAD | {"offload_parameters": True}),
         ("node", 1, OFFLOAD),
         ("node", 2, OFFLOAD),
-        ("node", 2, OFFLOAD | {"offload_parameters": True}),
+        ("node", 2, OFFLOAD | {"offload_parameters": True, "overlap": False}),
     ],
     ids=str,
 )

@@ -60,6 +60,7 @@ class Transfer:
         start: Start | None = None,
     ) -> None:
         self._outgoing, self._incoming, self._meter, self._kind = outgoing, incoming, meter, kind
+        self._stream = _stream_of(incoming)
         is_empty = not (incoming and incoming[0].numel())
         self._works = [] if is_empty else (start or _start)(group, outgoing, incoming)
         if meter is not None:
@@ -72,10 +73,9 @@ class Transfer:
             self._works.pop(0).wait()
         if self._meter is not None:
             self._meter.waited_nanoseconds[self._kind] += time.perf_counter_ns() - started
-        if self._incoming and self._incoming[0].is_cuda:
-            stream = torch.cuda.current_stream(self._incoming[0].device)
+        if (stream := _stream_of(self._incoming)) is not None and stream != self._stream:
             for message in (*self._outgoing, *self._incoming):
-                message.record_stream(stream)  # This does nothing on the stream that allocated it.
+                message.record_stream(stream)  # The first stream must not reuse them too early.
         self._outgoing = self._incoming = ()
 
 
@@ -90,6 +90,11 @@ def share(
     incoming = list(rows.unbind())
     mine = incoming.pop(group.rank())
     return Transfer(group, [mine] * len(incoming), incoming, meter, kind)
+
+
+def _stream_of(tensors: Sequence[Tensor]) -> torch.Stream | None:
+    is_on_gpu = tensors and not tensors[0].is_cpu
+    return torch.accelerator.current_stream(tensors[0].device) if is_on_gpu else None
 
 
 def _start(

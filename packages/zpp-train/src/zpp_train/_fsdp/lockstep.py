@@ -37,12 +37,15 @@ class Lockstep:
         before_gather: Callable[[Unit], None],
         *,
         overlaps: bool,
+        offloads: bool,
     ) -> None:
         self._bundles, self._layout, self._before_gather = bundles, layout, before_gather
         self._units = list(bundles)
         self._numbers = {unit: number for number, unit in enumerate(bundles)}
         self._interruptions, self._overlaps = interruptions, overlaps
         self._device: Any = torch.get_device_module(layout.sharers.device)
+        # A GPU reads offloaded shards in its own time. After this event, the host may write them.
+        self._uploaded = self._device.Event() if offloads else None
         self.votes = Votes(layout)
         self.reductions = Reductions(layout.sharers, overlaps)
         # The latest two gathers of this pass, and what followed such a pair the time before.
@@ -54,6 +57,8 @@ class Lockstep:
             link = self._bundles[unit].link
             with record_function("zpp::gather_unit"):
                 self._ask(Kind.GATHER, unit, lambda: link.gather(whole, shards))
+        if self._uploaded is not None:
+            self._uploaded.record()
 
     def reduce(self, unit: Unit) -> None:
         with waiting_for(f"the gradients of {unit.name or 'the model'}"):
@@ -67,6 +72,8 @@ class Lockstep:
     def meet(self, point: Kind) -> None:
         """Serve the other ranks until all have reached `point` or a later one."""
         self.votes.meet(point, self._serve)
+        if self._uploaded is not None:
+            self._uploaded.synchronize()
 
     def _ask(self, kind: Kind, unit: Unit, run: Callable[[], None]) -> None:
         self._interruptions.check(Damage.GRADIENTS)

@@ -88,13 +88,13 @@ class ShardedParameters:
         self._gradients = UnitGradients(
             self._units, plan.index_by_slot, plan.dtype, layout, self._reduce
         )
-        overlaps = plan.config.overlap is not False
         self._lockstep = Lockstep(
             self._gradients.bundles,
             layout,
             self._interruptions,
             self.before_gather,
-            overlaps=overlaps,
+            overlaps=plan.config.overlap is not False,
+            offloads=plan.config.offload_parameters,
         )
         self._replicas = Replicas(
             self._trained(sharded=False), layout, self._note_gradient, takes_gradients=True

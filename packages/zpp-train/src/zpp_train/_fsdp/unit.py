@@ -152,8 +152,9 @@ class Unit:
 
     def _shard(self, module: nn.Module, values: dict[Slot, Tensor]) -> list[Member]:
         slots, order = find_slots(module.modules()), dict[Tensor, None]()
-        # Not pinned: FSDP2 would then read a shard while the step may be writing it.
-        policy = CPUOffloadPolicy(pin_memory=False) if self._offloads else OffloadPolicy()
+        # A copy from memory that is not pinned would hold the host up for each unit.
+        pins = self._mesh.device_type != "cpu"
+        policy = CPUOffloadPolicy(pin_memory=pins) if self._offloads else OffloadPolicy()
         fully_shard(
             module,
             mesh=self._mesh,

@@ -40,6 +40,10 @@ class ModelGroups(Groups):
         self._derived.append(groups := _OneNode(topology, self.device, self.everyone))
         return groups
 
+    def connect_pairs(self) -> None:
+        """All ranks call it before the first `mean_in_node`."""
+        self._open(self.node)
+
     def new_mesh(self, group: dist.ProcessGroup) -> DeviceMesh:
         # DTensor's caches would take a mesh of the same ranks and name for this one.
         name = f"zpp_{group.group_name}"
@@ -71,7 +75,7 @@ class ModelGroups(Groups):
 
 class _OneNode(ModelGroups):
     def _connect(self) -> None:
-        """Its `node` spans the real ones, and never carries messages between pairs of ranks."""
+        """Its `node` spans the real ones, where a connection for each pair is dear and rare."""
         self._open(self.node, in_pairs=False)
 
 

@@ -38,6 +38,8 @@ class Replicas:
         members = defaultdict[tuple[int, torch.dtype], list[int]](list)
         for index in sorted(parameters, key=lambda at: (first.get(at, len(buckets)), at)):
             members[first.get(index, len(buckets)), parameters[index].dtype].append(index)
+        if parameters:
+            layout.sharers.connect_pairs()
         link, shapes = NodeLink(layout.sharers), layout.partition.shapes
         self.bundles = {
             Bundle([shapes[at] for at in indices], indices, dtype, link, layout): indices
