@@ -27,7 +27,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--backend",
         choices=["nccl", "gloo"],
-        default="gloo",
+        default="nccl",
         help="what joins the ranks: nccl on GPUs, which are simulated if need be, or gloo on CPUs",
     )
     parser.addoption(

@@ -21,6 +21,7 @@ from unittest import mock
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch._subclasses import FakeTensorMode
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import _collective_utils, _redistribute, debug
 
@@ -78,6 +79,7 @@ def _forget_groups() -> None:
     _redistribute._gen_transform_infos.cache_clear()
     _redistribute.clear_redistribute_planner_cache()
     _collective_utils.MeshTopoInfo.build_from_mesh.cache_clear()
+    FakeTensorMode.cache_clear()  # It remembers which GPU was the current one.
     gc.collect()
     # On GPUs, a model's groups wait for the next `prepare` of the same ranks.
     if (groups := sys.modules.get("zpp_train._job.groups")) is not None:

@@ -204,7 +204,7 @@ def _serve(connection: Connection, backend: str | None) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if backend == "strict":
         strict.install()
-    torch.backends.cudnn.allow_tf32 = False  # Results are compared with the CPU's.
+    torch.backends.cudnn.enabled = False  # It rounds to TF32, and not the same way each time.
     torch.set_num_threads(1)
     take_turns()
     traces = rank_state.traces()

@@ -47,7 +47,7 @@ def digests(tensors):
     """A short text for each tensor, which changes with its dtype, its shape or any bit."""
     found = {}
     for name, tensor in tensors.items():
-        data = tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+        data = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
         data += f"{tensor.dtype} {list(tensor.shape)}".encode()
         found[name] = hashlib.sha256(data).hexdigest()[:10]
     return found

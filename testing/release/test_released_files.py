@@ -92,7 +92,7 @@ def load_optimizer(release, stage):
 
 @pytest.mark.parametrize(("stage", "size"), [(0, 1), (2, 2)])
 def test_an_optimizers_state_goes_on_as_the_unbroken_run_did(release, stage, size):
-    for found in ranks.run(1, size, load_optimizer, release, stage):
+    for found in ranks.run(1, size, load_optimizer, release, stage, backend="gloo"):
         assert found == pytest.approx(expected(release, f"optimizer-{stage}"), rel=0, abs=1e-6)
 
 

@@ -19,7 +19,7 @@ def test_a_release_is_pinned():
 @pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 def test_every_name_parameter_and_flag_of_a_release_is_still_accepted(release):
     earlier = json.loads((release / "surface.json").read_text("utf-8"))
-    (today,) = ranks.run(1, 1, describe, earlier)
+    (today,) = ranks.run(1, 1, describe, earlier, backend="gloo")
     found = breaks(earlier, today)
     assert not found, "\n".join(found)
 

@@ -224,7 +224,7 @@ def test_a_parameter_from_before_prepare_raises_when_used():
 
 def harmless_calls(stage):
     results = []
-    for call in (lambda model: None, lambda model: (model.to("cpu"), model.zero_grad())):
+    for call in (lambda model: None, lambda model: (model.to(ranks.device()), model.zero_grad())):
         model, optimizer = prepared(Recipe(models.Plain, config=EXACT | {"stage": stage}))
         for step in range(2):
             call(model)

@@ -48,7 +48,9 @@ def held_bytes(layout):
     """What torch's cache cannot hand out again, although no tensor uses it."""
     held = []
     for depth in (2, 6):
-        passes, _ = warmed_up(depth, layout, {"hpz": False} if layout == "world" else {"overlap": False})
+        passes, _ = warmed_up(
+            depth, layout, {"hpz": False} if layout == "world" else {"overlap": False}
+        )
         torch.cuda.synchronize()
         torch.cuda.reset_peak_memory_stats()
         passes()

@@ -73,7 +73,7 @@ def use_and_drop(layout, stage, folder):
 @needs_proc
 @each_way
 def test_a_collected_model_leaves_no_socket_or_thread(layout, stage, tmp_path):
-    ranks.run(2, 2, use_and_drop, layout, stage, tmp_path, fresh=True)
+    ranks.run(2, 2, use_and_drop, layout, stage, tmp_path, fresh=True, backend="gloo")
 
 
 def keep_a_state_dict():
@@ -88,8 +88,7 @@ def test_a_shard_that_outlives_its_model_can_still_be_gathered():
 
 
 def drop_at_different_times():
-    """As with NCCL, whose groups all ranks must destroy together."""
-    ranks.patch(groups, "_closes_alone", lambda _: False)
+    """All ranks must destroy NCCL's groups together."""
     recipe = Recipe(models.Plain, config={"stage": 2})
     first = prepared(recipe)
     own = groups.groups_of(first[0])
@@ -105,7 +104,7 @@ def drop_at_different_times():
 
 
 def test_groups_that_cannot_close_alone_do_so_once_all_ranks_have_dropped_the_model():
-    ranks.run(1, 2, drop_at_different_times, fresh=True)
+    ranks.run(1, 2, drop_at_different_times, backend="strict")
 
 
 def train_in_parts(layout, stage, ranks_per_node, folder):
@@ -148,10 +147,16 @@ def logged(**config):
     return lines
 
 
-def test_rank_zero_logs_what_was_chosen():
-    lines, *others = ranks.run(2, 1, logged, layout="world", frozen="nf4")
+@pytest.mark.parametrize("backend", ["gloo", "strict"])
+def test_rank_zero_logs_what_was_chosen(backend):
+    lines, *others = ranks.run(2, 1, logged, layout="world", frozen="nf4", backend=backend)
+    device, kernels = "cpu", []
+    if backend == "strict":
+        device = "cuda"
+        kernels = ["kernels: CUDA kernels for int4, int8, nf4 match the reference"]
     assert lines == [
-        "stage 3 in bf16, on 2 node(s) of 1 cpu rank(s)",
+        *kernels,
+        f"stage 3 in bf16, on 2 node(s) of 1 {device} rank(s)",
         "layout: world, with weights as int8, gradients as int4, an hpZ copy on every 1 rank(s)",
         "units: 3 × Block, the model itself",
         "buckets: 5 of at most 1,024 elements, 1 of them for small tensors, which stay exact",

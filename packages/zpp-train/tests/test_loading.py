@@ -103,19 +103,21 @@ def dist_rank():
 
 
 def initialize(layout, stage=3, **source):
-    return trained(empty(), EXACT | {"layout": layout, "stage": stage}, init=init, **source)[0]
+    """Also what one process would get, on a device whose generator may not be the CPU's."""
+    state = trained(empty(), EXACT | {"layout": layout, "stage": stage}, init=init, **source)[0]
+    return state, Model().to(ranks.device()).apply(init).state_dict()
 
 
 @each_way
 def test_init_gives_what_apply_gives_on_rank_zero(layout, stage):
-    state = ranks.run(2, 2, initialize, layout, stage)[0]
-    assert_close(state, Model().apply(init).state_dict(), rtol=0, atol=0)
+    state, expected = ranks.run(2, 2, initialize, layout, stage)[0]
+    assert_close(state, expected, rtol=0, atol=0)
 
 
 def test_init_fills_only_what_the_files_lack(tmp_path):
     stored = {key: value for key, value in stored_state().items() if "blocks.2." not in key}
-    state = ranks.run(1, 2, initialize, "node", pretrained=save(tmp_path, stored))[0]
-    assert_close(state, Model().apply(init).state_dict() | stored, rtol=0, atol=0)
+    state, applied = ranks.run(1, 2, initialize, "node", pretrained=save(tmp_path, stored))[0]
+    assert_close(state, applied | stored, rtol=0, atol=0)
 
 
 def overrule_a_block(module):

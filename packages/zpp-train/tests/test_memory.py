@@ -86,4 +86,5 @@ def scratch(layout, settings):
     ids=str,
 )
 def test_the_steps_scratch_is_a_few_buckets_of_a_model_with_256(layout, settings):
-    assert max(ranks.run(2, 1, scratch, layout, settings, fresh=True)) < 16 * 4 * BUCKET_ELEMENTS
+    used = ranks.run(2, 1, scratch, layout, settings, fresh=True, backend="gloo")
+    assert max(used) < 16 * 4 * BUCKET_ELEMENTS

@@ -89,7 +89,7 @@ def without_and_with_overlap(recipes):
 )
 def test_with_delays_overlap_changes_no_bit(layout, shape, model, config):
     recipe = Recipe(model, steps=3, layout=layout, config=config)
-    ranks.run(*shape, without_and_with_overlap, [recipe])
+    ranks.run(*shape, without_and_with_overlap, [recipe], backend="gloo")
 
 
 def in_flight_at_each_block(layout, overlap, stage=3):
@@ -97,9 +97,9 @@ def in_flight_at_each_block(layout, overlap, stage=3):
     open_transfers, seen = {}, {}
     start, wait = _transfer.Transfer.__init__, _transfer.Transfer.wait
 
-    def started(transfer, group, outgoing, incoming, meter=None, kind=""):
+    def started(transfer, group, outgoing, incoming, meter=None, kind="", **options):
         open_transfers[transfer] = kind
-        start(transfer, group, outgoing, incoming, meter, kind)
+        start(transfer, group, outgoing, incoming, meter, kind, **options)
 
     def note(moment):
         seen[moment] = set(open_transfers.values())
@@ -153,7 +153,7 @@ def reads_after_a_step(overlap):
     )
     for step, read in enumerate(2 * reads):
         take_step(model, optimizer, step)
-        assert weight.device.type == "cpu"
+        assert weight.device == ranks.device()
         assert is_pending(optimizer) == overlap
         with torch.set_grad_enabled(step < len(reads)):
             results.append(read().detach().clone())
@@ -233,7 +233,7 @@ def steady_steps(layout):
 
 @both_layouts
 def test_a_steady_step_makes_no_buffer_and_names_its_phases(layout):
-    ranks.run(2, 2, steady_steps, layout)
+    ranks.run(2, 2, steady_steps, layout, backend="gloo")
 
 
 def waits(layout):

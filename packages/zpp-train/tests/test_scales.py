@@ -21,6 +21,10 @@ def adamw(model, lr):
     return torch.optim.AdamW(model.parameters(), lr, weight_decay=0)
 
 
+def mesh():
+    return init_device_mesh(ranks.device().type, (dist.get_world_size(),))
+
+
 def trained(way, model, lr, losses, format):
     """The weight of the model's one layer, after a step on each of `losses(model)`."""
     if way in ("node", "world"):
@@ -31,10 +35,10 @@ def trained(way, model, lr, losses, format):
             optimizer.step()
         return full_state_dict(model, optimizer).get("0.weight")
     if way == "ddp":
-        register_ddp_hook(caller := DistributedDataParallel(model), format)
+        register_ddp_hook(caller := DistributedDataParallel(model.to(ranks.device())), format)
     else:
-        mesh, placement = init_device_mesh("cpu", (dist.get_world_size(),)), Shard(way != "plug-in")
-        caller = fully_shard(model, mesh=mesh, shard_placement_fn=lambda _: placement)
+        placement = Shard(way != "plug-in")
+        caller = fully_shard(model, mesh=mesh(), shard_placement_fn=lambda _: placement)
         register_fsdp_collectives(model, gradients=format)
     optimizer = adamw(model, lr)
     for loss in losses(caller):
@@ -54,7 +58,7 @@ def fit_beside_a_loud_feature(way, format):
 
     def losses(model):
         for x in torch.randn(60, 256, 128) * sizes:
-            yield (model(x) - x @ target.T).square().mean()
+            yield (model(x.to(ranks.device())).cpu() - x @ target.T).square().mean()
 
     return trained(way, model, 3e-3, losses, format)
 
@@ -76,10 +80,10 @@ def error_of_a_gathered_layer(way):
     if way == "world":
         prepare(model, adamw(model, 0), Config(layout="world", precision="fp32"))
     else:
-        fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+        fully_shard(model, mesh=mesh())
         register_fsdp_collectives(model)
     with torch.no_grad():
-        return float((model(x) - exact).norm() / exact.norm())
+        return float((model(x.to(ranks.device())).cpu() - exact).norm() / exact.norm())
 
 
 @pytest.mark.parametrize("way", ["world", "plug-in"])
@@ -96,7 +100,8 @@ def embedding(width):
 
 def losses_of_even_rows(model):
     torch.manual_seed(dist.get_rank())
-    return (model(2 * rows).float().sub(0.1).square().mean() for rows in torch.randint(63, (8, 16)))
+    batches = torch.randint(63, (8, 16)).to(ranks.device())
+    return (model(2 * rows).float().sub(0.1).square().mean() for rows in batches)
 
 
 def fit_even_rows(way, width, format):
@@ -139,7 +144,9 @@ def worst_gaps(format, shape, lr, large):
     model, optimizer = prepare(model, adamw(model, lr), Config(weights=format))
     gaps = []
     for _ in range(30):
-        optimizer.backward((model(torch.randn(64, shape[0])) * torch.randn(64, shape[1])).sum())
+        optimizer.backward(
+            (model(torch.randn(64, shape[0])).cpu() * torch.randn(64, shape[1])).sum()
+        )
         optimizer.step()
         masters, copy = (full_state_dict(model, *rest)["0.weight"] for rest in ([optimizer], []))
         gap = masters - copy.float()

@@ -24,6 +24,7 @@ from loops import (
 )
 from models import Place
 from zpp_optim import DynamicLossScaler, StaticLossScaler
+from zpp_train import full_state_dict
 
 STAGES = (0, 1, 2, 3)
 EXACTLY = {"rtol": 0, "atol": 0}
@@ -219,7 +220,7 @@ def test_the_accumulation_count_can_change_between_steps():
 
 class DeadUnits(models.Plain):
     def forward(self, x, place):
-        return super().forward(x * (torch.arange(models.WIDTH) >= 3), place)
+        return super().forward(x * (torch.arange(models.WIDTH, device=x.device) >= 3), place)
 
 
 def queries(layout):
@@ -250,5 +251,29 @@ def test_on_cpus_offload_changes_no_result(layout):
     offload = {"offload_optimizer": True, "offload_parameters": True}
     base = {"weights": "auto", "gradients": "auto", "frozen": "int8"}
     recipes = [recipe_for(layout, models.PartlyFrozen, **base, **more) for more in ({}, offload)]
-    for runs in ranks.run(2, 2, each_with_zpp, recipes):
+    for runs in ranks.run(2, 2, each_with_zpp, recipes, backend="gloo"):
         assert_close(*runs, **EXACTLY)
+
+
+def offloaded(layout, settings):
+    results, both = [], {"offload_optimizer": True, "offload_parameters": True}
+    for offload in ({}, {"offload_optimizer": True}, both):
+        recipe = Recipe(models.PartlyFrozen, sgd, layout=layout, config=settings | offload)
+        model, optimizer = prepared(recipe)
+        for step in range(3):
+            take_step(model, optimizer, step, 2)
+        results.append(full_state_dict(model))
+        state = [*optimizer.param_groups[0]["params"]]
+        state += [each["momentum_buffer"] for each in optimizer.state.values()]
+        home = ranks.device().type
+        assert {each.device.type for each in state} == {"cpu" if offload else home}
+        assert model.head.weight.device.type == ("cpu" if offload is both else home)
+    assert_close(results[1:], results[:1] * 2, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize(("layout", "nodes"), [("node", 1), ("node", 2), ("world", 2)])
+@pytest.mark.parametrize(
+    "settings", [EXACT, {"precision": "fp32", "weights": "int8", "frozen": "int8"}], ids=str
+)
+def test_offloaded_state_is_on_the_host_and_trains_the_same(layout, nodes, settings):
+    ranks.run(nodes, 2, offloaded, layout, settings)

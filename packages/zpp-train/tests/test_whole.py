@@ -78,7 +78,7 @@ def evaluate_alone(stage):
         take_step(model, optimizer, step, 2)
         if dist.get_rank() == step:
             losses.append(loss_at(model, Place(9, 0, 0)).item())
-            model.blocks[0](models.batch(Place(9, 0, 0)))
+            model.blocks[0](models.batch(Place(9, 0, 0), ranks.device()))
         dist.barrier()  # A rank that needed the others would hang here.
         with torch.inference_mode():
             losses.append(loss_at(model, Place(9, 0, 0)).item())
@@ -161,7 +161,7 @@ def gradients_of(model):
 def read_gradients():
     model, optimizer = prepared(one_step(0, models.BlockOnOneRank))
     torch.manual_seed(0)
-    plain = models.BlockOnOneRank()
+    plain = models.BlockOnOneRank().to(ranks.device())
     for micro_batch in range(2):
         place = Place(0, micro_batch, dist.get_rank())
         optimizer.backward(loss_at(model, place))
@@ -182,7 +182,7 @@ def test_in_stage_0_grad_holds_this_ranks_gradient_until_the_step():
 GRADIENT_EDITS = [
     lambda model: model.head.weight.grad.mul_(3),
     lambda model: model.blocks[2].up.weight.grad.data[0].add_(1),
-    lambda model: setattr(model.stem.weight, "grad", torch.ones(40, 40).t()),
+    lambda model: setattr(model.stem.weight, "grad", torch.ones_like(model.stem.weight).t()),
     lambda model: setattr(model.blocks[2].down.weight, "grad", None),
     nn.Module.zero_grad,
 ]
@@ -234,11 +234,11 @@ def hook_and_assign(stage):
     )
     before = weights(model)
     take_step(model, optimizer, 0)
-    assert torch.equal(model.head.weight, before["head.weight"])
-    assert not torch.equal(model.head.bias, before["head.bias"])
+    assert torch.equal(model.head.weight.cpu(), before["head.weight"])
+    assert not torch.equal(model.head.bias.cpu(), before["head.bias"])
     model.head.weight.grad = torch.full_like(model.head.weight, dist.get_rank())
     optimizer.step()
-    assert_close(model.head.weight, before["head.weight"] - 0.5)
+    assert_close(model.head.weight.cpu(), before["head.weight"] - 0.5)
 
 
 @both_kinds

@@ -95,7 +95,8 @@ inline void free_on_device(void* context) {
   heap.allocated -= block.nbytes;
   for (const Access& access : block.accesses) {
     const int lane = access.moment.lane;
-    if (lane == block.lane || block.recorded_lanes.count(lane)) continue;
+    const auto covers = [&](int recorded) { return access.moment.precedes(clock_of(recorded)); };
+    if (lane == block.lane || std::ranges::any_of(block.recorded_lanes, covers)) continue;
     const auto [kept, is_new] = heap.leftovers[block.lane].try_emplace(lane, access);
     if (kept->second.moment.tick < access.moment.tick) kept->second = access;
   }

@@ -33,6 +33,11 @@ class DeviceWork : public c10d::Work {
     done_ = clock_of(lane_of(stream));
   }
 
+  // NCCL's watchdog keeps the tensors of work that nobody waits for, until it has ended.
+  ~DeviceWork() override {
+    for (const auto& tensor : kept_) record_stream(tensor.storage().data_ptr(), stream_);
+  }
+
   bool wait(std::chrono::milliseconds) override {
     move_bytes();
     Lock(), clock_of(lane_of(current_stream(stream_.device()))).join(done_);
@@ -57,7 +62,6 @@ class DeviceWork : public c10d::Work {
     auto future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(),
                                                            std::vector{stream_.device()});
     future->markCompleted(result());
-    for (const auto& tensor : kept_) record_stream(tensor.storage().data_ptr(), stream_);
     return future;
   }
 
