@@ -21,7 +21,7 @@ from zpp_train._base.torch_internals import default_timeout
 pytest.importorskip("accelerate")
 
 ARGUMENTS = {
-    **{"use_cpu": True, "report_to": [], "disable_tqdm": True, "logging_steps": 1},
+    **{"report_to": [], "disable_tqdm": True, "logging_steps": 1},
     **{"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "num_train_epochs": 2},
     **{"learning_rate": 0.01, "adam_epsilon": 1e-4, "weight_decay": 0.1, "warmup_steps": 1},
     **{"max_grad_norm": 0.5, "eval_strategy": "steps", "eval_steps": 2, "save_steps": 2},
@@ -39,7 +39,8 @@ def trainer_of(folder, config, *, kind="llama", lora=False, **changes):
     torch.manual_seed(0)
     model = with_lora(build(kind), lora_dropout=0.1) if lora else build(kind)
     home, options = (transformers, {}) if config == "stock" else (zpp_train, {"zpp_config": config})
-    args = home.TrainingArguments(str(folder), **ARGUMENTS | changes)
+    use_cpu = ranks.device().type == "cpu"
+    args = home.TrainingArguments(str(folder), use_cpu=use_cpu, **ARGUMENTS | changes)
     data = {"train_dataset": samples(10 * dist.get_world_size(), 1), "eval_dataset": samples(7, 2)}
     return home.Trainer(model, args, **data, **options)
 

@@ -27,8 +27,7 @@ class DeviceWork : public c10d::Work {
  public:
   DeviceWork(Works inner, c10::Stream stream, std::vector<at::Tensor> kept,
              std::vector<at::Tensor> outputs)
-      : inner_(std::move(inner)), stream_(stream), kept_(std::move(kept)) {
-    for (const auto& output : outputs) outputs_.emplace_back(output.getIntrusivePtr());
+      : inner_(std::move(inner)), stream_(stream), kept_(std::move(kept)), outputs_(outputs) {
     Lock lock;
     done_ = clock_of(lane_of(stream));
   }
@@ -47,13 +46,7 @@ class DeviceWork : public c10d::Work {
   void synchronize() override { wait(kNoTimeout); }
   bool isCompleted() override { return inner_.empty(); }
 
-  std::vector<at::Tensor> result() override {
-    std::vector<at::Tensor> tensors;
-    for (const auto& output : outputs_) {
-      if (auto tensor = output.lock()) tensors.emplace_back(std::move(tensor));
-    }
-    return tensors;
-  }
+  std::vector<at::Tensor> result() override { return outputs_; }
 
   // NCCL's is complete from the start, and carries an event.
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
@@ -72,8 +65,7 @@ class DeviceWork : public c10d::Work {
 
   Works inner_;
   c10::Stream stream_;
-  std::vector<at::Tensor> kept_;
-  std::vector<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> outputs_;
+  std::vector<at::Tensor> kept_, outputs_;
   Clock done_;
 };
 
@@ -195,7 +187,11 @@ inline void run_collective(const c10::OperatorHandle& op, c10::DispatchKeySet ke
     if (!is_nccl || call.name == "barrier") host_waits(clock_of(lane_of(stream)), call.name);
   }
 
-  at::DisableRecordFunctionGuard unprofiled;  // gloo's messages must not outlive a profile.
+  at::DisableRecordFunctionGuard unprofiled;     // gloo's messages must not outlive a profile.
+  for (const auto& pair : call.aliases.pairs) {  // gloo minds the shapes, and NCCL does not.
+    if (!call.name.starts_with("_") || !pair.host.is_contiguous()) continue;
+    pair.host.unsafeGetTensorImpl()->set_sizes_contiguous({pair.host.numel()});
+  }
   Works inner;
   if (call.name == "alltoall_") {
     inner = call.all_to_all();
