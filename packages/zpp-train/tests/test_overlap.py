@@ -51,6 +51,7 @@ def delay_every_hand_over():
         return buffer
 
     ranks.patch(_transfer, "_start", lambda *args: [LateTransfer(start, *args, pause)])
+    ranks.patch(_buffers, "_LEAST_BYTES", 1)
     ranks.patch(_buffers.Buffers, "empty", poisoned)
 
 
@@ -216,6 +217,7 @@ def test_a_profile_may_end_while_weights_arrive():
 def steady_steps(layout):
     model, optimizer = prepared(Recipe(models.Plain, sgd, layout=layout, config={}))
     made, storage = [], torch.UntypedStorage
+    ranks.patch(_buffers, "_LEAST_BYTES", 1)
     ranks.patch(_buffers, "_new_block", lambda size: made.append(size) or storage(size))
     for step in range(3):
         take_step(model, optimizer, step, 2)

@@ -16,19 +16,19 @@ from zpp_comm._torch_internals import is_held_elsewhere
 
 Allocate = Callable[[Sequence[int], torch.dtype], Tensor]
 _SIZES_PER_DOUBLING_LOG2 = 3
+_LEAST_BYTES = 128 << 10  # malloc keeps smaller blocks itself.
 
 
 class Buffers:
     """A block is free once no tensor refers to it, so nothing is ever handed back too early."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self._device, self._is_host = device, device.type == "cpu"
         self._blocks: defaultdict[int, list[torch.UntypedStorage]] = defaultdict(list)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        if self._device.type != "cpu" or not (count := math.prod(shape)):
+        if not self._is_host or (nbytes := math.prod(shape) * dtype.itemsize) < _LEAST_BYTES:
             return torch.empty(shape, dtype=dtype, device=self._device)
-        nbytes = count * dtype.itemsize
         step = 1 << max(0, nbytes.bit_length() - 1 - _SIZES_PER_DOUBLING_LOG2)
         blocks = self._blocks[size := nbytes + -nbytes % step]
         block = next((block for block in blocks if not is_held_elsewhere(block)), None)

@@ -48,7 +48,7 @@ class Chunk:
         self.exact.take(tail, row)
         if self.coded.nbytes:
             values = allocate((self._coded_size,), self.dtype)
-            self.coded.take(values.view(torch.uint8), row)
+            self.coded.take(values, row)
             if isinstance(self.coding, Balanced) and self.dtype != torch.float32:
                 values = allocate(values.shape, torch.float32).copy_(values)
             self.coding.write(head, values, self.dtype)
@@ -59,11 +59,11 @@ class Chunk:
         rows = rows.view(*leading, -1)
         self.exact.put(messages[..., self._coded_bytes : self.message_bytes], rows)
         if self.coded.nbytes:
-            parts = [
-                _contiguous(p, allocate) for p in self.coding.parts(messages, self._coded_size)
-            ]
+            codes, *rest = self.coding.parts(messages, self._coded_size)
+            codes = copy_bytes(allocate(codes.shape, torch.uint8), codes)
+            parts = [codes, *(part.contiguous() for part in rest)]
             self.coding.decode(parts, values := allocate((*leading, self._coded_size), self.dtype))
-            self.coded.put(values.view(torch.uint8), rows)
+            self.coded.put(values, rows)
 
     @cached_property
     def wire(self) -> Wire:
@@ -76,12 +76,12 @@ class Chunk:
 
     def take(self, rows: Tensor, allocate: Allocate) -> Tensor:
         """This chunk's values in each of `rows`, in a contiguous tensor of their own."""
-        data = allocate((*rows.shape[:-1], self._summed.nbytes), torch.uint8)
-        self._summed.take(data, rows)
-        return data.view(self.dtype)
+        size = self._summed.nbytes // self.dtype.itemsize
+        self._summed.take(values := allocate((*rows.shape[:-1], size), self.dtype), rows)
+        return values
 
     def put(self, values: Tensor, rows: Tensor) -> None:
-        self._summed.put(values.view(torch.uint8), rows)
+        self._summed.put(values, rows)
 
     @cached_property
     def _summed(self) -> Spans:
@@ -121,9 +121,3 @@ def join(shards: Sequence[Shard], dtype: torch.dtype, encoding: Encoding) -> Chu
             size += count + -count % encoding.block_size
     coding = Balanced(encoding, Pieces(places)) if size else Encoding()
     return Chunk(dtype, Spans(exact, exact_bytes), Spans(coded, size * dtype.itemsize), coding)
-
-
-def _contiguous(part: Tensor, allocate: Allocate) -> Tensor:
-    copy = allocate(part.shape, part.dtype)
-    copy_bytes(copy.view(torch.uint8), part.view(torch.uint8))
-    return copy

@@ -20,6 +20,8 @@ def world_timeout(device: torch.device) -> timedelta | None:
 all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 copy_each = torch._foreach_copy_
+# Inside it, views and writes are not recorded for autograd, which makes them cheaper for the host.
+untracked = torch._C._AutoDispatchBelowADInplaceOrView
 
 
 def is_held_elsewhere(storage: torch.UntypedStorage) -> bool:

@@ -15,12 +15,14 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from zpp_comm._chunks import Chunk, Shard, join
 from zpp_comm._groups import Groups
 from zpp_comm._messages import Encoding, always_rotates, matrix_columns, unbiased
 from zpp_comm._route import Gather, advance, pipeline
 from zpp_comm._spans import copy_bytes
+from zpp_comm._torch_internals import untracked
 from zpp_core import Traffic, travels_exact
 
 _Copies = WeakKeyDictionary[Chunk, Tensor]
@@ -98,9 +100,10 @@ class WorldExchange:
         wanted = [c for c in chunks if c not in self._ahead and c not in self._copies]
         if wanted and not self._is_one_node:
             row = shards().view(torch.uint8)
-            for chunk in wanted:
-                self._ahead[chunk] = self._gathers.spread_chunk(chunk, row)
-                next(self._ahead[chunk])
+            with untracked():
+                for chunk in wanted:
+                    self._ahead[chunk] = self._gathers.spread_chunk(chunk, row)
+                    next(self._ahead[chunk])
 
     def _gather(self, chunk: Chunk, rows: Tensor, row: Tensor, frozen: bool) -> Iterator[None]:
         group, copies = self._in_group, self._frozen_copies if frozen else self._copies
@@ -124,7 +127,7 @@ class WorldExchange:
             share = messages[:, place::size]
         else:
             share = messages[place // in_node :: size // in_node, place % in_node]
-        copy_bytes(kept := self._gathers.allocate(share.shape, torch.uint8), share)
+        kept = copy_bytes(self._gathers.allocate(share.shape, torch.uint8), share)
         return kept.view(-1, messages.shape[2])
 
     def _reduce(self, chunk: Chunk, row: Tensor, rows: Tensor, factor: float) -> Iterator[None]:
@@ -150,33 +153,39 @@ class UnitExchange:
 
     def gather(self, whole: Tensor, shards: Tensor) -> None:
         """Fill `whole` with every rank's `shards`, which may be its own part of it."""
-        rows, row = self._as_rows(whole, shards, self._weight_bytes)
-        pipeline(
-            self._exchange._gather(chunk, rows, row, frozen) for chunk, frozen in self._weights
-        )
+        with untracked():
+            rows, row = self._as_rows(whole, shards, self._weight_bytes)
+            pipeline(self._exchange._gather(c, rows, row, frozen) for c, frozen in self._weights)
+        increment_version(whole)
 
     def reduce(self, shards: Tensor, whole: Tensor, factor: float | None = None) -> None:
         """The mean over ranks, or `factor` times the sum, of trainable parameters' gradients."""
-        rows, row = self._as_rows(whole, shards, self._gradient_bytes)
-        factor = 1 / self._ranks if factor is None else factor
-        pipeline(self._exchange._reduce(chunk, row, rows, factor) for chunk, _ in self._gradients)
+        with untracked():
+            pipeline(self._reductions(shards, whole, 1 / self._ranks if factor is None else factor))
+        increment_version(shards)
 
     def prefetch(self, shards: Callable[[], Tensor]) -> None:
         """Start the trainable weights of the next `gather` on their way between nodes."""
         # Frozen ones may be edited at any time.
-        self._exchange._prefetch([chunk for chunk, frozen in self._weights if not frozen], shards)
+        trainable = [chunk for chunk, frozen in self._weights if not frozen]
+        self._exchange._prefetch(trainable, shards)
 
     def reduce_in_stages(self, shards: Tensor, whole: Tensor) -> Iterator[None]:
         """`reduce`, which yields once it is done with `whole`, and again while data crosses."""
+        with untracked():
+            jobs = advance(advance(self._reductions(shards, whole, 1 / self._ranks)))
+        del whole
+        yield
+        with untracked():
+            jobs = advance(jobs)
+        yield
+        with untracked():
+            pipeline(jobs)
+        increment_version(shards)
+
+    def _reductions(self, shards: Tensor, whole: Tensor, factor: float) -> list[Iterator[None]]:
         rows, row = self._as_rows(whole, shards, self._gradient_bytes)
-        factor = 1 / self._ranks
-        jobs = [self._exchange._reduce(chunk, row, rows, factor) for chunk, _ in self._gradients]
-        del rows, whole
-        jobs = advance(advance(jobs))
-        yield
-        jobs = advance(jobs)
-        yield
-        pipeline(jobs)
+        return [self._exchange._reduce(chunk, row, rows, factor) for chunk, _ in self._gradients]
 
     def _cut(
         self, parameters: Sequence[Tensor], encoding: Encoding, *, raw: bool

@@ -48,10 +48,10 @@ class Balanced:
         return block_bytes(self.encoding, size) + self.pieces.gain_count
 
     def write(self, message: Tensor, values: Tensor, dtype: torch.dtype = torch.float32) -> None:
-        # The gap is sent too, so it must not show what the memory held before.
-        message[self.message_bytes(len(values)) :].zero_()
         assert values.dtype == torch.float32
-        parts = self.parts(message, len(values))
+        *parts, gap = self._split(message, values.numel())
+        if gap.numel():  # It is sent too, so it must not show what the memory held before.
+            gap.zero_()
         is_noisy = self.encoding.rounding == "stochastic" or self._is_shifted
         self._run(Action.MEASURE, values, parts, is_noisy=False)
         self._run(Action.ENCODE, values, parts, is_noisy=is_noisy)
@@ -59,16 +59,20 @@ class Balanced:
     def read(
         self, message: Tensor, out: Tensor, dtype: torch.dtype = torch.float32, *, add: bool = False
     ) -> None:
-        self.decode(self.parts(message, len(out)), out, add=add)
+        self.decode(self.parts(message, out.numel()), out, add=add)
 
     def parts(self, messages: Tensor, size: int) -> Sequence[Tensor]:
         """The bytes of the codes, scales and gains of one message, or of each row of several."""
-        ends = self.encoding.code_bytes(size), block_bytes(self.encoding, size)
-        return messages[..., : self.message_bytes(size)].tensor_split(ends, dim=-1)
+        return self._split(messages, size)[:-1]
 
     def decode(self, parts: Sequence[Tensor], out: Tensor, *, add: bool = False) -> None:
         """From contiguous parts. `out` may also be bf16 or fp16."""
         self._run(Action.ADD if add else Action.DECODE, out, parts, is_noisy=self._is_shifted)
+
+    def _split(self, messages: Tensor, size: int) -> Sequence[Tensor]:
+        codes, blocks = self.encoding.code_bytes(size), block_bytes(self.encoding, size)
+        sizes = codes, blocks - codes, self.pieces.gain_count
+        return messages.split_with_sizes((*sizes, messages.shape[-1] - sum(sizes)), -1)
 
     @property
     def _is_shifted(self) -> bool:
