@@ -81,7 +81,11 @@ inline at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool non_blockin
     target.copy_(source);
   }
   Lock lock;
+  // Between two devices, the copy follows the current streams of both, and both follow the copy.
+  const int other = to.is_cuda() ? lane_of(current_stream(to.device())) : lane;
+  clock_of(lane).join(clock_of(other));
   const Moment moment = launch(lane);
+  clock_of(other).join(clock_of(lane));
   ++timeline.kernels;
   if (from.is_cuda()) touch(from, moment, false, "copy_");
   if (to.is_cuda()) touch(to, moment, true, "copy_");
