@@ -44,7 +44,7 @@ class Chunk:
 
     def encode(self, row: Tensor, message: Tensor, allocate: Allocate) -> None:
         """`message` is aligned."""
-        head, tail = message.tensor_split([self._coded_bytes])
+        head, tail = message.split_with_sizes((self._coded_bytes, self.exact.nbytes))
         self.exact.take(tail, row)
         if self.coded.nbytes:
             values = allocate((self._coded_size,), self.dtype)

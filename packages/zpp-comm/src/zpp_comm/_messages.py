@@ -46,9 +46,10 @@ class WithExactTail:
     def _split(
         self, message: Tensor, values: Tensor, dtype: torch.dtype
     ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        tail_bytes, sizes = self.tail_size * dtype.itemsize, (self.head_size, self.tail_size)
         return (
-            message.tensor_split([-self.tail_size * dtype.itemsize]),
-            values.tensor_split([self.head_size, self.head_size + self.tail_size]),
+            message.split_with_sizes((message.numel() - tail_bytes, tail_bytes)),
+            values.split_with_sizes((*sizes, values.numel() - sum(sizes))),
         )
 
 

@@ -46,11 +46,11 @@ def trade_parts(
 
 
 def sum_in_fp32(parts: Parts, allocate: Allocate) -> Tensor:
-    if isinstance(parts, Tensor) and not parts.is_cpu:
+    if isinstance(parts, Tensor):
         return parts.sum(0, dtype=torch.float32)
     first, *rest = parts
     total = allocate(first.shape, torch.float32).copy_(first)
-    # On a CPU, add_ would allocate such a copy itself, and sum a copy of all parts.
+    # On a CPU, add_ would allocate such a copy itself.
     wide = allocate(first.shape, torch.float32) if rest and first.dtype != torch.float32 else None
     for part in rest:
         total.add_(part if wide is None else wide.copy_(part))

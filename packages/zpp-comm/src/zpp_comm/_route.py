@@ -52,10 +52,10 @@ class Route:
     def messages(self, nbytes: int) -> tuple[Tensor, Tensor]:
         """Room for every rank's message, to `spread`, and this rank's place in it."""
         messages = self.allocate((self._node.size(), self._nodes, aligned(nbytes)), torch.uint8)
-        ours = messages[self._node.rank()]
-        if nbytes < aligned(nbytes):  # The padding goes round the node.
-            ours[:, nbytes:].zero_()
-        return messages, ours[self._index, :nbytes]
+        ours, padding = messages[self._node.rank()].tensor_split([nbytes], 1)
+        if nbytes < aligned(nbytes):  # It goes round the node.
+            padding.zero_()
+        return messages, ours[self._index]
 
     def spread(self, messages: Tensor, nbytes: int) -> Gather:
         """Every rank's padded message, by node and local rank. Between nodes first, if any."""

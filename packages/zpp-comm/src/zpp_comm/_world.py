@@ -111,7 +111,7 @@ class WorldExchange:
         if group is not None and chunk in copies:
             room, mine = group.messages(copies[chunk].numel())
             mine.copy_(copies[chunk].view(-1))
-            shares = yield from group.spread(room, len(mine))
+            shares = yield from group.spread(room, mine.numel())
             messages = shares.unflatten(2, copies[chunk].shape).movedim(2, 0)
         else:
             job = self._ahead.pop(chunk, None) or self._gathers.spread_chunk(chunk, row)

@@ -11,9 +11,9 @@ gains. More such rounds, or means of logarithms, would fit a loud line better. B
 matrix is nearly zero, they make the error many times as large as the values.
 """
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -41,8 +41,8 @@ class Balanced:
     pieces: Pieces
 
     def for_stream(self, stream: int) -> "Balanced":
-        seed = stream_seed(self.encoding.seed or 0, stream)
-        return Balanced(replace(self.encoding, seed=seed), self.pieces)
+        encoding = self.encoding
+        return Balanced(encoding.with_seed(stream_seed(encoding.seed or 0, stream)), self.pieces)
 
     def message_bytes(self, size: int, dtype: torch.dtype = torch.float32) -> int:
         return block_bytes(self.encoding, size) + self.pieces.gain_count
@@ -53,8 +53,7 @@ class Balanced:
         if gap.numel():  # It is sent too, so it must not show what the memory held before.
             gap.zero_()
         is_noisy = self.encoding.rounding == "stochastic" or self._is_shifted
-        self._run(Action.MEASURE, values, parts, is_noisy=False)
-        self._run(Action.ENCODE, values, parts, is_noisy=is_noisy)
+        self._run(values, parts, (Action.MEASURE, False), (Action.ENCODE, is_noisy))
 
     def read(
         self, message: Tensor, out: Tensor, dtype: torch.dtype = torch.float32, *, add: bool = False
@@ -67,7 +66,7 @@ class Balanced:
 
     def decode(self, parts: Sequence[Tensor], out: Tensor, *, add: bool = False) -> None:
         """From contiguous parts. `out` may also be bf16 or fp16."""
-        self._run(Action.ADD if add else Action.DECODE, out, parts, is_noisy=self._is_shifted)
+        self._run(out, parts, (Action.ADD if add else Action.DECODE, self._is_shifted))
 
     def _split(self, messages: Tensor, size: int) -> Sequence[Tensor]:
         codes, blocks = self.encoding.code_bytes(size), block_bytes(self.encoding, size)
@@ -80,20 +79,25 @@ class Balanced:
         is_integer = isinstance(FORMATS[encoding.format], Integer)
         return is_integer and encoding.rounding == "nearest" and encoding.seed is not None
 
-    def _run(
-        self, action: Action, values: Tensor, parts: Sequence[Tensor], *, is_noisy: bool
-    ) -> None:
-        if not values.numel():
+    @cached_property
+    def _scheme(self) -> Scheme:
+        encoding, rotates = self.encoding, self.encoding.rotates
+        seed = encoding.seed or 0 if rotates else 0
+        return Scheme(encoding.format, encoding.block_size, rotates, seed)
+
+    def _run(self, values: Tensor, parts: Sequence[Tensor], *actions: tuple[Action, bool]) -> None:
+        """Each action comes with whether it has noise."""
+        if not (count := values.numel()):
             return
-        encoding, (codes, scales, gains), (*leading, size) = self.encoding, parts, values.shape
+        (codes, scales, gains), size, device = parts, values.shape[-1], values.device
         # The kernels follow bare addresses.
-        assert self.pieces.stop <= size == size - size % encoding.block_size
-        assert sum(map(Tensor.numel, parts)) == math.prod(leading) * self.message_bytes(size)
-        assert all(t.is_contiguous() and t.device == values.device for t in (values, *parts))
-        seed, rotates = encoding.seed or 0, encoding.rotates
-        scheme = Scheme(encoding.format, encoding.block_size, rotates, seed if rotates else 0)
-        rest = scales.view(_SCALE_DTYPE), seed if is_noisy else None, Balance(self.pieces, gains)
-        _backends.run(KernelJob(action, scheme, values, codes, *rest))
+        assert self.pieces.stop <= size == size - size % self.encoding.block_size
+        assert sum(map(Tensor.numel, parts)) == count // size * self.message_bytes(size)
+        assert all(t.is_contiguous() and t.device == device for t in (values, *parts))
+        tensors, balance = (values, codes, scales.view(_SCALE_DTYPE)), Balance(self.pieces, gains)
+        for action, is_noisy in actions:
+            seed = self.encoding.seed or 0 if is_noisy else None
+            _backends.run(KernelJob(action, self._scheme, *tensors, seed, balance))
 
 
 def unbiased(format: str, block_size: int = 128) -> Encoding:

@@ -91,7 +91,9 @@ class Encoding:
         """Stochastic rounding with no seed relies on torch's generator, but see `seeded`."""
         if not (self.rotates if self.rounding == "nearest" else self.seed is not None):
             return self
-        seed = stream_seed(self.seed or 0, stream)
+        return self.with_seed(stream_seed(self.seed or 0, stream))
+
+    def with_seed(self, seed: int) -> "Encoding":
         return Encoding(
             self.format, self.block_size, self.rotate, self.rounding, seed, self.fresh_noise
         )
