@@ -52,6 +52,12 @@ def _reused_ranks(pytestconfig):
         yield
 
 
+@pytest.fixture(params=["nccl", "gloo"])
+def each_backend(request, monkeypatch):
+    """For tests of the code in which GPUs and CPUs take different branches."""
+    monkeypatch.setattr(ranks, "default_backend", request.param)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("no GPU")

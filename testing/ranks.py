@@ -40,14 +40,13 @@ _SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}
 
 _context = multiprocessing.get_context("forkserver")
 # Importing these takes each rank longer than most tests do. Missing ones are passed over.
-_PRELOADED = ["torch._dynamo", "torch.distributed.fsdp", "pytest", "peft", "bitsandbytes"]
-_PRELOADED += [f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama", "t5")]
-_PRELOADED += [
-    "zpp_quant",
-    "zpp_optim",
-    "zpp_train._frontends.deepspeed.initialize",
-    "transformers.trainer",
-]
+_PRELOADED = ["torch._dynamo", "torch.distributed.fsdp", "pytest", "zpp_quant", "zpp_optim"]
+_PRELOADED += ["zpp_train._frontends.deepspeed.initialize"]
+if torch.cuda.is_available():  # A fork cannot use CUDA if an import has started it.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+else:
+    _PRELOADED += ["peft", "bitsandbytes", "transformers.trainer"]
+    _PRELOADED += [f"transformers.models.{m}.modeling_{m}" for m in ("gpt2", "llama", "t5")]
 _context.set_forkserver_preload([*_PRELOADED, "hypothesis", "rank_state", "strict", "frozen_heap"])
 # The fork server does not get this process's sys.path.
 _PATHS = os.environ.get("PYTHONPATH"), str(Path(__file__).parent)
@@ -248,9 +247,6 @@ def _failure_of(call: bytes, place: _Place) -> str | None:
 
 
 def _take_gpu(place: _Place) -> None:
-    """NCCL lets ranks share a GPU if it takes them for different hosts."""
-    os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-    os.environ["NCCL_HOSTID"] = f"node{place.rank // place.ranks_per_node}"
-    if torch.cuda.device_count() < place.ranks_per_node:
-        os.environ["NCCL_HOSTID"] = f"rank{place.rank}"
+    """NCCL lets ranks share a GPU if it takes them for different hosts. It reads that only once."""
+    os.environ.update(NCCL_HOSTID=f"zpp{os.getpid()}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     torch.cuda.set_device(place.rank % place.ranks_per_node % torch.cuda.device_count())
