@@ -60,6 +60,7 @@ def gather_everything():
 
 
 @pytest.mark.parametrize("topology", TOPOLOGIES, ids=str)
+@pytest.mark.usefixtures("each_backend")
 def test_every_rank_gathers_what_the_quantizer_gives(topology):
     ranks.run(*topology, gather_everything)
 
@@ -95,6 +96,7 @@ def reduce_everything():
 
 
 @pytest.mark.parametrize("topology", TOPOLOGIES, ids=str)
+@pytest.mark.usefixtures("each_backend")
 def test_sums_are_within_the_bound_and_the_same_on_all_ranks(topology):
     results = ranks.run(*topology, reduce_everything)
     assert_close(results, results[:1] * len(results), rtol=0, atol=0)

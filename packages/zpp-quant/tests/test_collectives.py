@@ -47,6 +47,7 @@ def run_each_format():
 
 
 @world_sizes
+@pytest.mark.usefixtures("each_backend")
 def test_results_are_within_the_error_of_the_format_and_identical_on_all_ranks(world_size):
     assert_identical(ranks.run(world_size, 1, run_each_format))
 

@@ -59,6 +59,7 @@ def test_plain_backward_works_too(model, layout):
 
 @pytest.mark.parametrize("topology", [(1, 1), (2, 2)], ids=str)
 @both_layouts
+@pytest.mark.usefixtures("each_backend")
 def test_extra_forwards_leave_no_stale_weights(topology, layout):
     assert_equals_one_process(*topology, Recipe(models.Plain, evaluate=True, layout=layout))
 

@@ -29,10 +29,12 @@ class Deep(models.Plain):
         return range(len(self.blocks))
 
 
-def warmed_up(depth, layout, config, hidden=53):
+def warmed_up(depth, layout, config):
     """The forwards and backwards of the next step, and its end."""
-    recipe = Recipe(functools.partial(Deep, depth, hidden), layout=layout, config=config)
-    model, optimizer = prepared(recipe)
+    # CUDA stages small copies at once, even from memory that is not pinned.
+    model = Deep(depth, hidden=4000 if config.get("offload_parameters") else 53)
+    config = zpp_train.Config(layout=layout, accumulation_steps=2, max_grad_norm=1, **config)
+    model, optimizer = zpp_train.prepare(model, torch.optim.AdamW(model.parameters()), config)
     for step in range(2):
         take_step(model, optimizer, step, 2)
     inputs = models.batch(Place(2, 0, dist.get_rank()), "cuda")
@@ -67,8 +69,7 @@ def test_memory_does_not_grow_with_the_units_that_the_host_runs_ahead(layout):
 def waits_in_a_step(layout, config):
     found = []
     for depth in (2, 4):
-        # CUDA stages small copies at once, even from memory that is not pinned.
-        passes, step = warmed_up(depth, layout, config, hidden=4000)
+        passes, step = warmed_up(depth, layout, config)
         with strict.host_waits() as waits:
             passes()
             if not config.get("offload_optimizer"):  # That step runs on the host.

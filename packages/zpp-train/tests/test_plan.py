@@ -26,7 +26,8 @@ def rows(output):
 
 def test_the_largest_plan_needs_no_torch():
     script = "import sys; from zpp_train._cli.main import main; main(); print(sorted(sys.modules))"
-    output = output_of(sys.executable, "-c", script, "plan", "--parameters=405B", "--nodes=1024")
+    command = sys.executable, "-c", script, "plan", "--parameters=405B", "--nodes=1024"
+    output = output_of(*command, backend="gloo")  # Strict mode would import torch itself.
     assert "405,000,000,000 parameters" in output
     assert "Recommended: Config(layout='world', hpz=False" in output
     assert "'zpp_core'" in output
