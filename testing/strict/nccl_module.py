@@ -15,13 +15,15 @@ _batch_isend_irecv, _shut_down = dist.batch_isend_irecv, dist.ProcessGroup.shutd
 class ProcessGroupNCCL(dist.ProcessGroupGloo):
     Options = types.SimpleNamespace
 
-    def __init__(self, store: Any, rank: int, size: int, options: Any) -> None:
+    def __init__(self, store: Any, rank: int, size: int, options: Any, *_: object) -> None:
         super().__init__(store, rank, size, options._timeout)
 
 
 def install() -> None:
     c10d._NCCL_AVAILABLE, c10d.default_pg_nccl_timeout = True, timedelta(minutes=10)
     c10d.ProcessGroupNCCL = dist.ProcessGroupNCCL = ProcessGroupNCCL
+    c10d.ProcessGroupNCCL2 = ProcessGroupNCCL  # "nccl" means this one in torch 2.16.
+    c10d._get_split_source = lambda *_: None
     c10d.batch_isend_irecv = dist.batch_isend_irecv = _as_one_launch
     dist.ProcessGroup.shutdown = _shut_down_together
 

@@ -151,6 +151,11 @@ inline void run_on_metadata(const c10::OperatorHandle& op, torch::jit::Stack* st
   op.redispatchBoxed(kOnHost, stack);
 }
 
+// A CUDA build's own kernel would need a driver. The general one calls other operators.
+inline void run_composite(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  op.redispatchBoxed(kOnHost, stack);
+}
+
 inline void record_tensor(at::Tensor& tensor, c10::Stream stream) {
   record_stream(tensor.storage().data_ptr(), stream);
 }
@@ -168,13 +173,15 @@ inline void install_kernels() {
   auto& dispatcher = c10::Dispatcher::singleton();
   for (const auto& name : dispatcher.getAllOpNames()) {
     const auto op = dispatcher.findOp(name);
-    // A CUDA build of torch has kernels of its own, which would need a driver.
-    const bool has_kernel = op && (op->hasKernelForDispatchKey(c10::DispatchKey::CPU) ||
-                                   op->hasKernelForDispatchKey(c10::DispatchKey::CUDA));
-    if (!has_kernel || name.getNamespace() != "aten") continue;
-    aten.impl(c10::toString(name).c_str(), on_metadata.count(name.name)
-                                               ? Boxed::makeFromBoxedFunction<run_on_metadata>()
-                                               : Boxed::makeFromBoxedFunction<run_kernel>());
+    if (!op || name.getNamespace() != "aten") continue;
+    const std::string full = c10::toString(name);
+    if (op->hasKernelForDispatchKey(c10::DispatchKey::CPU)) {
+      aten.impl(full.c_str(), on_metadata.count(name.name)
+                                  ? Boxed::makeFromBoxedFunction<run_on_metadata>()
+                                  : Boxed::makeFromBoxedFunction<run_kernel>());
+    } else if (op->hasKernelForDispatchKey(c10::DispatchKey::CUDA)) {
+      aten.impl(full.c_str(), Boxed::makeFromBoxedFunction<run_composite>());
+    }
   }
   aten.impl("empty.memory_format", empty);
   aten.impl("empty_strided", empty_strided);

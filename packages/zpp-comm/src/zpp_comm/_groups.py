@@ -27,6 +27,8 @@ class Groups:
     Each rank of the job then passes the group of its own part.
     """
 
+    _cross_backend: str | None = None
+
     def __init__(
         self,
         topology: Topology,
@@ -47,7 +49,7 @@ class Groups:
         ranks = torch.arange(topology.world_size).view(topology.nodes, topology.ranks_per_node)
         self.node = self._mine_of(ranks)
         self.node_host = self.node if self.device.type == "cpu" else self._mine_of(ranks, "gloo")
-        self.cross = self._mine_of(ranks.t())
+        self.cross = self._mine_of(ranks.t(), self._cross_backend)
         self._buffers = Buffers(self.device)
         self._connect()
 

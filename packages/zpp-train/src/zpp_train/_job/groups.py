@@ -74,6 +74,9 @@ class ModelGroups(Groups):
 
 
 class _OneNode(ModelGroups):
+    # Its `cross` is one rank, and sends nothing. NCCL may make each such group with all ranks.
+    _cross_backend = "gloo"
+
     def _connect(self) -> None:
         """Its `node` spans the real ones, where a connection for each pair is dear and rare."""
         self._open(self.node, in_pairs=False)
