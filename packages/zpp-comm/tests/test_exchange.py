@@ -114,6 +114,31 @@ def test_overlap_changes_no_bit_and_resends_only_after_a_surprise():
         assert resent == [False, False, True, False, False, True]
 
 
+def end_several_last_backwards(overlap):
+    job, sent = Job("exact"), []
+    everything = range(len(SHAPES))
+    # The last backwards of each step, and then what comes after them.
+    steps = [([everything, [0, 2]], [2]), *[([everything], [0])] * 2]
+    for backwards, late in steps:
+        for tensors in backwards:
+            if overlap:
+                job.exchange.begin_last_backward()
+            job.add(tensors)
+            job.exchange.end_last_backward()
+        job.add(late)
+        job.descend(rate=0.1)
+        sent.append(job.exchange.traffic.gradient_bytes)
+    return job.copies, sent
+
+
+def test_gradients_after_the_last_backward_count_and_are_then_waited_for():
+    (copies, sent), (expected, once) = (
+        ranks.run(2, 1, end_several_last_backwards, on)[0] for on in (True, False)
+    )
+    assert_close(copies, expected, rtol=0, atol=0)
+    assert [nbytes > once[0] for nbytes in sent] == [False, True, False]
+
+
 def poison_one_element(value):
     job = Job("int4")
     job.add(range(len(SHAPES)))

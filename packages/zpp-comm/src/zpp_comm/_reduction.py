@@ -87,7 +87,7 @@ class Reduction:
             self._add(tensor, is_first, gradient.to(self._rows.device))
         for index in self._buckets_of[tensor]:
             self._marks[index] |= _STALE * (index < len(self._in_flight)) | _LATE * self._has_ended
-        if self._arrivals is not None:
+        if self._arrivals is not None and not self._has_ended:
             self._arrivals[tensor] += 1
             while self._next_is_ready():
                 self._in_flight.append(self._send(len(self._in_flight)))
@@ -110,14 +110,15 @@ class Reduction:
     def end_last_backward(self, *, may_be_stale: bool) -> None:
         """See Note [Same place]."""
         if self._arrivals is not None:
-            self._update_forecast()
             self._has_ended = True
             while may_be_stale and len(self._in_flight) < self._first_late:
                 self._in_flight.append(self._send(len(self._in_flight)))
 
     def flush(self, *, may_be_stale: bool = True) -> list[int]:
         """Send every bucket that has not left, and return this rank's marks for `finish`."""
-        self._update_forecast()
+        if self._arrivals is not None:
+            self._forecast = (self._forecast or Counter()) | self._arrivals
+            self._arrivals = None
         self._downloads.finish()
         for index in range(len(self._in_flight), len(self._wires)):
             if not may_be_stale and (oldest := index - BUCKETS_IN_FLIGHT) >= 0:
@@ -151,11 +152,6 @@ class Reduction:
     def _add(self, tensor: int, is_first: bool, gradient: Tensor) -> None:
         for in_shard, target in self._places[tensor]:
             (target.copy_ if is_first else target.add_)(gradient[in_shard])
-
-    def _update_forecast(self) -> None:
-        if self._arrivals is not None:
-            self._forecast = (self._forecast or Counter()) | self._arrivals
-            self._arrivals = None
 
     def _sum(self, index: int) -> None:
         if (sent := self._in_flight[index]) is not None:

@@ -107,6 +107,8 @@ class Lockstep:
             self._followers[self._latest], self._latest = None, (None, None)
             self._layout.drop_prefetched()
             self.reductions.finish()
+            if requests[0].kind >= Kind.END_BACKWARD:
+                self._layout.exchange.end_last_backward()
         else:
             self.reductions.advance()
             self._prefetch([self._units[r.unit] for r in requests if r.kind is Kind.GATHER])

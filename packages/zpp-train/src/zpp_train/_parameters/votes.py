@@ -89,8 +89,6 @@ class Votes:
         with waiting_for(f"the ranks that share its shards to {_WAITS[point]}"):
             while True:
                 serve(requests := self.cast(Request(point)))
-                if all_wait(requests) and requests[0].kind >= Kind.END_BACKWARD:
-                    self._layout.exchange.end_last_backward()
                 if all_wait(requests) and point <= requests[0].kind:
                     return
 
