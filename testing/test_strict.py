@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
 
 import ranks
 import strict
@@ -132,6 +133,17 @@ def test_a_planted_fault_is_caught(size, function, message):
     ranks.run(1, size, function, False, backend="strict")
     with pytest.raises(AssertionError, match=message):
         ranks.run(1, size, function, True, backend="strict")
+
+
+def recompute_dropout():
+    (x := ones(64)).requires_grad_()
+    output = checkpoint(torch.nn.functional.dropout, x, use_reentrant=False)
+    output.sum().backward()
+    assert torch.equal(x.grad, output)
+
+
+def test_activation_checkpointing_restores_the_devices_generator():
+    ranks.run(1, 1, recompute_dropout, backend="strict")
 
 
 def count_waits():

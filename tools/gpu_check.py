@@ -140,7 +140,8 @@ def main() -> int:
         chosen = [check for name, check in CHECKS.items() if any(word in name for word in words)]
         Runner(report, arguments.seconds, arguments.small).run(chosen)
     else:
-        report.add("FAILED", "a GPU", "torch finds none; check the driver and the build of torch")
+        advice = "check the driver" if torch.version.cuda else "install a CUDA build of torch"
+        report.add("FAILED", "a GPU", f"torch finds none; {advice}")
     counts = ", ".join(f"{count} {verdict}" for verdict, count in report.counts.items())
     report.write(f"\n{counts}, in {time.monotonic() - report.started:.0f} s")
     print(f"The report is in {report.path}")

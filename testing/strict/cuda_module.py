@@ -48,6 +48,8 @@ def install() -> None:
     )
     replacements = {
         "_lazy_init": lambda: None,
+        "_initialized": True,
+        "_is_in_bad_fork": lambda: False,
         "is_available": lambda: True,
         "is_initialized": lambda: True,
         "is_bf16_supported": lambda *_, **__: True,
@@ -86,8 +88,6 @@ def install() -> None:
     torch.get_device_module.cache_clear()
     torch.UntypedStorage.resize_ = _resize_storage
     torch.UntypedStorage.__new__ = staticmethod(_new_storage)
-    # DDP's statistics need a timer for CUDA, which a CPU build lacks.
-    torch.distributed.Logger.set_runtime_stats_and_log = lambda logger: None
 
 
 def _index(device: Any) -> int:

@@ -7,7 +7,7 @@ from zpp_quant._kernel_job import KernelJob, run_reference
 
 
 def install() -> None:
-    _cuda.unavailable, _cuda.run_cuda = lambda device: None, _run
+    _cuda._gpu, _cuda.run_cuda = lambda index: None, _run
 
 
 def _run(job: KernelJob) -> None:

@@ -36,7 +36,7 @@ def train(scenario):
         optimizer.backward(model(torch.ones(8)).sum())
         if step and "done" not in scenario:
             if rank == 1:
-                sys.exit(1) if "exit" in scenario else int("a bad batch")
+                sys.exit(3) if "exit" in scenario else int("a bad batch")
             if "gloo" not in scenario:  # The step's first message never arrives.
                 optimizer._runtime.reduce = wait_for_ever
         optimizer.step()

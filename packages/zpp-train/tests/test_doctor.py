@@ -162,3 +162,12 @@ def test_a_folder_that_the_nodes_do_not_share_is_named(tmp_path_factory):
     folders = [tmp_path_factory.mktemp("node") for _ in range(2)]
     ranks.run(2, 1, with_a_folder_of_its_own, folders)
     assert [list(folder.iterdir()) for folder in folders] == [[], []]
+
+
+def name_a_missing_folder(folder):
+    with pytest.raises(command.UsageError, match="no folder on this node"):
+        doctor("--train", folder / "typo" if dist.get_rank() else folder)
+
+
+def test_a_missing_folder_is_refused_on_all_ranks_before_any_training(tmp_path):
+    ranks.run(2, 1, name_a_missing_folder, tmp_path)

@@ -41,7 +41,7 @@ def test_an_exception_ends_every_rank_and_comes_first_in_each_log(scenario, endi
 @pytest.mark.parametrize("scenario", EXITING)
 def test_sys_exit_ends_the_ranks_that_wait_for_that_one(scenario, endings):
     (first_status, first_log), (status, _) = endings[scenario]
-    assert (first_status, status) == (1, 1)
+    assert (first_status, status) == (1, 3)
     assert re.match(r"zpp: rank 0 stops, because rank 1 on \S+ exited", first_log)
 
 

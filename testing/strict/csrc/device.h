@@ -2,9 +2,11 @@
 #pragma once
 
 #include <ATen/detail/CUDAHooksInterface.h>
+#include <ATen/native/transformers/attention.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <chrono>
+#include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 
 #include "memory.h"
 
@@ -106,7 +108,16 @@ struct Hooks : at::CUDAHooksInterface {
   c10::Allocator* getCUDADeviceAllocator() const override { return &device_allocator; }
 };
 
+// DDP times its work with one of these.
+struct Timer : c10d::Timer {
+  std::optional<int64_t> measureDifference(Event, Event) override { return std::nullopt; }
+};
+
 inline void install_device() {
+  const auto new_timer = [](c10::Device) { return std::make_unique<Timer>(); };
+  c10d::TimerRegistry()->Register(c10::kCUDA, new_timer, c10::REGISTRY_PREFERRED);
+  // A CUDA build would ask the driver which attention kernel to use. This leaves the plain one.
+  at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(nullptr);
   c10::impl::DeviceGuardImplRegistrar(c10::kCUDA, new DeviceGuard);
   c10::SetAllocator(c10::kCUDA, &device_allocator);
   // torch has made its hooks by now, and has no setter. Ours have no fields, so they fit there.

@@ -183,6 +183,9 @@ inline void install_kernels() {
       aten.impl(full.c_str(), Boxed::makeFromBoxedFunction<run_composite>());
     }
   }
+  if (dispatcher.findOp({"fsdp::chunk_cat_mixed_dtype", ""})) {  // of torch 2.16
+    library("fsdp")->impl("chunk_cat_mixed_dtype", Boxed::makeFromBoxedFunction<run_kernel>());
+  }
   aten.impl("empty.memory_format", empty);
   aten.impl("empty_strided", empty_strided);
   aten.impl("copy_", copy);

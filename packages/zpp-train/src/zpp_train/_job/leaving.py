@@ -119,7 +119,8 @@ class _Watch:
             elif now > (give_up_at := min(give_up_at, now + _SECONDS_TO_DESTROY)):
                 traceback.print_exception(error)
                 self._post_failure(error)
-                _exit()
+                code = error.code if isinstance(error, SystemExit) else None
+                _exit(code if isinstance(code, int) else 1)
 
     def _read(self, *, is_waiting: bool = False) -> None:
         """Find out whether another rank is the end of this one, and say so once."""
@@ -244,8 +245,8 @@ def _main_thread_state() -> tuple[bool, BaseException | None]:
     return frame is not None, None if isinstance(error, SystemExit) and not error.code else error
 
 
-def _exit() -> NoReturn:
+def _exit(status: int = 1) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         with suppress(Exception):
             stream.flush()
-    os._exit(1)
+    os._exit(status)

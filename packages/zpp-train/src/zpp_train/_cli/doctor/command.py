@@ -62,6 +62,8 @@ def _examine(
         topology = joining.find_topology(arguments.ranks_per_node, hosts)
         facts["the number of ranks in a node"] = size = topology.ranks_per_node
         facts["whether --train is given"] = arguments.train is not None
+        if arguments.train and not arguments.train.is_dir():
+            raise ValueError(f"--train is {arguments.train}, which is no folder on this node")
     if under_torchrun():
         names = ", ".join(hosts[::size][:8]) + (", ..." if topology.nodes > 8 else "")
         _show("topology", f"{topology.nodes} node(s) of {size} rank(s) on {names}")
