@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
-from torch.testing._internal.distributed.fake_pg import FakeStore
+import torch.testing._internal.distributed.fake_pg  # It registers the back end.
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from zpp_core import Topology
@@ -73,7 +73,7 @@ class Block:
 
 @contextmanager
 def faked_job() -> Iterator[None]:
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=TOPOLOGY.world_size)
+    dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=TOPOLOGY.world_size)
     try:
         with torch.no_grad():
             yield
