@@ -246,7 +246,10 @@ def installs(session: nox.Session) -> None:
             list(_shared_wheels(session).values()),
         ):
             _uninstall(session)
-            session.install(*arguments)
+            # The wheels have the optimized kernels, which take longer to compile.
+            session.install(
+                *arguments, env={"SKBUILD_CMAKE_BUILD_TYPE": "Debug", "CXXFLAGS": "-g0"}
+            )
             with session.chdir(folder):
                 session.run("zpp", "train", "--steps=2", "--ranks-per-node=1")
     if sys.platform == "linux":  # The wheel must have all of the CUDA kernels' source.

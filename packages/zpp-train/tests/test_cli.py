@@ -162,7 +162,7 @@ def test_a_bad_option_is_named(argv, capsys):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("how", ["ctrl-c", "launcher killed", "rank killed"])
 def test_no_process_is_left_behind(how):
-    with started(ZPP, "train", "--steps=100000", "--ranks-per-node=1") as process:
+    with started(ZPP, "train", "--steps=100000", "--ranks-per-node=1", backend="gloo") as process:
         assert any("Training" in line for line in process.stdout)
         ranks = set(members(process)) - {process.pid}
         assert len(ranks) == 2

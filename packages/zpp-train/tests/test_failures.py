@@ -106,7 +106,10 @@ def killed_under_torchrun(folder, options):
     return output
 
 
-def test_zpp_train_ends_with_the_same_weights_after_sigterm_and_after_torchruns_restart(tmp_path):
+def test_zpp_train_ends_with_the_same_weights_after_sigterm_and_after_torchruns_restart(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(ranks, "default_backend", "gloo")  # It is about signals and processes.
     options = *SMALL, "--steps=40", "--save-every=7", "--nodes=2", "--ranks-per-node=1"
     output_of(ZPP, *options, "--output", tmp_path / "unbroken")
     expected = (tmp_path / "unbroken" / "model.safetensors").read_bytes()

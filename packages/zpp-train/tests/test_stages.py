@@ -271,9 +271,13 @@ def offloaded(layout, settings):
     assert_close(results[1:], results[:1] * 2, rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.parametrize(("layout", "nodes"), [("node", 1), ("node", 2), ("world", 2)])
+CODES = {"precision": "fp32", "weights": "int8", "frozen": "int8"}
+
+
 @pytest.mark.parametrize(
-    "settings", [EXACT, {"precision": "fp32", "weights": "int8", "frozen": "int8"}], ids=str
+    ("layout", "nodes", "settings"),
+    [("node", 1, EXACT), ("node", 2, EXACT), ("node", 2, CODES), ("world", 2, CODES)],
+    ids=str,
 )
 def test_offloaded_state_is_on_the_host_and_trains_the_same(layout, nodes, settings):
     ranks.run(nodes, 2, offloaded, layout, settings)

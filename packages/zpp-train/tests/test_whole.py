@@ -40,7 +40,9 @@ def one_step(stage, model=models.Plain, **changes):
 
 @pytest.mark.parametrize("model", models.AWKWARD)
 def test_awkward_models_train_as_one_process_would(model):
-    assert_each_equals_one_process(2, 2, Recipe(model, steps=3), EVERY)
+    # Below stage 3 the layouts run the same code, so one model is enough for all six pairs.
+    settings = EVERY if model is models.RandomRoutes else [("node", 0), ("world", 1), ("node", 2)]
+    assert_each_equals_one_process(2, 2, Recipe(model, steps=3), settings)
 
 
 @pytest.mark.parametrize("topology", [(1, 1), (1, 3), (3, 1), (1, 5)], ids=str)
