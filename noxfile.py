@@ -109,7 +109,7 @@ def lint(session: nox.Session) -> None:
     session.install("ruff==0.17.8", "import-linter==2.18", "clang-format==23.1.5")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
-    patterns = itertools.product(("packages", "testing"), ("h", "cpp", "cuh"))
+    patterns = itertools.product(("packages", "testing"), ("h", "cpp", "cu", "cuh"))
     native = (path for folder, end in patterns for path in ROOT.glob(f"{folder}/**/*.{end}"))
     session.run("clang-format", "--dry-run", "--Werror", *native)
     sources = os.pathsep.join(str(ROOT / "packages" / name / "src") for name in PACKAGES)

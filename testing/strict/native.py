@@ -1,6 +1,7 @@
 """Compiling the simulated GPU's C++ against the installed torch, once for each version of both."""
 
 import fcntl
+import functools
 import hashlib
 import os
 import subprocess
@@ -12,6 +13,7 @@ import torch
 _SOURCES = Path(__file__).with_name("csrc")
 
 
+@functools.cache
 def built() -> Path:
     """The library. The first call compiles it, which takes about half a minute."""
     digest = hashlib.sha256(f"{torch.__version__} {torch.version.git_version}".encode())

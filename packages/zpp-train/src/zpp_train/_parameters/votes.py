@@ -56,9 +56,10 @@ class Votes:
 
     def announce_last_backward(self) -> None:
         """See Note [Last backward]."""
-        self._has_announced = True
         if self._is_alone:
             self._layout.exchange.begin_last_backward()
+        else:
+            self._has_announced = True
 
     def cast(self, request: Request) -> list[Request]:
         """What the ranks want, in the order in which all of them will do it."""

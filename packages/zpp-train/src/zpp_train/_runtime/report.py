@@ -4,11 +4,10 @@ import logging
 from collections import Counter
 from collections.abc import Iterator
 
-from zpp_quant import FrozenLayer
-from zpp_train._base.torch_internals import frozen_layout
 from zpp_train._job.groups import ModelGroups
 from zpp_train._layouts.layout import Layout
 from zpp_train._parameters.plan import Plan
+from zpp_train._runtime.kernels import frozen_formats
 
 _logger = logging.getLogger("zpp")
 
@@ -38,14 +37,13 @@ def _choices(plan: Plan, layout: Layout, groups: ModelGroups) -> Iterator[str]:
         f"buckets: {len(buckets)} of at most {largest:,} elements, "
         f"{sum(bucket.exact for bucket in buckets)} of them for small tensors, which stay exact"
     )
-    layers = (layer for layer in plan.model.modules() if isinstance(layer, FrozenLayer))
-    if formats := Counter(frozen_layout(layer)["format"] for layer in layers):
+    if formats := Counter(frozen_formats(plan)):
         yield f"frozen: {', '.join(f'{n} layer(s) as {name}' for name, n in formats.items())}"
 
 
 def _idle_settings(plan: Plan, groups: ModelGroups) -> Iterator[str]:
     config, is_cpu = plan.config, groups.device.type == "cpu"
-    if config.frozen and not any(isinstance(m, FrozenLayer) for m in plan.model.modules()):
+    if config.frozen and not frozen_formats(plan):
         yield "Config.frozen has no effect yet: no large linear or embedding is frozen"
     if config.stage < 3 and not isinstance(config.hpz, bool):
         yield "Config.hpz has no effect below stage 3, where every rank holds all weights"

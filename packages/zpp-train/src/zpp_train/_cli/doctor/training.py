@@ -87,7 +87,7 @@ def after_resuming(config: Config, folder: Path) -> Outcome:
     """The checkpoints go to a temporary folder in `folder`, which all nodes share."""
     with _temporary(folder) as checkpoints:
         unbroken = Run(_network(config), config)
-        for background in (False, True):  # On GPUs, the one uses NCCL and the other gloo.
+        for background in (False, True):
             unbroken.train(1)
             saved = zpp_train.save(
                 checkpoints, unbroken.model, unbroken.optimizer, background=background
