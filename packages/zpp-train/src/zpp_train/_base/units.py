@@ -97,3 +97,12 @@ def _given(model: nn.Module, given: UnitSpec) -> Iterator[nn.Module]:
 def can_be_unit(module: nn.Module) -> bool:
     """Parameters are gathered when their unit is called, so it must be callable."""
     return type(module).forward is not nn.Module.forward
+
+
+def name_after(subclass: type, original: type) -> None:
+    """FSDP2 gives each unit a class of its own making, and libraries look classes up by name.
+
+    transformers, for one, would take the model for custom code, and save it under other names.
+    """
+    for attribute in ("__module__", "__name__", "__qualname__"):
+        setattr(subclass, attribute, getattr(original, attribute))
