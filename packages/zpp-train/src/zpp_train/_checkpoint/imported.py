@@ -1,0 +1,70 @@
+"""What DeepSpeed does not record, and an imported checkpoint takes from the job that loads it."""
+
+import logging
+from typing import Any
+
+import torch
+
+from zpp_train._checkpoint.format import Checkpoint
+from zpp_train._checkpoint.rank_state import random_state
+from zpp_train._hf import export_facts
+from zpp_train._runtime.catalog import Entry
+from zpp_train._runtime.optimizer import PreparedOptimizer
+
+_logger = logging.getLogger("zpp")
+IMPORTED_FROM = "imported_from"
+# It separates the names of optimizers that save the same state.
+OR = " or "
+
+
+def fit_imported(
+    saved: Checkpoint, own: dict[str, Any], optimizer: PreparedOptimizer
+) -> list[Entry]:
+    """Fill the gaps of `saved` and of its rank state `own`, and return the entries to load.
+
+    A checkpoint that zpp saved has no gaps. What contradicts the job stays, and is refused later.
+    """
+    prepared = optimizer._prepared
+    entries = prepared.entries()
+    if IMPORTED_FROM not in saved.body["job"]:
+        return entries
+    own["random"] = random_state(prepared.groups.device)
+    saved.body["hugging_face"] = export_facts.describe(prepared.model)
+    if saved.body["optimizer"] is not None:
+        _fit_class(saved.body["optimizer"], own["param_groups"], optimizer)
+        _fit_groups(saved, own, optimizer)
+    for entry in entries:  # DeepSpeed misses the ties of a module that its parent holds twice.
+        facts = saved.parameters.get(entry.name)
+        if facts is not None and set(facts["aliases"]) <= set(entry.aliases):
+            facts["aliases"] = entry.aliases
+    # With exclude_frozen_parameters, not even their names are saved.
+    absent = [e.name for e in entries if e.master is None and e.name not in saved.parameters]
+    if absent and prepared.groups.topology.rank == 0:
+        _logger.warning(
+            "%s lacks %d frozen parameter(s), such as %s, so they keep their values",
+            *(saved.path, len(absent), absent[0]),
+        )
+    return [e for e in entries if e.master is not None or e.name in saved.parameters]
+
+
+def _fit_class(
+    saved: dict[str, Any], groups: list[dict[str, Any]], optimizer: PreparedOptimizer
+) -> None:
+    """The import knows torch's classes by their state. Any other must have the saved settings."""
+    ours = optimizer._own_state()["layout"]["optimizer"]
+    has_settings = all(optimizer.defaults.keys() <= group.keys() for group in groups)
+    if ours in saved["class"].split(OR) or (has_settings and not hasattr(torch.optim, ours)):
+        saved["class"] = ours
+
+
+def _fit_groups(saved: Checkpoint, own: dict[str, Any], optimizer: PreparedOptimizer) -> None:
+    """DeepSpeed drops empty groups, and its own optimizers lack some of torch's settings."""
+    numbers = [number for number, group in enumerate(optimizer.param_groups) if group["params"]]
+    if len(numbers) != len(own["param_groups"]):
+        return
+    theirs = dict(zip(numbers, own["param_groups"], strict=True))
+    own["param_groups"] = [g | theirs.get(n, {}) for n, g in enumerate(optimizer.param_groups)]
+    own["extra"]["engine"]["rates"] = [group["lr"] for group in own["param_groups"]]
+    for facts in saved.parameters.values():
+        if facts["group"] is not None:
+            facts["group"] = numbers[facts["group"]]
