@@ -9,8 +9,8 @@ from torch import Tensor
 from zpp_optim._torch_internals import without_subclasses
 
 _FIX = (
-    "clip with max_grad_norm, which Config and MixedPrecisionOptimizer both take, and read the "
-    "norm in optimizer.grad_norm after step()"
+    "clip with optimizer.clip_grad_norm_(limit) after prepare(), or with max_grad_norm, which "
+    "Config and MixedPrecisionOptimizer both take"
 )
 _CLIPPING = {
     *("norm", "linalg_norm", "linalg_vector_norm", "_foreach_norm"),

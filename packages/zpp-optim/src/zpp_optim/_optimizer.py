@@ -268,6 +268,15 @@ class MixedPrecisionOptimizer(Optimizer):
 
     def _measure(self) -> tuple[Sequence[Tensor | None], float]:
         """The gradients, and the one factor that both unscales and clips them."""
+        gradients, self._last = self._reduce()
+        # The same small constant as torch.nn.utils.clip_grad_norm_.
+        clip = min(1.0, self._norm_limit() / (self._last.norm + 1e-6))
+        return gradients, clip / self.loss_scale
+
+    def _norm_limit(self) -> float:
+        return self._max_grad_norm or math.inf
+
+    def _reduce(self) -> tuple[Sequence[Tensor | None], Measurement]:
         is_misscaled = self._may_be_misscaled() and self._transport.has_plain_gradients()
         with self._interruptions.risking(Damage.NONE, sends=True):
             gradients, scale = self._transport.reduce(), self.loss_scale
@@ -288,10 +297,7 @@ class MixedPrecisionOptimizer(Optimizer):
                 "In the place of a plain loss.backward(), call optimizer.backward(loss). "
                 "Optimizers that share a loss need equal StaticLossScalers"
             )
-        self._last = found
-        # The same small constant as torch.nn.utils.clip_grad_norm_.
-        clip = min(1.0, (self._max_grad_norm or math.inf) / (found.norm + 1e-6))
-        return gradients, clip / scale
+        return gradients, found
 
     def _conclude(self) -> None:
         assert self._last is not None

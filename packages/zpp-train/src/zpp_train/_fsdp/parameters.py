@@ -204,6 +204,9 @@ class ShardedParameters:
         self.release()
         self._entries.forget()
 
+    def has_unsent(self) -> bool:
+        return self._gradients.has_direct()
+
     def can_defer(self) -> bool:
         return not self._pending.has_views()
 
@@ -221,8 +224,8 @@ class ShardedParameters:
         self._gradients.clear()
         self._replicas.clear()
 
-    def meet(self) -> None:
-        self._lockstep.meet(Kind.PAUSE)
+    def meet(self, point: Kind) -> None:
+        self._lockstep.meet(point)
 
     def receive(self) -> None:
         self._pending.receive()

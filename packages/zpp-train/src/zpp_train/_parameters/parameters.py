@@ -9,6 +9,7 @@ from torch import Tensor
 from zpp_train._base.slots import Slot
 from zpp_train._guards.edits import EditGuard
 from zpp_train._loading.shards import Share
+from zpp_train._parameters.votes import Kind
 
 
 class Parameters(Protocol):
@@ -40,6 +41,9 @@ class Parameters(Protocol):
     def finish_gradients(self) -> None:
         """Bring all of the node's gradients into the exchange. All ranks call it, for a step."""
 
+    def has_unsent(self) -> bool:
+        """Whether a gradient has come or changed since `finish_gradients`."""
+
     def can_defer(self) -> bool:
         """Whether the model may be handed back before its new weights have arrived."""
 
@@ -49,7 +53,7 @@ class Parameters(Protocol):
     def clear(self) -> None:
         """Forget this rank's gradients, after `finish_gradients` or `meet`."""
 
-    def meet(self) -> None:
+    def meet(self, point: Kind) -> None:
         """Serve the other ranks of the node until all are here."""
 
     def receive(self) -> None:

@@ -1,13 +1,20 @@
 """The optimizer that `prepare` returns."""
 
-from contextlib import nullcontext
+import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from zpp_core import Traffic
 from zpp_optim import MixedPrecisionOptimizer
+from zpp_optim._arguments import check_positive
+from zpp_optim._interruptions import Damage
+from zpp_optim._measure import Measurement
 from zpp_train._base.config import Config, check_count, new_loss_scaler
 from zpp_train._job import leaving
 from zpp_train._job.cores import share_under_torchrun
@@ -16,6 +23,15 @@ from zpp_train._runtime.runtime import Runtime
 
 # Without a loss scale, the loops that zpp runs itself give up after so many skips in a row.
 MOST_SKIPPED = 10
+
+
+@dataclass
+class _Clipped:
+    """What `clip_grad_norm_` has found, and leaves for the step to apply."""
+
+    gradients: Sequence[Tensor | None]
+    found: Measurement
+    limit: float = math.inf
 
 
 class PreparedOptimizer(MixedPrecisionOptimizer):
@@ -28,6 +44,7 @@ class PreparedOptimizer(MixedPrecisionOptimizer):
             transport=runtime,
         )
         self._runtime, self._interruptions = runtime, runtime.interruptions
+        self._clipped: _Clipped | None = None
         self._group_numbers = [n for n, g in enumerate(self.param_groups) for _ in g["params"]]
         # For the whole process, since the host also adds up gradients during backward.
         if config.offload_optimizer and torch.get_num_threads() == 1:
@@ -56,9 +73,48 @@ class PreparedOptimizer(MixedPrecisionOptimizer):
             )
         self._runtime.accumulation_steps = count
 
+    def clip_grad_norm_(self, max_norm: float) -> Tensor:
+        """Clip this step's gradients to a global norm of `max_norm`, and return their norm before.
+
+        All ranks call it, between the last backward and `step`. The norm is that of the mean over
+        all ranks, without the loss scale. It is inf if a gradient is not finite, and `step` then
+        skips the update.
+        """
+        limit = check_positive("max_norm", max_norm, finite=False)
+        self._interruptions.check()
+        if self._clipped is None:
+            with self._interruptions.risking(Damage.GRADIENTS), self._in_step(), torch.no_grad():
+                self._clipped = _Clipped(*self._reduce())
+            self._runtime.hold_gradients()
+        norm, before = self._clipped.found.norm, self._clipped.limit
+        self._clipped.limit = min(before, limit)
+        norm = min(norm, before) if norm < math.inf else norm
+        return torch.full((), norm, dtype=torch.float32, device=self._runtime.groups.device)
+
+    def _reduce(self) -> tuple[Sequence[Tensor | None], Measurement]:
+        if self._clipped is None:
+            return super()._reduce()
+        with self._interruptions.risking(Damage.NONE, sends=True):
+            self._runtime.resume_step()
+        return self._clipped.gradients, self._clipped.found
+
+    def _norm_limit(self) -> float:
+        return min(super()._norm_limit(), self._clipped.limit if self._clipped else math.inf)
+
+    def _discard_gradients(self) -> None:
+        super()._discard_gradients()
+        clipped, self._clipped = self._clipped, None
+        # A loop that skips the step by itself would otherwise overflow for ever.
+        if clipped is not None and clipped.found.norm == math.inf:
+            self._scaler.update(True)
+
     def _step_once(self) -> None:
-        with leaving.in_step() if self._runtime.groups.everyone is None else nullcontext():
+        with self._in_step():
             super()._step_once()
+        self._clipped = None
+
+    def _in_step(self) -> AbstractContextManager[object]:
+        return leaving.in_step() if self._runtime.groups.everyone is None else nullcontext()
 
     def weight_norm(self) -> float:
         self._runtime.wait_for_forwards()

@@ -17,7 +17,13 @@ from zpp_train._job.groups import ModelGroups
 from zpp_train._layouts.layout import Layout
 from zpp_train._parameters.parameters import Parameters
 from zpp_train._parameters.plan import Plan
+from zpp_train._parameters.votes import Kind
 from zpp_train._runtime.catalog import Entry, catalog
+
+_CLIPPED = (
+    "clip_grad_norm_() has averaged this step's gradients, so they can no longer change; call it "
+    "after the step's last backward, just before step()"
+)
 
 
 class Phase(Enum):
@@ -25,6 +31,7 @@ class Phase(Enum):
 
     COLLECTING = auto()
     LAST_BACKWARD = auto()  # It has been announced, so gradients may leave the node.
+    CLIPPED = auto()  # The gradients have been averaged and measured ahead of the step.
     UPDATING = auto()
 
 
@@ -56,6 +63,7 @@ class Runtime:
 
     def backward(self, loss: Tensor, gradient: Tensor | None, retain_graph: bool) -> None:
         self._refuse_if_open()
+        self._refuse_if_clipped()
         if self.backwards == self.accumulation_steps:
             raise RuntimeError(
                 f"this step has had its {self.backwards} backward call(s); call step(), "
@@ -69,6 +77,7 @@ class Runtime:
 
     def begin_last_backward(self) -> None:
         self.interruptions.check()
+        self._refuse_if_clipped()
         self._phase = Phase.LAST_BACKWARD
         if self.config.overlap is not False:
             self.parameters.announce_last_backward()
@@ -96,6 +105,22 @@ class Runtime:
             with _refusing(Damage.GRADIENTS):
                 self.check_drift()
         return [None if at is None else gradients[at] for at in self.plan.master_indices]
+
+    def hold_gradients(self) -> None:
+        """The user's code runs between `reduce` and the update, until `resume_step`."""
+        self._phase = Phase.CLIPPED
+
+    def resume_step(self) -> None:
+        self._refuse_if_open()
+        self.parameters.meet(Kind.STEP)
+        self.parameters.release()
+        self._exchange.defers &= self.parameters.can_defer()
+        with _refusing(Damage.GRADIENTS):
+            self.parameters.check_gradients()
+            self.edits.check_weights()
+            if self.parameters.has_unsent():
+                raise RuntimeError(_CLIPPED)
+        self._phase = Phase.UPDATING
 
     @waiting_for("the global norm")
     @record_function("zpp::global_norm")
@@ -133,7 +158,7 @@ class Runtime:
     def clear(self) -> None:
         if self._phase is not Phase.UPDATING:
             self._refuse_if_open()
-            self.parameters.meet()  # Another rank's backward may still have gradients for us.
+            self.parameters.meet(Kind.PAUSE)  # Another rank may still have gradients for us.
         self._phase, self.backwards = Phase.COLLECTING, 0
         self.parameters.clear()
         self._exchange.clear()
@@ -156,7 +181,7 @@ class Runtime:
             with self.interruptions.risking(Damage.WEIGHTS, sends=True), torch.no_grad():
                 self.publish()  # Some ranks may have sent more of their weights than others.
                 self.clear()
-        self.parameters.meet()
+        self.parameters.meet(Kind.PAUSE)
         self.parameters.receive()
 
     def pause(self) -> None:
@@ -176,6 +201,10 @@ class Runtime:
     def check_drift(self) -> None:
         self.interruptions.check(Damage.GRADIENTS)
         check_drift(self.model, self.groups, self.parameters.share.count)
+
+    def _refuse_if_clipped(self) -> None:
+        if self._phase is Phase.CLIPPED:
+            raise Refusal(_CLIPPED)
 
     def _refuse_if_open(self) -> None:
         if self.edits.is_open:

@@ -98,6 +98,9 @@ class WholeParameters:
                 pass
         self._rounds.meet(Kind.STEP)
 
+    def has_unsent(self) -> bool:
+        return self._gradients.has_unsent()
+
     def can_defer(self) -> bool:
         """Whoever reads a plain parameter cannot be made to wait for it."""
         return False
@@ -111,8 +114,8 @@ class WholeParameters:
         self._gradients.clear()
         self._replicas.clear()
 
-    def meet(self) -> None:
-        self._rounds.meet(Kind.PAUSE)
+    def meet(self, point: Kind) -> None:
+        self._rounds.meet(point)
 
     def receive(self) -> None:
         """No update is ever deferred."""
