@@ -28,10 +28,9 @@ def build(kind):
         dropouts = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
         config = transformers.GPT2Config(**TOKENS, **dropouts, n_embd=32, n_layer=2, n_head=2)
         return transformers.GPT2LMHeadModel(config)
-    if kind in ("GPTNeoX", "Mixtral"):
+    if kind == "GPTNeoX":
         sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}
-        heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
-        config = getattr(transformers, f"{kind}Config")(**TOKENS, **sizes, **heads)
+        config = transformers.GPTNeoXConfig(**TOKENS, **sizes, num_attention_heads=2)
         return transformers.AutoModelForCausalLM.from_config(config)
     config = transformers.LlamaConfig(
         **TOKENS,
@@ -163,7 +162,6 @@ def load_unusual_models(folder):
         return prepare(model, sgd(model), Config(**EXACT), pretrained=sources, **options)[0]
 
     for arguments, options, message in [
-        (("Mixtral",), {"init": print}, "transformers converts"),
         (("llama", {"layer_replication": [(1, 2), (0, 1)]}), {}, "layer_replication"),
         (("llama", {"lora_alpha": 3}, ["adapter"]), {}, "lora_alpha is 3 in the model but 8"),
         (("llama", {"target_modules": ["q_proj"]}, ["adapter"]), {}, "no place for"),
@@ -175,7 +173,7 @@ def load_unusual_models(folder):
 
 
 def test_renamed_tensors_load_and_what_would_load_wrongly_is_refused(tmp_path):
-    plain = {kind: saved(kind, tmp_path / kind) for kind in ("GPTNeoX", "Mixtral", "llama")}
+    plain = {kind: saved(kind, tmp_path / kind) for kind in ("GPTNeoX", "llama")}
     with_lora(plain["llama"]).save_pretrained(tmp_path / "adapter")
     state = ranks.run(1, 1, load_unusual_models, tmp_path)[0]
     assert_close(state, plain["GPTNeoX"].state_dict(), rtol=0, atol=0)

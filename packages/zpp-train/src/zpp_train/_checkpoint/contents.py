@@ -12,6 +12,8 @@ from torch import Tensor
 from zpp_quant import QuantizedTensor
 from zpp_train._checkpoint.format import Checkpoint
 from zpp_train._hf import base_traits
+from zpp_train._hf.from_files import as_loaded
+from zpp_train._hf.rules import Rules
 from zpp_train._hf.tensor_files import read_headers
 
 Read = Callable[[], Tensor]
@@ -86,7 +88,7 @@ def merged(saved: Checkpoint, base: str | None) -> tuple[Contents, bool]:
                 f"export the adapter, and merge it with PEFT"
             )
         source = base or facts["adapter_config"].get("base_model_name_or_path")
-        reads = _from_base(source, missing, contents, names)
+        reads = _from_base(source, missing, contents, names, Rules.from_facts(facts))
         stored = {cast(_Parameter, contents[name]).name: read for name, read in reads.items()}
         unless = None if base else "--base names the one to merge into, even if it differs"
         found = base_traits.as_trained(saved.parameters, stored)
@@ -135,12 +137,17 @@ def _names(saved: Checkpoint) -> dict[str, Any]:
 
 
 def _from_base(
-    base: str | None, missing: list[str], contents: dict[str, Any], names: dict[str, Any]
+    base: str | None,
+    missing: list[str],
+    contents: dict[str, Any],
+    names: dict[str, Any],
+    rules: Rules,
 ) -> Contents:
     if not base:
         raise ValueError("the checkpoint has no frozen weights; name their model with --base")
+    shapes = {key: contents[name].shape for name in missing for key in names[name]["base"]}
     try:
-        headers = read_headers([base])
+        headers = as_loaded(read_headers([base]), rules, shapes)
     except ValueError as error:
         raise ValueError(f"{error}; --base names the model with the frozen weights") from None
     # Files hold a tied weight under one of its names.

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,6 @@ import torch
 from torch import Tensor
 
 from zpp_train._checkpoint.contents import (
-    Contents,
     adapter,
     base_note,
     lacking,
@@ -19,7 +19,9 @@ from zpp_train._checkpoint.contents import (
 )
 from zpp_train._checkpoint.folder import sync
 from zpp_train._checkpoint.format import Checkpoint, dtype_name, write_tensors
-from zpp_train._hf.adapters import ADAPTER_CONFIG, ADAPTER_FILE, BASE_NOTE
+from zpp_train._hf.adapters import ADAPTER_CONFIG, ADAPTER_FILE, BASE_NOTE, PROMPT_ENCODER
+from zpp_train._hf.rules import Rules
+from zpp_train._hf.to_files import as_saved
 
 SHARD_BYTES = 2_000_000_000
 _STAGING = "export.partial"
@@ -41,6 +43,7 @@ def export(
         raise ValueError(f"{saved.path} has no adapter to merge")
     saved.verify(range(saved.ranks))
     configs = {f"{key}.json": facts[key] for key in ("generation_config", "config") if key in facts}
+    are_still_tied = True
     if merge:
         kind, (contents, are_still_tied) = "merged model", merged(saved, base)
         if not are_still_tied and "config" in facts:
@@ -48,6 +51,11 @@ def export(
     elif "adapters" in facts:
         kind, contents = "adapter", adapter(saved)
         configs = {ADAPTER_CONFIG: facts["adapter_config"]}
+        if any(name.startswith(PROMPT_ENCODER) for name in contents):
+            raise ValueError(
+                f"PEFT stores what the prompt encoder of {saved.path} computes, and an export runs "
+                f"no model; load the checkpoint below stage 3, and call save_pretrained"
+            )
     else:
         kind, contents = "model", whole_model(saved)
     if missing := lacking(contents):
@@ -65,7 +73,12 @@ def export(
                 staging / ADAPTER_FILE, tensors, {BASE_NOTE: json.dumps(base_note(saved))}
             )
         else:
-            _write_shards(staging, contents, dtype, shard_bytes)
+            unsaved = {
+                *facts.get("unsaved", ()),
+                *(facts.get("tied", ()) if are_still_tied else ()),
+            }
+            contents = {name: read for name, read in contents.items() if name not in unsaved}
+            _write_shards(staging, as_saved(contents, Rules.from_facts(facts)), dtype, shard_bytes)
         for name, config in configs.items():
             _write_json(staging / name, config)
         _move_in(staging, output)
@@ -74,7 +87,9 @@ def export(
     return kind
 
 
-def _write_shards(folder: Path, contents: Contents, dtype: torch.dtype, limit: int) -> None:
+def _write_shards(
+    folder: Path, contents: Iterable[tuple[str, Tensor]], dtype: torch.dtype, limit: int
+) -> None:
     shards: list[list[str]] = []
     tensors: dict[str, Tensor] = {}
     held = total = 0
@@ -84,8 +99,8 @@ def _write_shards(folder: Path, contents: Contents, dtype: torch.dtype, limit: i
         shards.append(list(tensors))
         tensors.clear()
 
-    for name, read in contents.items():
-        tensor = _cast(read(), dtype)
+    for name, values in contents:
+        tensor = _cast(values, dtype)
         if tensors and held + tensor.nbytes > limit:
             flush()
             held = 0

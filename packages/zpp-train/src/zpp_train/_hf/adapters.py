@@ -1,13 +1,18 @@
-"""What PEFT's adapters mean for loading."""
+"""What PEFT's adapters mean for loading and saving."""
 
 import json
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+
+from zpp_train._base.slots import find_slots, substituted
 
 ADAPTER_FILE = "adapter_model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
+PROMPT_ENCODER = "prompt_encoder."
 # The key, in the metadata of an exported adapter, of what is known of its base.
 BASE_NOTE = "zpp_base_1"
 # They change what an adapter computes, without changing the shape of any tensor.
@@ -19,6 +24,13 @@ def adapter_configs(model: nn.Module) -> dict[str, Any]:
         (m.peft_config for m in model.modules() if hasattr(m, "peft_config")), {}
     )
     return configs if isinstance(configs, dict) else {}
+
+
+def whole_prompts(model: nn.Module, state: Mapping[str, Tensor]) -> AbstractContextManager[None]:
+    """PEFT saves a prompt by running its encoder, whatever state it is given. Lend it `state`."""
+    parameters = (each for each in model.named_parameters() if each[0].startswith(PROMPT_ENCODER))
+    wholes: dict[Tensor, Tensor] = {p: state[name] for name, p in parameters if name in state}
+    return substituted(find_slots(model.modules()), wholes)
 
 
 def check_adapters(model: nn.Module, files: set[Path]) -> None:

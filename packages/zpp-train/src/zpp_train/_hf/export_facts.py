@@ -1,12 +1,19 @@
 """What an export must know of a transformers or PEFT model. It is noted when the model is saved."""
 
+import contextlib
+import importlib
 import json
+import re
 from typing import Any
 
+import torch
 from torch import nn
 
 from zpp_train._hf.adapters import adapter_configs
+from zpp_train._hf.rules import Rules, has_rules
 from zpp_train._hf.stored_names import base_model, spellings
+
+_CODES = re.compile(r"weight_codes_\w+$")
 
 
 def describe(model: nn.Module) -> dict[str, Any]:
@@ -17,6 +24,10 @@ def describe(model: nn.Module) -> dict[str, Any]:
         facts["config"]["architectures"] = [type(base).__name__.removeprefix("FSDP")]
         if (generation := getattr(base, "generation_config", None)) is not None:
             facts["generation_config"] = json.loads(generation.to_json_string(use_diff=True))
+        if has_rules(base):
+            facts["rules"] = Rules.for_saving(base).notes()
+            facts["unsaved"] = sorted(base._keys_to_ignore_on_save or ())
+            facts["tied"] = _tied_names(base)
     if adapters:
         facts["adapters"] = len(adapters)
         ((adapter, config), *_) = adapters.items()
@@ -33,6 +44,22 @@ def describe(model: nn.Module) -> dict[str, Any]:
             if hasattr(m, "lora_A") and adapter in m.scaling
         }
     return facts
+
+
+def _tied_names(base: Any) -> list[str]:
+    """Those that `save_pretrained` leaves out, since it writes the tensor under another name."""
+    tokens = {parameter: torch.empty(1, device="cpu") for parameter in base.parameters()}
+    state = {
+        _CODES.sub("weight", each.in_base[0]): tokens[tensor]
+        for tensor, each in spellings(base)
+        if tensor in tokens and ".weight_scales" not in each.name
+    }
+    modeling = importlib.import_module("transformers.modeling_utils")
+    # It refuses ties that the model does not declare. An export then has every name.
+    with contextlib.suppress(RuntimeError):
+        kept = modeling.remove_tied_weights_from_state_dict(dict(state), base)
+        return sorted(state.keys() - kept.keys())
+    return []
 
 
 def _plain(value: object) -> object:

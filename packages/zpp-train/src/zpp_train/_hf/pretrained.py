@@ -12,7 +12,9 @@ from torch import Tensor, nn
 
 from zpp_train._hf import base_traits
 from zpp_train._hf.adapters import ADAPTER_FILE, BASE_NOTE, check_adapters
-from zpp_train._hf.stored_names import renamed_keys, spellings
+from zpp_train._hf.from_files import as_loaded
+from zpp_train._hf.rules import Rules
+from zpp_train._hf.stored_names import base_model, spellings
 from zpp_train._hf.tensor_files import Location, TensorRef, read_headers, read_note
 
 _logger = logging.getLogger("zpp")
@@ -21,7 +23,9 @@ _SAMPLED_VALUES = 8
 
 
 class Pretrained:
-    """Reads the headers and checks them against `model`, which it does not change.
+    """Reads the headers and checks them against `model`, whose tensors it does not change.
+
+    Like `from_pretrained`, it tells the model how its files were named, for `save_pretrained`.
 
     Attributes:
         stored: where each of the model's tensors that the files have is.
@@ -36,11 +40,16 @@ class Pretrained:
         self._used: set[str] = set()
         check_adapters(model, {stored.path for stored in self._headers.values()})
         names = list(spellings(model))
-        by_name = self._by_name({name for _, each in names for name in each.all})
+        shapes = {name: tuple(tensor.shape) for tensor, each in names for name in each.all}
+        rules = Rules.for_loading(base := base_model(model)[1])
+        by_name = as_loaded(self._in_files(of_adapter=False), rules, shapes)
+        matched = rules.matched()
+        by_name |= as_loaded(self._in_files(of_adapter=True), rules, shapes)
         for tensor, each in names:
             if found := [by_name[name] for name in each.all if name in by_name]:
                 self._match(each.name, tensor, found[0])
-                self._used.update(stored.key for stored in found)  # An adapter overrules its base.
+                for stored in found:  # An adapter overrules its base.
+                    self._used.update(stored.stored_keys())
         # PEFT's trainable copy of a tied output layer is stored only under the other name.
         twins = {each.in_base: self.stored[t] for t, each in names if t in self.stored}
         for tensor, each in names:
@@ -55,18 +64,12 @@ class Pretrained:
         for path in {stored.path for stored in self._headers.values()}:
             if path.name == ADAPTER_FILE and dist.get_rank() == 0:
                 _warn_of_another_base(path, by_name)
+        if rules.transforms:
+            base._weight_conversions = matched
 
-    def _by_name(self, wanted: set[str]) -> dict[str, TensorRef]:
-        by_name = dict(self._headers)
-        for key, name, is_converted in renamed_keys(self._model, self._headers):
-            if name in wanted and is_converted:
-                raise ValueError(
-                    f"transformers converts {key} as it loads it, which zpp cannot do in shards; "
-                    f"load this model with from_pretrained, and give prepare() no pretrained="
-                )
-            if name in wanted:
-                by_name[name] = self._headers[key]
-        return by_name
+    def _in_files(self, *, of_adapter: bool) -> dict[str, TensorRef]:
+        headers = self._headers.items()
+        return {key: s for key, s in headers if (s.path.name == ADAPTER_FILE) == of_adapter}
 
     def facts(self) -> Iterator[tuple[str, object]]:
         """Enough to notice nodes with different models, before any of them has read much."""
@@ -111,7 +114,6 @@ class Pretrained:
                 f"{first.key} and {stored.key} differ in the files, but the model ties them; "
                 f"build it without the tie"
             )
-        self._used.add(stored.key)
 
 
 def _warn_of_another_base(adapter: Path, by_name: Mapping[str, TensorRef]) -> None:

@@ -1,8 +1,7 @@
 """The names under which Hugging Face's libraries store a model's tensors."""
 
-import importlib
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -12,6 +11,12 @@ from zpp_train._hf.adapters import adapter_configs
 
 # What PEFT puts into the names of the base model's tensors.
 _WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
+_IN_PEFT_MODEL = "base_model.model."
+# What PEFT's files call the tensors of prompt tuning and of DoRA.
+_IN_ADAPTER = (
+    (re.compile(r"^prompt_encoder\.embedding\.weight$"), "prompt_embeddings"),
+    (re.compile(r"(?<=\.lora_magnitude_vector)\.weight$"), ""),
+)
 
 
 class Spellings(NamedTuple):
@@ -36,28 +41,14 @@ def spellings(model: nn.Module) -> Iterator[tuple[Tensor, Spellings]]:
             name = f"{path}.{key}".lstrip(".")
             inner = _WRAPPERS.sub("", name).removeprefix(outer)
             in_adapter = re.sub(rf"(\.modules_to_save)?\.{adapter}(?=\.|$)", "", name)
+            for pattern, replacement in _IN_ADAPTER:
+                in_adapter = pattern.sub(replacement, in_adapter)
+            if base is model and in_adapter != name:  # `add_adapter` saves as a `PeftModel` would.
+                in_adapter = _IN_PEFT_MODEL + in_adapter
             yield (
                 tensor,
                 Spellings(name, in_adapter, (inner, inner.removeprefix(prefix), prefix + inner)),
             )
-
-
-def renamed_keys(model: nn.Module, keys: Collection[str]) -> Iterator[tuple[str, str, bool]]:
-    """Each key that transformers would change, its new name, and whether its values change too."""
-    if (base := base_model(model)[1]) is None:
-        return
-    try:
-        loading = importlib.import_module("transformers.core_model_loading")
-        mapping = importlib.import_module("transformers.conversion_mapping")
-    except ImportError:  # Before version 5, it changed next to nothing.
-        return
-    rules = mapping.get_model_conversion_mapping(base)
-    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-    for key in sorted(keys):
-        name, converter = loading.rename_source_key(key, renamings, converters)
-        if name != key or converter is not None:
-            yield key, name, converter is not None
 
 
 def base_model(model: nn.Module) -> tuple[str, Any]:
@@ -65,4 +56,4 @@ def base_model(model: nn.Module) -> tuple[str, Any]:
     for path, module in model.named_modules():
         if hasattr(type(module), "base_model_prefix"):
             return f"{path}.".lstrip("."), module
-    return "base_model.model.", None
+    return _IN_PEFT_MODEL, None

@@ -29,6 +29,9 @@ class TensorRef:
     shape: tuple[int, ...]
     dtype: str
 
+    def stored_keys(self) -> list[str]:
+        return [self.key]
+
     def read(self, rows: slice | None = None) -> Tensor:
         """The file is mapped only while the result lives, so its pages do not pile up."""
         with _opened(self.path) as file:

@@ -23,7 +23,7 @@ from zpp_train._frontends.ds_config import building, reader
 from zpp_train._frontends.trainer import arguments
 from zpp_train._frontends.trainer.resuming import newest_whole
 from zpp_train._guards.saving import warn_of_shards
-from zpp_train._hf.adapters import adapter_configs
+from zpp_train._hf.adapters import adapter_configs, whole_prompts
 from zpp_train._hf.tensor_files import Location
 from zpp_train._job import joining
 from zpp_train._job.agreement import agreement
@@ -159,7 +159,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                         f"training has diverged, and is not saved: {name} is not finite"
                     )
             if self.args.should_save:
-                self._save(output_dir, state_dict=state)
+                with whole_prompts(self.model, state):
+                    self._save(output_dir, state_dict=state)
         if _internal_call and self.args.save_only_model and self.args.load_best_model_at_end:
             self._save_own(output_dir, weights_only=True)
         if self.args.push_to_hub and not _internal_call:
