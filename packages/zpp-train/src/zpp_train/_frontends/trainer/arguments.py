@@ -16,7 +16,6 @@ _REFUSED = {
     "deepspeed": "import TrainingArguments from zpp_train, or give the file as zpp_config=",
     "fsdp": "remove it, since zpp shards the model",
     "parallelism_config": "remove it, since zpp has no model parallelism",
-    "torch_compile": "remove it",
     "auto_find_batch_size": "give per_device_train_batch_size",
     "bf16_full_eval": "remove it, since evaluation runs in the precision of training",
     "fp16_full_eval": "remove it, since evaluation runs in the precision of training",
@@ -62,9 +61,14 @@ def source_in(args: Any) -> Any:
     return args.deepspeed or None if isinstance(args, TrainingArguments) else None
 
 
+def claim(argument: object) -> None:
+    """If it is zpp's `TrainingArguments`, note that zpp's Trainer will read its `deepspeed`."""
+    if source_in(argument):
+        vars(argument)[_IS_CLAIMED] = True
+
+
 def check_arguments(args: Any, ranks: int) -> None:
-    if source_in(args):
-        vars(args)[_IS_CLAIMED] = True
+    claim(args)
     for name, fix in _REFUSED.items():
         if getattr(args, name, None) and not (name == "deepspeed" and source_in(args)):
             raise ValueError(f"zpp's Trainer cannot use TrainingArguments.{name}; {fix}")

@@ -1,5 +1,6 @@
 """`transformers.Trainer` over `prepare`. All its private names that we rely on are in this file."""
 
+import inspect
 import logging
 import math
 from collections.abc import Sequence
@@ -20,7 +21,7 @@ from zpp_train._checkpoint.folder import published
 from zpp_train._checkpoint.load import load
 from zpp_train._checkpoint.save import save
 from zpp_train._frontends.ds_config import building, reader
-from zpp_train._frontends.trainer import arguments
+from zpp_train._frontends.trainer import arguments, trl
 from zpp_train._frontends.trainer.resuming import newest_whole
 from zpp_train._guards.saving import warn_of_shards
 from zpp_train._hf.adapters import adapter_configs, whole_prompts
@@ -40,12 +41,28 @@ _OVERRIDDEN = (
     *("_build_accelerator_args", "_move_model_to_device", "_prepare_for_training"),
     *("_clip_grad_norm", "_get_grad_norm", "_maybe_log_save_evaluate"),
     *("_save_optimizer_and_scheduler", "_load_from_checkpoint", "_load_best_model"),
-    "_save_checkpoint",
+    *("_save_checkpoint", "create_accelerator_and_postprocess"),
 )
+
+
+def _as_called_alone(
+    self: Any,
+    model: Any = None,
+    args: Any = None,
+    *others: Any,
+    zpp_config: Config | reader.Source | None = None,
+    units: UnitSpec | None = None,
+    pretrained: Location | Sequence[Location] | None = None,
+    init: Init | None = None,
+    **options: Any,
+) -> None:
+    """The signature of a `Trainer` that has no other base class."""
 
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
     """Takes the original's arguments, and shards the model when it is first needed.
+
+    In `class Mine(Trainer, Other)`, all arguments but these go to `Other` as they were given.
 
     Args:
         zpp_config: a `Config`, or a ds_config.json as a path or a dict. By default it is
@@ -60,29 +77,44 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def __init__(
         self,
-        model: Any = None,
-        args: Any = None,
-        *others: Any,
+        *positional: Any,
         zpp_config: Config | reader.Source | None = None,
         units: UnitSpec | None = None,
         pretrained: Location | Sequence[Location] | None = None,
         init: Init | None = None,
-        **options: Any,
+        **named: Any,
     ) -> None:
         if lacking := [name for name in _OVERRIDDEN if not hasattr(transformers.Trainer, name)]:
             raise ImportError(
                 f"the Trainer of transformers {transformers.__version__} lacks {lacking[0]}; "
                 f"zpp's is tested with transformers 5.27"
             )
-        args = transformers.TrainingArguments("tmp_trainer") if args is None else args
+        self._source = zpp_config
+        self._sources: dict[str, Any] = {"units": units, "pretrained": pretrained, "init": init}
+        self._claims = Claims()
+        self._settled: dict[str, Any] = {}
+        for argument in (*positional, *named.values()):
+            arguments.claim(argument)
+        super().__init__(*positional, **named)
+        if self._file is not None:
+            optimizer = self.optimizer or self.optimizer_cls_and_kwargs
+            own = {"optimizer": optimizer, "scheduler": self.lr_scheduler}
+            building.report(self._file, self.args.world_size, **own)
+
+    # What help() shows. A second base class may give the positions other meanings.
+    vars(__init__)["__signature__"] = inspect.signature(_as_called_alone)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        """The original's constructor begins with this, when a subclass has settled on `args`."""
+        args = self.args
         ranks = Topology.from_env(ranks_per_node=1).world_size
         arguments.check_arguments(args, dist.get_world_size() if dist.is_initialized() else ranks)
         joining.join(backend="gloo" if args.device.type == "cpu" else None)
         self._file: reader.DsConfig | None = None
         with agreement() as facts:
-            if zpp_config is not None and arguments.source_in(args):
+            if self._source is not None and arguments.source_in(args):
                 raise ValueError("zpp_config and TrainingArguments.deepspeed are both given")
-            source = arguments.source_in(args) if zpp_config is None else zpp_config
+            source = arguments.source_in(args) if self._source is None else self._source
             if source is None or isinstance(source, Config):
                 self._config = arguments.own_config(source, args)
             else:
@@ -91,16 +123,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 facts |= dict(sorted(self._file.values.items()))
             self._config = arguments.with_timeout(self._config, args)
             facts["gradient_accumulation_steps"] = args.gradient_accumulation_steps
-        self._sources: dict[str, Any] = {"units": units, "pretrained": pretrained, "init": init}
-        self._claims = Claims()
-        super().__init__(model, args, *others, **options)
-        self._settled: dict[str, Any] = {}
+            trl.check(self, self._config)
         self._settle(arguments.OF_CONFIG + (arguments.OF_OPTIMIZER if self._file else ()))
+        super().create_accelerator_and_postprocess()
         self.accelerator.backward = self._backward
-        if self._file is not None:
-            optimizer = self.optimizer or self.optimizer_cls_and_kwargs
-            own = {"optimizer": optimizer, "scheduler": self.lr_scheduler}
-            building.report(self._file, args.world_size, **own)
+        trl.before_init_ends(self, self._make_runnable)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         with agreement():
@@ -120,13 +147,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return output
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        parameters = list(self.model.parameters())
-        if self.optimizer is not None or any(p.requires_grad or p.is_meta for p in parameters):
-            self._shard()
-        else:
-            if self.args.should_log:
-                _logger.warning("nothing is trained, so the model is evaluated whole, as it came")
-            self.model.to(self.args.device)
+        self._make_runnable()
         return super().evaluation_loop(*args, **kwargs)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
@@ -151,7 +172,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Every rank calls this. Rank 0 writes the masters, in the model's original dtypes."""
         optimizer, output_dir = self._shard(), output_dir or self.args.output_dir
-        state = cast_state(gather_state(self.model, optimizer, self._is_saved), self._dtypes)
+        state = cast_state(gather_state(self._uncompiled, optimizer, self._is_saved), self._dtypes)
         with agreement():
             for name in state.keys() & self._dtypes.keys():  # Buffers may mean their NaNs.
                 if not (state[name].real < math.inf).all():
@@ -183,8 +204,22 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _settle(self, names: Sequence[str]) -> None:
         self._settled = {name: getattr(self.args, name) for name in names} | self._settled
 
+    @property
+    def _uncompiled(self) -> Any:
+        """The model that zpp prepares. A compiled one is a wrapper around it."""
+        return self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+
+    def _make_runnable(self) -> None:
+        parameters = list(self.model.parameters())
+        if self.optimizer is not None or any(p.requires_grad or p.is_meta for p in parameters):
+            self._shard()
+        else:
+            if self.args.should_log:
+                _logger.warning("nothing is trained, so the model is evaluated whole, as it came")
+            self.model.to(self.args.device)
+
     def _shard(self) -> PreparedOptimizer:
-        model = self.model
+        model = self._uncompiled
         if not isinstance(self.optimizer, PreparedOptimizer):
             with agreement():
                 if groups_of(model) is not None:
@@ -200,9 +235,13 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             warn_of_shards(model, self.optimizer._prepared.edits, "trainer.save_model")
             # FSDP2 has made a subclass. Label smoothing shifts the labels only for names it knows.
             type(model).__name__ = name
+            trl.after_prepare(self, self.optimizer)
+            # With these options it does nothing but compile, if `torch_compile` says so.
+            self.model_wrapped = self.accelerator.prepare_model(
+                self.model, device_placement=False, evaluation_mode=True
+            )
         # The accelerator forgets both in every train(). It would move an unknown model.
-        if not self.accelerator._models:
-            self.accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
+        self.accelerator._models = self.accelerator._models or [self.model]
         self.accelerator._optimizers = [_Outcome(self.optimizer)]
         optimizer: PreparedOptimizer = self.optimizer
         return optimizer
@@ -215,7 +254,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             getattr(self.model, f"get_{end}_embeddings", None) for end in ("input", "output")
         )
         ends = [getter() for getter in getters if getter]
-        paths = [path for path, module in self.model.named_modules() if module in ends]
+        paths = [path for path, module in self._uncompiled.named_modules() if module in ends]
         is_adapter = not adapters.keys().isdisjoint(name.split("."))
         return is_adapter or name.startswith(tuple(f"{path}." for path in paths))
 
@@ -226,7 +265,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _save_own(self, folder: str, **options: Any) -> None:
         has_base = not adapter_configs(self.model)
-        save(folder, self.model, self.optimizer, keep=1, include_frozen=has_base, **options)
+        save(folder, self._uncompiled, self.optimizer, keep=1, include_frozen=has_base, **options)
         saves_of(self.optimizer._prepared).claims.release(Path(folder))  # Its parent is claimed.
 
     def _build_accelerator_args(self, **kwargs: Any) -> Any:
@@ -242,12 +281,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self.create_scheduler(num_training_steps=max_steps)
         if checkpoint is not None:
             self.lr_scheduler.load_state_dict(
-                load(checkpoint, self.model, self.optimizer)["lr_scheduler"]
+                load(checkpoint, self._uncompiled, self.optimizer)["lr_scheduler"]
             )
-        self.model_wrapped, handler = self.model, self.callback_handler
+        handler = self.callback_handler
         handler.model, handler.optimizer = self.model, self.optimizer
         handler.lr_scheduler, handler.train_dataloader = self.lr_scheduler, loader
-        return self.model, loader
+        return self.model_wrapped, loader
 
     def _clip_grad_norm(self, model: Any) -> None:
         """The step clips."""
@@ -283,7 +322,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 )
 
     def _load_best_model(self) -> None:
-        load(self.state.best_model_checkpoint, self.model, self.optimizer, weights_only=True)
+        load(self.state.best_model_checkpoint, self._uncompiled, self.optimizer, weights_only=True)
 
 
 class _Outcome:
