@@ -216,13 +216,22 @@ def resize_and_save(folder):
     model.resize_token_embeddings(70, mean_resizing=False)
     args = transformers.TrainingArguments(str(folder), use_cpu=True, report_to=[])
     zpp_train.Trainer(with_lora(model), args).save_model()
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    model = peft.get_peft_model(build("llama"), config)
+    prompt = model.get_prompt_embedding_to_save("default")
+    zpp_train.Trainer(model, args, zpp_config=Config()).save_model(folder / "prompt")
+    zpp_train.Trainer(build("llama"), args, zpp_config=Config()).save_model(folder / "dense")
+    return prompt
 
 
-def test_an_adapter_keeps_the_resized_embeddings_that_peft_would_save(tmp_path):
+def test_resized_embeddings_prompts_and_the_dtype_are_saved_as_from_a_plain_model(tmp_path):
     build("llama").save_pretrained(tmp_path / "base")
-    ranks.run(1, 2, resize_and_save, tmp_path)
+    prompt, _ = ranks.run(1, 2, resize_and_save, tmp_path)
     saved = load_file(tmp_path / peft.utils.SAFETENSORS_WEIGHTS_NAME)
     assert saved["base_model.model.model.embed_tokens.weight"].shape == (70, 32)
+    saved = load_file(tmp_path / "prompt" / peft.utils.SAFETENSORS_WEIGHTS_NAME)
+    assert_close(saved, {"prompt_embeddings": prompt}, rtol=0, atol=0)
+    assert transformers.AutoConfig.from_pretrained(tmp_path / "dense").dtype == torch.float32
 
 
 def follow_the_recipe(code):

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from zpp_core import Topology
 from zpp_train._base.config import Config
+from zpp_train._base.slots import find_slots, substituted
 from zpp_train._base.units import UnitSpec
 from zpp_train._checkpoint.background import saves_of
 from zpp_train._checkpoint.claims import Claims
@@ -24,7 +25,7 @@ from zpp_train._frontends.ds_config import building, reader
 from zpp_train._frontends.trainer import arguments, trl
 from zpp_train._frontends.trainer.resuming import newest_whole
 from zpp_train._guards.saving import warn_of_shards
-from zpp_train._hf.adapters import adapter_configs, whole_prompts
+from zpp_train._hf.adapters import adapter_configs
 from zpp_train._hf.tensor_files import Location
 from zpp_train._job import joining
 from zpp_train._job.agreement import agreement
@@ -172,7 +173,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Every rank calls this. Rank 0 writes the masters, in the model's original dtypes."""
         optimizer, output_dir = self._shard(), output_dir or self.args.output_dir
-        state = cast_state(gather_state(self._uncompiled, optimizer, self._is_saved), self._dtypes)
+        model = self._uncompiled
+        state = cast_state(gather_state(model, optimizer, self._is_saved), self._dtypes)
         with agreement():
             for name in state.keys() & self._dtypes.keys():  # Buffers may mean their NaNs.
                 if not (state[name].real < math.inf).all():
@@ -180,7 +182,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                         f"training has diverged, and is not saved: {name} is not finite"
                     )
             if self.args.should_save:
-                with whole_prompts(self.model, state):
+                # save_pretrained also reads the model: its dtype, and PEFT's prompt encoders.
+                wholes = {p: state[name] for name, p in model.named_parameters() if name in state}
+                with substituted(find_slots(model.modules()), wholes):
                     self._save(output_dir, state_dict=state)
         if _internal_call and self.args.save_only_model and self.args.load_best_model_at_end:
             self._save_own(output_dir, weights_only=True)
