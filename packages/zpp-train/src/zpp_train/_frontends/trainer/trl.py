@@ -30,7 +30,8 @@ def check(trainer: Any, config: Config) -> None:
         refused |= dict.fromkeys(("use_vllm", "sync_ref_model"), why)
     if config.stage == 3:
         why = "it needs whole weights on each rank; give zpp_config=Config(stage=2)"
-        refused |= dict.fromkeys(("use_vllm", "use_transformers_continuous_batching"), why)
+        names = "use_vllm", "use_transformers_continuous_batching", "activation_offloading"
+        refused |= dict.fromkeys(names, why)
     for name, why in refused.items():
         if getattr(trainer.args, name, False):
             raise ValueError(f"zpp's Trainer cannot use {name}: {why}")
@@ -58,6 +59,10 @@ def after_prepare(trainer: Any, optimizer: PreparedOptimizer) -> None:
     is_castable = reference is not None and not getattr(reference, "is_quantized", False)
     if is_castable and prepared.dtype != torch.float32:
         trainer.ref_model.to(prepared.dtype)
+    offloader: Any = getattr(trainer, "maybe_activation_offload_context", None)
+    if hasattr(offloader, "update_model_params"):
+        # It tells weights from activations by their addresses, which `prepare` has changed.
+        offloader.update_model_params(prepared.model)
     for callback in trainer.callback_handler.callbacks:
         if _is_from_trl(type(callback)) and hasattr(callback, "sync_target_model"):
             mix = callback._sync_target_model
