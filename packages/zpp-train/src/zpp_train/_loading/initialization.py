@@ -114,16 +114,22 @@ def _children_first(
 
 
 def _hugging_face_buffers(
-    module: nn.Module, missing: Collection[Tensor], init: Init | None = None
+    module: nn.Module,
+    missing: Collection[Tensor],
+    init: Init | None = None,
+    unsaved: frozenset[Tensor] = frozenset(),
 ) -> Iterator[tuple[nn.Module, _Recipe]]:
-    """Buffers that are never stored, such as rotary frequencies. Their model can compute them."""
+    """What is never stored, such as rotary frequencies or Marian's sines. Its model computes it."""
     if hasattr(type(module), "base_model_prefix"):
         init = getattr(module, "_init_weights", init)
-    buffers = {buffer for buffer in unsaved_buffers(module) if buffer in missing}
+        names = getattr(module, "_keys_to_ignore_on_save", None) or ()
+        unsaved |= {parameter for name, parameter in module.named_parameters() if name in names}
+    own = (*unsaved_buffers(module), *unsaved.intersection(module.parameters(recurse=False)))
+    buffers = {tensor for tensor in own if tensor in missing}
     if init and buffers and all(parameter.is_meta for parameter in module.parameters()):
         yield module, (functools.partial(init, module), buffers)
     for child in module.children():
-        yield from _hugging_face_buffers(child, missing, init)
+        yield from _hugging_face_buffers(child, missing, init, unsaved)
 
 
 def _lora_adapters(
