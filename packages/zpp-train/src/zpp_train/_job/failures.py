@@ -1,8 +1,11 @@
 """Saying what a rank was waiting for, when another one has died, stalled or become unreachable."""
 
 import re
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch.distributed as dist
 
@@ -15,6 +18,17 @@ class LostRankError(RuntimeError):
     """The job cannot go on, because its process groups are broken."""
 
 
+class Wait(NamedTuple):
+    what: str
+    since: float
+    thread: int
+
+
+# The `waiting_for` blocks that this rank is in, outermost first. See Note [Long waits].
+open_waits: dict[object, Wait] = {}
+latest_wait: Wait | None = None
+
+
 def is_lost_rank(error: BaseException) -> bool:
     """Whether it says that a message did not get through."""
     is_gloos = isinstance(error, RuntimeError) and _FROM_GLOO.search(str(error)) is not None
@@ -24,6 +38,9 @@ def is_lost_rank(error: BaseException) -> bool:
 @contextmanager
 def waiting_for(what: str) -> Iterator[None]:
     """The innermost of these names the wait. Other errors pass through."""
+    global latest_wait
+    key = object()
+    open_waits[key] = latest_wait = Wait(what, time.monotonic(), threading.get_ident())
     try:
         yield
     except RuntimeError as error:
@@ -38,3 +55,5 @@ def waiting_for(what: str) -> Iterator[None]:
         raise LostRankError(
             f"rank {dist.get_rank()} was waiting for {what}, but {cause}"
         ) from error
+    finally:
+        del open_waits[key]

@@ -12,9 +12,13 @@ import torch.distributed as dist
 
 from zpp_core import Topology
 from zpp_train._base.torch_internals import set_default_timeout
-from zpp_train._job import leaving
+from zpp_train._job import leaving, lookout
 from zpp_train._job.agreement import from_all_ranks
+from zpp_train._job.failures import waiting_for
 from zpp_train._job.launchers import check_launcher
+from zpp_train._job.notices import without_prefixes
+
+_TO_JOIN = "the other ranks to join the job"
 
 
 class Meeting(NamedTuple):
@@ -42,21 +46,25 @@ def join(timeout: float | None = None, backend: str | None = None) -> torch.devi
     return device
 
 
+@waiting_for(_TO_JOIN)
 def meet(backend: str | None = None) -> Meeting:
     check_launcher()
     backend = backend or ("nccl" if torch.cuda.is_available() else "gloo")
     if "nccl" in backend and not torch.cuda.is_available():
         raise ValueError(f"the backend is {backend!r}, but there is no GPU; use 'gloo'")
     device = _select_gpu() if "nccl" in backend else torch.device("cpu")
-    if Topology.from_env(ranks_per_node=1).world_size > 1:
+    if (place := Topology.from_env(ranks_per_node=1)).world_size > 1:
+        lookout.start(place.rank, place.world_size, None)
         # Nodes may start minutes apart, so they meet under torch's own timeout.
         store, rank, world_size = next(dist.rendezvous("env://"))  # type: ignore[attr-defined]
+        lookout.start(rank, world_size, without_prefixes(store))
         store = dist.PrefixStore(_fresh_prefix(store, rank, world_size), store)  # type: ignore[attr-defined]
     else:
         store, rank, world_size = dist.HashStore(), 0, 1  # type: ignore[attr-defined]
     return Meeting(store, rank, world_size, backend, device)
 
 
+@waiting_for(_TO_JOIN)
 def start(meeting: Meeting) -> torch.device:
     store, rank, world_size, backend, device = meeting
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)

@@ -31,8 +31,9 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from zpp_train._job.failures import is_lost_rank
-from zpp_train._job.notices import Board, Kind, Notice, has_server
+from zpp_train._job import lookout
+from zpp_train._job.failures import is_lost_rank, waiting_for
+from zpp_train._job.notices import Board, Kind, Notice, has_server, without_prefixes
 
 _POLL_SECONDS = 0.2
 # The store may end with the rank that has posted, so that rank stays until the others have read.
@@ -70,9 +71,17 @@ class _Watch:
     def is_current(self) -> bool:
         return dist.is_initialized() and dist.group.WORLD is self._world()
 
+    def look_out(self) -> None:
+        """If zpp starts the job, a rank that does not know the store's prefix yet answers too."""
+        world: Any = self._world()
+        store = world.get_group_store()
+        lookout.start(self._rank, world.size(), without_prefixes(store) if self._is_ours else store)
+        lookout.stop_with(world)
+
     def fail(self, error: BaseException, show: Callable[[], object]) -> None:
         """If another rank has brought about `error`, say so before `show` writes that."""
         self._has_failed = True
+        lookout.dismiss()
         self._have_done(lambda: self._read(is_waiting=is_lost_rank(error)))
         show()
         self._have_done(lambda: self._post_failure(error))
@@ -135,6 +144,8 @@ class _Watch:
                 self._board = None
         if self._leaver is not None and (is_waiting or self._is_ahead_of(self._leaver)):
             cause = cause or self._leaver
+        if cause is not None or self._board is None:  # The store is about to end, or has.
+            lookout.dismiss()
         if cause is not None and self._cause is None:
             self._cause = cause.reason
             sys.stderr.write(f"zpp: rank {self._rank} stops, because {cause.reason}\n")
@@ -180,12 +191,12 @@ _watch: _Watch | None = None
 def watch(device: torch.device, *, is_ours: bool) -> None:
     """From now on, this rank's end reaches the default group's others, and theirs reaches it."""
     global _watch
-    if _watch is not None:
-        if _watch.is_current:
-            return
-        _watch.is_over = True
-    _watch = _Watch(device, is_ours)
-    _install_hooks()
+    if _watch is None or not _watch.is_current:
+        if _watch is not None:
+            _watch.is_over = True
+        _watch = _Watch(device, is_ours)
+        _install_hooks()
+    _watch.look_out()
 
 
 @contextmanager
@@ -196,7 +207,9 @@ def in_step() -> Iterator[None]:
         return
     current.is_in_step = True
     try:
-        yield
+        # On a GPU the host waits wherever it next needs a result, which may be any line of a step.
+        with waiting_for("the other ranks to end this step"):
+            yield
     finally:
         current.is_in_step = False
     current.steps += 1

@@ -45,6 +45,10 @@ class Board:
 
 def has_server(store: Any) -> bool:
     """Whether it is a `TCPStore`, as under torchrun and with `MASTER_ADDR`."""
+    return isinstance(without_prefixes(store), dist.TCPStore)  # type: ignore[attr-defined]
+
+
+def without_prefixes(store: Any) -> Any:
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
-    return isinstance(store, dist.TCPStore)  # type: ignore[attr-defined]
+    return store

@@ -1,0 +1,186 @@
+"""A rank that has waited long says for what and for whom, and goes on waiting."""
+
+import gc
+import logging
+import os
+import re
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import ranks
+from commands import free_port
+from zpp_optim._inner import InnerOptimizer
+from zpp_train import Config, prepare
+from zpp_train._job import lookout
+from zpp_train._job.failures import waiting_for
+from zpp_train._job.roll_call import RollCall
+from zpp_train._job.whereabouts import by_place
+
+HERE = r"at \S+test_long_waits.py:\d+"
+
+
+class Log(logging.Handler):
+    """Each rank's warnings are in a file, where the ranks that keep it waiting can read them."""
+
+    def __init__(self, folder):
+        super().__init__(logging.WARNING)
+        self.folder, self.rank, self.case = folder, int(os.environ["RANK"]), None
+        logging.getLogger("zpp").addHandler(self)
+        ranks.patch(lookout, "_PATIENCE_SECONDS", 1.2)
+        ranks.patch(lookout, "_POLL_SECONDS", 0.05)
+        ranks.patch(lookout, "_SECONDS_TO_ANSWER", 30)
+
+    def emit(self, record):
+        with (self.folder / f"{self.case} {self.rank}").open("a") as file:
+            print(record.getMessage(), file=file)
+
+    def until_warned(self, *waiting):
+        for _ in range(2000):
+            if all((self.folder / f"{self.case} {rank}").exists() for rank in waiting):
+                return
+            time.sleep(0.02)
+        raise AssertionError(f"ranks {waiting} have not all warned in the case {self.case}")
+
+
+def first_warning(folder, case, rank):
+    return (folder / f"{case} {rank}").read_text().splitlines()[0]
+
+
+def pair(stage):
+    model = torch.nn.Linear(8, 8)
+    return prepare(model, torch.optim.SGD(model.parameters()), Config(stage=stage))
+
+
+def backward(model, optimizer):
+    optimizer.backward(model(torch.ones(8, device=ranks.device())).sum())
+
+
+def keep_waiting(folder):
+    log, (model, optimizer) = Log(folder), pair(stage=2)
+    own_group = dist.new_group([0, 1], backend="gloo")
+
+    log.case = "own code"
+    backward(model, optimizer)
+    if log.rank == 3:
+        log.until_warned(0, 1, 2)
+    optimizer.step()
+    dist.barrier()
+
+    log.case = "own collective"
+    backward(model, optimizer)
+    if log.rank == 0:
+        log.until_warned(1, 2, 3)
+    if log.rank < 2:
+        dist.all_reduce(torch.ones(1), group=own_group)
+    optimizer.step()
+    dist.barrier()
+
+    log.case = "anywhere in the step"
+    original = InnerOptimizer.step
+
+    def late_step(*args):
+        if log.rank == 0:  # As a GPU's host does when it needs a result.
+            log.until_warned(0)
+        original(*args)
+
+    ranks.patch(InnerOptimizer, "step", late_step)
+    backward(model, optimizer)
+    optimizer.step()
+    return model.weight.detach()
+
+
+@pytest.fixture(scope="module")
+def logs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("waits")
+    weights = ranks.run(2, 2, keep_waiting, folder)
+    assert all(torch.equal(each, weights[0]) for each in weights)
+    return folder
+
+
+def test_it_names_the_rank_that_is_in_the_scripts_own_code(logs):
+    start = r"has waited \d+ s for {}, and goes on waiting. Not there: "
+    absent = rf"rank 3: in until_warned\(\), {HERE}"
+    neighbours = start.format(r"the ranks that share its shards to call step\(\)")
+    assert re.match(f"rank 2 {neighbours}{absent}", first_warning(logs, "own code", 2))
+    for rank in range(2):
+        found = first_warning(logs, "own code", rank)
+        assert re.match(f"rank {rank} {start.format('.+')}{absent}$", found)
+
+
+def test_it_names_the_scripts_own_collective_on_both_sides(logs):
+    absent = rf"Not there: rank 0: in until_warned\(\), {HERE}"
+    collective = r"torch.distributed.all_reduce\(\)"
+    assert re.search(f"for {collective}, .*{absent}", first_warning(logs, "own collective", 1))
+    assert "ranks 2-3: waiting for the" in first_warning(logs, "own collective", 1)
+    found = first_warning(logs, "own collective", 2)
+    assert re.search(f"{absent}; rank 1: in {collective}, {HERE}", found)
+
+
+def test_a_wait_at_any_line_of_the_step_is_reported(logs):
+    found = first_warning(logs, "anywhere in the step", 0)
+    assert re.search(r"for the other ranks to end this step, .* rank 0: in _step_once\(\)", found)
+
+
+def work_and_stall(folder):
+    log, kept = Log(folder), pair(stage=0)
+    log.case = "work"
+    with waiting_for("long work"):
+        for _ in range(25):
+            time.sleep(0.03)
+            with waiting_for("a part of it"):
+                time.sleep(0.03)
+        dist.barrier()
+
+    log.case = "cut off"
+    is_mended, answer = threading.Event(), RollCall.answer
+    ranks.patch(RollCall, "answer", lambda roll: is_mended.wait() and answer(roll))
+    ranks.patch(lookout, "_SECONDS_TO_ANSWER", 0.1)
+    ranks.patch(lookout, "_SECONDS_FOR_THE_STORE", 0.1)
+    with waiting_for("a message"):
+        log.until_warned(0, 1)
+    is_mended.set()
+
+    ranks.patch(lookout, "_SECONDS_FOR_THE_STORE", 30)
+    dist.destroy_process_group()
+    del kept
+    gc.collect()
+    return [thread.name for thread in threading.enumerate()]
+
+
+def test_long_work_is_no_wait_and_a_silent_store_does_not_silence_the_rank(tmp_path):
+    assert ranks.run(2, 1, work_and_stall, tmp_path, backend="gloo") == [["MainThread"]] * 2
+    assert not list(tmp_path.glob("work *"))
+    assert "store does not answer" in first_warning(tmp_path, "cut off", 0)
+
+
+def join_late(folder, port):
+    """As under torchrun, whose own process has the store."""
+    os.environ.update(MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
+    log = Log(folder)
+    log.case = "late"
+    ranks.patch(lookout, "_SECONDS_TO_ANSWER", 2)
+    assert threading.active_count() == 1
+    if log.rank == 1:
+        log.until_warned(0, 2)
+    model, optimizer = pair(stage=0)
+    backward(model, optimizer)
+    optimizer.step()
+
+
+def test_it_names_the_rank_that_has_not_joined_the_job(tmp_path):
+    store = dist.TCPStore("127.0.0.1", free_port(), is_master=True, wait_for_workers=False)
+    ranks.run(3, 1, join_late, tmp_path, store.port, backend=None)
+    for rank in (0, 2):
+        found = first_warning(tmp_path, "late", rank)
+        assert re.search(r"to join the job, .* Not there: rank 1: no answer \([^;]+$", found)
+
+
+def test_many_ranks_take_one_short_line():
+    places = dict.fromkeys([1, 2, 3, 6, *range(8, 900)], "here") | {4: "there"}
+    assert by_place(places) == "ranks 1-3, 6, 8-899: here; rank 4: there"
+    scattered = by_place({rank: f"at line {rank}" for rank in range(900)})
+    assert scattered.endswith("rank 5: at line 5; ranks 6-899: elsewhere")
