@@ -22,9 +22,11 @@ def numbers_of_both(name, arguments):
 
 @pytest.mark.parametrize(
     ("name", "arguments", "count"),
-    [("ddp_loop", ["--steps=6", "--eval-every=3"], 14)],
+    [("ddp_loop", ["--steps=6", "--eval-every=3"], 14), ("accelerate_loop", ["--epochs=3"], 6)],
 )
 def test_the_zpp_form_gives_the_plain_forms_losses(name, arguments, count):
+    if "accelerate" in name:
+        pytest.importorskip("accelerate")
     plain, ours = ranks.run(2, 2, numbers_of_both, name, arguments)[0]
     assert len(plain) == count
     assert_close(ours, plain, rtol=1e-5, atol=1e-5)

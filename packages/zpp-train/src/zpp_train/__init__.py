@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from zpp_train._base.config import Config
     from zpp_train._checkpoint.load import load, resume
     from zpp_train._checkpoint.save import save
+    from zpp_train._frontends.accelerate.accelerator import Accelerator as Accelerator
     from zpp_train._frontends.deepspeed.initialize import (
         add_config_arguments,
         init_distributed,
@@ -38,6 +39,7 @@ __all__ = [
 
 # Each is imported on first use, which lets `zpp plan` start without torch.
 _HOMES = {
+    "Accelerator": "_frontends.accelerate.accelerator",
     "Config": "_base.config",
     "Trainer": "_frontends.trainer.trainer",
     "TrainingArguments": "_frontends.trainer.arguments",

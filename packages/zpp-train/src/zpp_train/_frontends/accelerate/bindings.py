@@ -1,0 +1,203 @@
+"""The two ways in which a script's optimizer and its parameters are handed to `prepare`.
+
+Note [Held parameters]
+A script pairs models and optimizers freely, and goes on to copy, load and freeze its models. Below
+stage 3 `prepare` keeps the parameter objects. So unless the model itself must change, `prepare`
+gets a module that merely holds one optimizer's parameters, and the script's models stay plain.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from zpp_optim._checks import parameters_of
+from zpp_train._base.config import Config
+from zpp_train._base.fingerprints import Fingerprints, checksums
+from zpp_train._base.torch_internals import version
+from zpp_train._frontends.accelerate.arguments import WHOLE_MODELS, takes_whole_models
+from zpp_train._frontends.accelerate.replication import differing
+from zpp_train._guards.saving import warn_of_shards
+from zpp_train._job.agreement import agreement
+from zpp_train._job.failures import waiting_for
+from zpp_train._job.groups import groups_of
+from zpp_train._runtime.prepare import prepare
+from zpp_train._weights.gathering import names_by_parameter
+
+
+class Binding:
+    """A model and its optimizer, as `prepare` takes them.
+
+    Attributes:
+        dtypes: those that the parameters had before.
+        trained: by name, the parameters that have masters.
+    """
+
+    def __init__(self, model: nn.Module, optimizer: Optimizer, config: Config) -> None:
+        self.dtypes = {n: p.dtype for n, p in model.named_parameters(remove_duplicate=False)}
+        self.model, self.optimizer = prepare(model, optimizer, config)
+        self.prepared = self.optimizer._prepared
+        self.trained = {e.name: e for e in self.prepared.entries() if e.master is not None}
+        warn_of_shards(model, self.prepared.edits, "accelerator.get_state_dict")
+
+    def names(self) -> dict[Tensor, str]:
+        """Of the model's parameters, and of the masters in the optimizer's groups."""
+        masters = {e.master: name for name, e in self.trained.items() if e.master is not None}
+        return names_by_parameter(self.prepared) | masters
+
+    def begin_step(self) -> None:
+        """All ranks call it once, before the gradients are averaged."""
+
+    def accept_weights(self) -> None:
+        """zpp has written them."""
+
+    def zero_grad(self, set_to_none: bool) -> None:
+        self.optimizer.zero_grad(set_to_none)
+
+    @contextmanager
+    def between_steps(self) -> Iterator[None]:
+        """Around a save or a load."""
+        yield
+
+    def adopt_edits(self) -> None:
+        """Give the masters what the script has written to the weights. All ranks call it."""
+
+
+class HeldParameters(Binding):
+    """See Note [Held parameters]. `named` are the optimizer's parameters that require grad."""
+
+    def __init__(self, named: Mapping[str, Tensor], optimizer: Optimizer, config: Config) -> None:
+        kept = set(named.values())
+        self._frozen = [p for p in parameters_of(optimizer.param_groups) if p not in kept]
+        groups = [dict(group) for group in optimizer.param_groups]
+        try:
+            for group in optimizer.param_groups:  # `prepare` would cast the frozen ones.
+                places = [at for at, parameter in enumerate(group["params"]) if parameter in kept]
+                for key in group.keys() & {"params", "param_names"}:
+                    group[key] = [group[key][at] for at in places]
+            super().__init__(_Holder(named), optimizer, config)
+        except Exception:
+            for group, before in zip(optimizer.param_groups, groups, strict=True):
+                group.update(before)
+            raise
+        for parameter in self._frozen:
+            optimizer.state.pop(parameter, None)
+        self._parameters = [entry.parameter for entry in self.trained.values()]
+        self._fingerprints = Fingerprints(dict(enumerate(self._parameters)))
+        self._versions = [version(parameter) for parameter in self._parameters]
+        self._with_gradients: list[Tensor] = []
+        self._keeps_zeros = False
+
+    def begin_step(self) -> None:
+        if any(parameter.grad is not None for parameter in self._frozen):
+            raise RuntimeError(
+                "a parameter that was frozen in accelerator.prepare() has a gradient, but no "
+                "master weights; let it require grad there, and freeze it afterwards"
+            )
+        self.prepared.wait_for_forwards()  # Another rank may have more micro-batches.
+        self.adopt_edits()
+        for parameter in self._with_gradients if self._keeps_zeros else ():
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        self._with_gradients = [p for p in self._parameters if p.grad is not None]
+
+    def accept_weights(self) -> None:
+        self._fingerprints.accept(range(len(self._parameters)))
+        self._versions = [version(parameter) for parameter in self._parameters]
+
+    def zero_grad(self, set_to_none: bool) -> None:
+        """Zeros make a difference only to a parameter that the next step does not reach."""
+        self._keeps_zeros = not set_to_none
+        self.optimizer.zero_grad()
+
+    @contextmanager
+    def between_steps(self) -> Iterator[None]:
+        """As under DDP, a checkpoint has no gradients, and the run goes on with those it has."""
+        flags = [parameter.requires_grad for parameter in self._parameters]
+        is_plain = self.prepared.config.stage == 0
+        gradients = {parameter: parameter.grad for parameter in self._parameters if is_plain}
+        for parameter in self._parameters:
+            parameter.requires_grad = True
+        for parameter in gradients:
+            parameter.grad = None
+        try:
+            yield
+        finally:
+            for parameter, flag in zip(self._parameters, flags, strict=True):
+                parameter.requires_grad = flag
+            for parameter, gradient in gradients.items():
+                parameter.grad = gradient
+
+    @waiting_for("the other ranks to call step(), clip_grad_norm_() or save_state()")
+    @torch.no_grad()
+    def adopt_edits(self) -> None:
+        changed, entries = set(self._fingerprints.changed()), list(self.trained.values())
+        changed |= {at for at, p in enumerate(self._parameters) if version(p) != self._versions[at]}
+        edited = [entries[at] for at in sorted(changed)]
+        parameters = [entry.parameter for entry in edited]
+        sums = checksums(parameters)
+        if differing([hash((*sorted(changed), *sums))], self.prepared.groups.device):
+            raise RuntimeError(
+                "the ranks have changed trained weights in different ways, as by a "
+                "load_state_dict() on the main process alone; make the same edit on all ranks"
+            )
+        if not edited:
+            return
+        self.prepared.edits.check_structure()
+        for entry in edited:
+            if entry.master is not None and entry.ranges:
+                entry.master.copy_(torch.cat([entry.shard[a:b] for a, b in entry.ranges]))
+        self.prepared.edits.accept_weights(parameters)
+        self.accept_weights()
+
+
+class _Holder(nn.Module):
+    def __init__(self, named: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        modules: dict[tuple[str, ...], nn.Module] = {(): self}
+        for name, parameter in named.items():
+            *path, last = name.split(".")
+            for depth in range(len(path)):
+                if (child := tuple(path[: depth + 1])) not in modules:
+                    modules[child] = nn.Module()
+                    setattr(modules[child[:-1]], child[-1], modules[child])
+            setattr(modules[tuple(path)], last, parameter)
+
+    def forward(self) -> Any:
+        """Nothing calls it, but `prepare` takes only modules that have one."""
+
+
+def bind(
+    optimizer: Optimizer, models: Sequence[nn.Module], config: Config, *, is_default: bool
+) -> Binding | None:
+    """None until `models` have all parameters that the optimizer trains."""
+    wanted = {p for p in parameters_of(optimizer.param_groups) if p.requires_grad}
+    named: dict[str, Tensor] = {}
+    owners: list[nn.Module] = []
+    for model in models:
+        prefix = f"model_{len(owners)}" if owners else ""
+        if found := {name: p for name, p in model.named_parameters(prefix) if p in wanted}:
+            named |= found
+            wanted -= set(found.values())
+            owners.append(model)
+    if wanted:
+        return None
+    if takes_whole_models(config):
+        if len(owners) != 1 or groups_of(owners[0]) is not None:
+            raise ValueError(
+                f"{WHOLE_MODELS} needs one optimizer for each trained model, and one model for "
+                f"each optimizer; use precision='fp32' and a stage below 3"
+            )
+        return Binding(owners[0], optimizer, config)
+    with agreement():
+        for name, parameter in named.items():
+            if parameter.dtype == torch.float64 or parameter.is_meta:
+                kind = "on the meta device" if parameter.is_meta else parameter.dtype
+                raise TypeError(f"{name} is {kind}; it must have its values, in fp32 or bf16")
+    if is_default and {parameter.dtype for parameter in named.values()} == {torch.bfloat16}:
+        config = dataclasses.replace(config, precision="bf16")
+    return HeldParameters(named, optimizer, config)
