@@ -139,7 +139,9 @@ class WeightLoader:
         self, tensor: Tensor, values: Tensor, sink: Sink, groups: ModelGroups
     ) -> None:
         def broadcast(part: Tensor) -> Tensor:
-            return groups.broadcast(torch.empty_like(part, device="cpu") if part.is_meta else part)
+            # Reading values that are about to be replaced would bring a mapped file into memory.
+            is_unread = part.is_meta or (part.is_cpu and groups.topology.rank != 0)
+            return groups.broadcast(torch.empty_like(part, device="cpu") if is_unread else part)
 
         def mine(rows: range) -> Pieces:
             for piece in self._cut(range(len(tensor)), tensor.shape):

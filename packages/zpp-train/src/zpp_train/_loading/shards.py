@@ -10,6 +10,7 @@ from torch import Tensor
 
 from zpp_quant import QuantizedTensor, quantize
 from zpp_train._loading.loader import Pieces
+from zpp_train._loading.pages import page_out_if_borrowed
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,7 @@ class Shards:
 
     def release(self, tensor: Tensor) -> None:
         if tensor in self._parameters and not tensor.is_meta:
+            page_out_if_borrowed(tensor)
             free_values(tensor)
 
 

@@ -1,5 +1,6 @@
-"""Choosing a model's dtype as it is built."""
+"""Building a model in its dtype, and outside the memory of the ranks."""
 
+import os
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +12,9 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from zpp_train._base.config import DTYPES
 from zpp_train._frontends.ds_config import reader
 from zpp_train._frontends.ds_config.settings import config_arguments
+from zpp_train._loading.scratch import parameters_in_scratch_files
 
+_NO_THREADS = "HF_DEACTIVATE_ASYNC_LOAD"
 _chosen: weakref.WeakKeyDictionary[nn.Module, torch.dtype] = weakref.WeakKeyDictionary()
 
 
@@ -28,8 +31,9 @@ def Init(
 ) -> Iterator[None]:
     """Modules built in this block get `dtype`, or the config's, and `initialize` checks it.
 
-    They stay whole, in host memory, until `initialize` shards them. So the last three arguments,
-    which tune DeepSpeed's, change nothing.
+    Their parameters are plain tensors whose values wait in files under TMPDIR, or else /var/tmp,
+    until `initialize` shards them. So the last three arguments, which tune DeepSpeed's, change
+    nothing.
     """
     if not enabled:
         yield
@@ -50,10 +54,26 @@ def Init(
     before = torch.get_default_dtype()
     torch.set_default_dtype(dtype or before)
     try:
-        with register_module_parameter_registration_hook(note):
+        with (
+            register_module_parameter_registration_hook(note),
+            parameters_in_scratch_files(),
+            _loading_in_turn(),
+        ):
             yield
     finally:
         torch.set_default_dtype(before)
+
+
+@contextmanager
+def _loading_in_turn() -> Iterator[None]:
+    """The threads of `from_pretrained` would convert all weights before it registers them."""
+    is_ours = _NO_THREADS not in os.environ
+    os.environ.setdefault(_NO_THREADS, "1")
+    try:
+        yield
+    finally:
+        if is_ours:
+            os.environ.pop(_NO_THREADS, None)
 
 
 def chosen_dtypes(model: nn.Module) -> set[torch.dtype]:
