@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from zpp_train._base.config import check_count
 from zpp_train._frontends.deepspeed import saving
+from zpp_train._frontends.deepspeed.monitor import Event, Monitor
 from zpp_train._frontends.ds_config.settings import Batch
 from zpp_train._guards.saving import warn_of_shards
 from zpp_train._hf.tensor_files import Location
@@ -31,10 +32,11 @@ class Engine(nn.Module):
         lr_scheduler: Any,
         loader: DataLoader[Any] | None,
         batch: Batch,
+        monitor: Monitor,
     ) -> None:
         super().__init__()
         self.module, self.optimizer, self.lr_scheduler = module, optimizer, lr_scheduler
-        self.training, self.training_dataloader = module.training, loader
+        self.training, self.training_dataloader, self.monitor = module.training, loader, monitor
         self.global_steps = self.skipped_steps = self.global_samples = self.micro_steps = 0
         self._prepared, self._batch = optimizer._prepared, batch
         self._settings, topology = self._prepared.config, self._prepared.groups.topology
@@ -49,6 +51,8 @@ class Engine(nn.Module):
         self._backwards, self._usual_backwards = 0, 1
         # The samples of a step that has raised, until it is repeated or a new one begins.
         self._unstepped_samples = 0
+        # The sum of this step's losses, for the monitor.
+        self._loss: Tensor | None = None
         warn_of_shards(module, self._prepared.edits, "engine.save_16bit_model")
         engines.add(self)
 
@@ -79,7 +83,10 @@ class Engine(nn.Module):
         is_last = self._backwards + 1 == self._usual_backwards
         if is_last and self.is_gradient_accumulation_boundary():
             self._prepared.begin_last_backward()
+        earlier = self._loss if self._prepared.backwards else None
         self.optimizer.backward(loss, retain_graph=retain_graph)
+        if self.monitor.enabled:
+            self._loss = loss.detach().float() + (0 if earlier is None else earlier)
         self._backwards, self._unstepped_samples = self._backwards + 1, 0
         return loss
 
@@ -99,6 +106,17 @@ class Engine(nn.Module):
         self.skipped_steps += not self._was_applied
         if self._was_applied and self.lr_scheduler is not None:
             self.lr_scheduler.step(**lr_kwargs or {})
+        if self.monitor.enabled and self.global_rank == 0:
+            self.monitor.write_events(self._events(samples))
+
+    def _events(self, samples: int) -> Iterator[Event]:
+        """As in DeepSpeed, the loss stands at the samples before its step, and the rest after."""
+        loss, self._loss = self._loss, None
+        if loss is not None:
+            yield "Train/Samples/train_loss", loss.item(), self.global_samples - samples
+        yield "Train/Samples/lr", float(self.get_lr()[0]), self.global_samples
+        if self.fp16_enabled():
+            yield "Train/Samples/loss_scale", self.optimizer.loss_scale, self.global_samples
 
     def _end_micro_batch(self) -> None:
         backwards, self._backwards = self._backwards, 0

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from zpp_train._base.config import DTYPES
 from zpp_train._base.units import UnitSpec
 from zpp_train._frontends.deepspeed.engine import Engine
+from zpp_train._frontends.deepspeed.monitor import Monitor
 from zpp_train._frontends.deepspeed.zero_init import chosen_dtypes
 from zpp_train._frontends.ds_config import building, reader
 from zpp_train._frontends.ds_config.reader import DsConfig
@@ -73,9 +74,11 @@ def initialize(
         inner = _optimizer(optimizer, model_parameters, model, file)
         scheduler = _scheduler(lr_scheduler, inner, file)
         facts |= dict(sorted(file.values.items())) | {"the scheduler": type(scheduler).__name__}
-    building.report(file, ranks, optimizer=optimizer, scheduler=lr_scheduler)
+    with agreement():
+        monitor = Monitor(file)
+    building.report(file, ranks, has_monitors=True, optimizer=optimizer, scheduler=lr_scheduler)
     _, prepared = prepare(model, inner, settings, units=units, pretrained=pretrained, init=init)
-    return Engine(model, prepared, scheduler, loader, batch), prepared, loader, scheduler
+    return Engine(model, prepared, scheduler, loader, batch, monitor), prepared, loader, scheduler
 
 
 def init_distributed(

@@ -63,10 +63,12 @@ def build_schedule(config: DsConfig, optimizer: Optimizer) -> Schedule:
         raise ValueError(f"{config.name}: {error}") from None
 
 
-def report(config: DsConfig, ranks: int, **given: object) -> None:
+def report(config: DsConfig, ranks: int, *, has_monitors: bool = False, **given: object) -> None:
     """`given` has the caller's own optimizer and scheduler, which replace the file's."""
     if config.idle:
         warn(config, f"these keys have no effect: {', '.join(config.idle)}")
+    for monitor in () if has_monitors else config.monitors:
+        warn(config, f"{monitor} has no effect, because only the engine of initialize() logs there")
     for remark in remarks(config, ranks):
         warn(config, remark)
     for part, own in given.items():

@@ -10,6 +10,7 @@ from zpp_train._frontends.ds_config.values import (
     one_of,
     pair,
     per_group,
+    text,
     whole,
 )
 
@@ -56,6 +57,13 @@ _OWN = {
     **_each("drift_check_steps ranks_per_node", whole(1)),
 }
 _DEVICE = one_of(("none", "cpu"))
+_PLACE = {"output_path": "the folder above the job's", "job_name": "the job's folder"}
+# The settings of each monitor, beside `enabled`.
+MONITORS = {
+    "tensorboard": _PLACE,
+    "csv_monitor": _PLACE,
+    "wandb": {"project": "W&B's project", "group": "W&B's group", "team": "W&B's entity"},
+}
 
 # Each key that has an effect: how to read it, and what it means.
 USED: dict[str, tuple[Parser, str]] = {
@@ -92,6 +100,8 @@ USED: dict[str, tuple[Parser, str]] = {
     f"{ZERO}.offload_optimizer.device": (_DEVICE, "where masters and moments are offloaded"),
     f"{ZERO}.offload_param.device": (_DEVICE, "in stage 3, where these and the weights are"),
     **{f"zpp.{key}": (parser, f"Config.{key}") for key, parser in _OWN.items()},
+    **{f"{monitor}.enabled": (flag, "whether an engine logs there") for monitor in MONITORS},
+    **{f"{m}.{key}": (text, what) for m, own in MONITORS.items() for key, what in own.items()},
 }
 
 RENAMED = {"bfloat16": "bf16"}
@@ -115,7 +125,7 @@ _TOP = """steps_per_print wall_clock_breakdown memory_breakdown dump_state log_l
 _OFFLOAD = """pin_memory nvme_path buffer_count buffer_size max_in_cpu pipeline pipeline_read
     pipeline_write fast_init ratio super_offload cpuadam_cores_perc"""
 
-# They change no result. Where one is a section, so does nothing in it.
+# They change no result. Where one is a section, so does nothing in it. Only the monitors are read.
 TUNING = {
     *_TOP.split(),
     *_within(ZERO, _STAGE3),
@@ -189,5 +199,7 @@ NEAREST = {
     "lrrangetest": 'WarmupLR with "warmup_type": "linear"',
 }
 
-KNOWN = {*USED, *OLD_OFFLOAD, *TUNING, *LACKING}
+# Without the monitors' settings, since scripts keep a "project" or an "output_path" of their own.
+KNOWN = {*(key for key in USED if key.partition(".")[0] not in MONITORS)}
+KNOWN |= {*OLD_OFFLOAD, *TUNING, *LACKING}
 SECTIONS = {key[:at] for key in KNOWN for at, letter in enumerate(key) if letter == "."}

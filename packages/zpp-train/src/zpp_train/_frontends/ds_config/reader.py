@@ -23,13 +23,16 @@ class DsConfig:
     """
     Attributes:
         values: by the keys of `keys.USED`, with their types.
-        auto: those of them that are "auto" instead.
+        monitors: the settings of each enabled monitor. They may differ between ranks, as a name
+            with the time in it does, so they are not among the values.
+        auto: those of the values that are "auto" instead.
         idle: the keys that have no effect, as they were written.
         notes: for each key as it was written, how it was understood.
     """
 
     name: str
     values: dict[str, Any] = field(default_factory=dict)
+    monitors: dict[str, dict[str, str]] = field(default_factory=dict)
     auto: set[str] = field(default_factory=set)
     idle: list[str] = field(default_factory=list)
     notes: dict[str, str] = field(default_factory=dict)
@@ -51,7 +54,12 @@ def read(source: Source) -> DsConfig:
     reading.check_types()
     if problems := reading.problems:
         raise ValueError(f"{name}:{' ' if len(problems) == 1 else chr(10)}" + "\n".join(problems))
-    return reading.config
+    config = reading.config
+    for monitor in keys.MONITORS:
+        settings = {key: config.values.pop(f"{monitor}.{key}") for key in config.section(monitor)}
+        if settings.pop("enabled", False):
+            config.monitors[monitor] = settings
+    return config
 
 
 class _Reading:
@@ -91,7 +99,9 @@ class _Reading:
 
     def _visit(self, path: str, written: str, value: Any) -> None:
         is_auto = value is None or (isinstance(value, str) and value.strip().lower() == "auto")
-        if path in keys.TUNING:
+        if path in keys.MONITORS and isinstance(value, Mapping) and value:
+            self.visit_section(path, written, value)
+        elif path in keys.TUNING:
             self._pass_over(written, "tuning")
         elif path in keys.LACKING:
             harmless, nearest = keys.LACKING[path]
@@ -141,6 +151,9 @@ class _Reading:
         section, _, name = path.rpartition(".")
         if name.startswith(_REMARKS):
             self.config.notes[written] = "a remark"
+            return
+        if section in keys.MONITORS:
+            self._pass_over(written, f"{section} takes {', '.join(keys.MONITORS[section])}")
             return
         everything = sorted(keys.KNOWN | keys.SECTIONS)
         beside = {k.rpartition(".")[2]: k for k in everything if k.rpartition(".")[0] == section}

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -58,6 +59,12 @@ def name(value: Any) -> str:
     if not isinstance(value, str):
         raise ValueError("a name in quotes")
     return value.strip().lower()
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str | int | float | os.PathLike):
+        raise ValueError("a text in quotes")
+    return str(value)
 
 
 def one_of(names: Iterable[str]) -> Parser:
