@@ -15,6 +15,8 @@ _logger = logging.getLogger("zpp")
 IMPORTED_FROM = "imported_from"
 # It separates the names of optimizers that save the same state.
 OR = " or "
+# In the place of the name of a class that DeepSpeed did not record.
+UNNAMED = "of an unknown class"
 
 
 def fit_imported(
@@ -64,7 +66,11 @@ def _fit_groups(saved: Checkpoint, own: dict[str, Any], optimizer: PreparedOptim
         return
     theirs = dict(zip(numbers, own["param_groups"], strict=True))
     own["param_groups"] = [g | theirs.get(n, {}) for n, g in enumerate(optimizer.param_groups)]
-    own["extra"]["engine"]["rates"] = [group["lr"] for group in own["param_groups"]]
+    # An elastic checkpoint has no settings, so its rates are the scheduler's.
+    rates = own["extra"]["lr_scheduler"].get("_last_lr", [])
+    if all("lr" in group for group in theirs.values()):
+        rates = [group["lr"] for group in own["param_groups"]]
+    own["extra"]["engine"]["rates"] = rates
     for facts in saved.parameters.values():
         if facts["group"] is not None:
             facts["group"] = numbers[facts["group"]]

@@ -14,6 +14,7 @@ from zpp_train._base.config import check_flag
 from zpp_train._checkpoint.background import saves_of
 from zpp_train._checkpoint.folder import checked_path, foreign_entries, is_checkpoint, published
 from zpp_train._checkpoint.format import Checkpoint, DamagedError, Ranges, named_dtype, newest_in
+from zpp_train._checkpoint.imported import fit_imported
 from zpp_train._checkpoint.rank_state import (
     buffers_of,
     set_model_state,
@@ -128,8 +129,8 @@ class Loading:
         with agreement(group) as facts:
             facts["the checkpoint, in a folder that all nodes must share,"] = saved.crc32
             self._prepared.edits.check_structure()
-            self._entries = self._prepared.entries()
             self._own = saved.rank_state(dist.get_rank(group) if self._has_same_ranks else 0)
+            self._entries = fit_imported(saved, self._own, optimizer)
             self._check_model()
             if not weights_only:
                 self._check_optimizer()

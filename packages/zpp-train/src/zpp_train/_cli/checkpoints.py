@@ -1,4 +1,4 @@
-"""`zpp export` and `zpp inspect`."""
+"""`zpp export`, `zpp import` and `zpp inspect`."""
 
 import argparse
 import math
@@ -11,6 +11,7 @@ from zpp_train._base.config import DTYPES
 from zpp_train._checkpoint.export import export
 from zpp_train._checkpoint.folder import is_checkpoint, published
 from zpp_train._checkpoint.format import Checkpoint, newest_in
+from zpp_train._checkpoint.importing import Import
 from zpp_train._cli.launch import UsageError
 
 
@@ -29,6 +30,23 @@ def start_export(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
             shard_bytes=arguments.shard_mb * 10**6,
         )
     print(f"Exported the {kind} of {saved.path} to {arguments.output}, in {arguments.dtype}")
+    return 0
+
+
+def start_import(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
+    with _as_usage_error():
+        check_output(arguments.output)
+        found = Import(
+            arguments.checkpoint,
+            weights_only=arguments.weights_only,
+            include_frozen=not arguments.exclude_frozen,
+        )
+        saved = Checkpoint(found.write(arguments.output))
+    print(f"Imported {found.source} to {saved.path}")
+    for label, text in _described(saved):
+        print(f"  {label:<12}{text}")
+    for name in found.left_out:
+        print(f"  {'left out':<12}{name}, which only its own code could load")
     return 0
 
 

@@ -50,6 +50,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
     training = _add_train(commands)
     _add_export(commands)
+    _add_import(commands)
     _add_inspect(commands)
     _add_plan(commands)
     _add_doctor(commands)
@@ -157,6 +158,22 @@ def _add_export(commands: Any) -> None:
         default=2000,
         help="the size of a model's files (default: 2000)",
     )
+
+
+def _add_import(commands: Any) -> None:
+    command = commands.add_parser(
+        "import",
+        help="turn a checkpoint of DeepSpeed's into one of zpp's",
+        description="Read a ZeRO 1, 2 or 3 checkpoint with its optimizer's state, and write one "
+        "that resumes on any number of ranks. It needs no DeepSpeed, and runs no code from the "
+        "files.",
+    )
+    command.set_defaults(start=_lazy("checkpoints.start_import"))
+    add = command.add_argument
+    add("checkpoint", type=Path, help="a tag's folder, or the one above it for the latest")
+    add("output", type=Path, help="a new or empty folder")
+    add("--weights-only", action="store_true", help="leave out the optimizer's state")
+    add("--exclude-frozen", action="store_true", help="leave out the frozen parameters")
 
 
 def _add_inspect(commands: Any) -> None:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from zpp_train._checkpoint.background import saves_of
 from zpp_train._checkpoint.folder import checked_path, foreign_entries, sync
 from zpp_train._checkpoint.format import Checkpoint, newest_in, write_tensors
+from zpp_train._checkpoint.imported import UNNAMED
 from zpp_train._checkpoint.load import Loading, paused, verified
 from zpp_train._checkpoint.save import save
 from zpp_train._hf.tensor_files import Location
@@ -121,23 +122,36 @@ def save_weights(engine: "Engine", folder: Location, name: str, excludes_frozen:
 def _checkpoint_in(folder: Path) -> Path:
     if any(folder.glob("*_model_states.pt")):
         raise ValueError(
-            f"{folder} was saved by DeepSpeed; turn it into a state dict with its zero_to_fp32.py, "
-            f"and load that into the model before initialize()"
+            f"{folder} was saved by DeepSpeed; run `zpp import {folder} NEW_FOLDER`, and load that"
         )
     return newest_in(folder)
 
 
 def _check_engine(saved: Checkpoint, engine: "Engine", scheduler: bool, counters: bool) -> None:
-    path, own = saved.path, saved.rank_state(0)["extra"].get("engine")
+    extra = saved.rank_state(0)["extra"]
+    path, own = saved.path, extra.get("engine")
     if own is None and counters:
         raise ValueError(f"{path} was not saved by an engine; set load_module_only=True")
     if own is not None and own["format"] > _FORMAT:
         raise ValueError(f"{path} has engine format {own['format']}; upgrade zpp-train")
-    if scheduler and own["scheduler_class"] != (ours := _name_of(engine.lr_scheduler)):
+    if scheduler and own["scheduler_class"] == UNNAMED:
+        _check_scheduler_state(path, extra["lr_scheduler"], engine.lr_scheduler)
+    elif scheduler and own["scheduler_class"] != (ours := _name_of(engine.lr_scheduler)):
         raise ValueError(
             f"the scheduler is {own['scheduler_class']} in {path}, but {ours} here; set "
             f"load_lr_scheduler_states=False"
         )
+
+
+def _check_scheduler_state(path: Path, saved: Mapping[str, Any], scheduler: Any) -> None:
+    """An imported state must have the scheduler's keys, and lists for as many groups."""
+    for key, value in scheduler.state_dict().items():
+        fits = key in saved and (key != "base_lrs" or len(saved[key]) == len(value))
+        if not (fits or key.startswith("_")):
+            raise ValueError(
+                f"the scheduler in {path} has no {key} that fits this {_name_of(scheduler)}; build "
+                f"the one that was saved, or set load_lr_scheduler_states=False"
+            )
 
 
 def _name_of(scheduler: Any) -> str | None:
