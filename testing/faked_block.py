@@ -15,11 +15,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from zpp_core import Topology
 from zpp_train import Config
 from zpp_train._base.sizes import Sizes
-from zpp_train._job.groups import ModelGroups
+from zpp_train._job.groups import Lease, ModelGroups
 from zpp_train._layouts.world import WorldLayout
 from zpp_train._parameters.bundles import Bundle
 from zpp_train._parameters.reductions import Reductions
-from zpp_train._parameters.votes import Kind, Request, Votes
+from zpp_train._parameters.votes import Kind, Votes
 
 TOPOLOGY, WIDTH = Topology(2, 8), 64
 _NORM = [(WIDTH,)] * 2
@@ -36,6 +36,12 @@ class _Groups(ModelGroups):
         """The group for saves would be a real one."""
 
 
+class _Lease(Lease):
+    def __init__(self, groups: ModelGroups) -> None:
+        """A real one would ask the other ranks which groups to close."""
+        self.groups, self.number = groups, 0
+
+
 class Block:
     """A transformer block in bf16. Each method is a step's first micro-batch, the dearest."""
 
@@ -47,9 +53,18 @@ class Block:
         self._tensors = [torch.randn(s, dtype=torch.bfloat16, requires_grad=True) for s in SHAPES]
         self._link = layout.link(self._tensors)
         self._bundle = Bundle(SHAPES, range(len(SHAPES)), torch.bfloat16, self._link, layout)
-        self._votes, self._reductions = Votes(layout), Reductions(layout.sharers, overlaps=True)
+        self._votes, self._reductions = (
+            Votes(layout, _Lease(groups)),
+            Reductions(layout.sharers, overlaps=True),
+        )
+        self._votes.voter = self
         self._shards = torch.randn(self._bundle.row_size, dtype=torch.bfloat16)
         self._whole = self._shards.repeat(TOPOLOGY.world_size)
+
+    def serve(self, *_: object) -> None:
+        """The methods below do what the votes ask."""
+
+    settle = serve
 
     def collectives(self) -> None:
         """The gathers for forward and backward, and the reduction."""
@@ -62,11 +77,11 @@ class Block:
         """Also the three votes, packing the gradients, and adding their mean to the step's."""
         self._layout.drop_copies()
         for _ in range(2):
-            self._votes.cast(Request(Kind.GATHER))
+            self._votes.ask(Kind.GATHER)
             self._link.gather(self._whole, self._shards)
         for position, gradient in enumerate(self._tensors):
             self._bundle.add(position, gradient)
-        self._votes.cast(Request(Kind.REDUCE))
+        self._votes.ask(Kind.REDUCE)
         self._reductions.start(self._bundle)
         self._reductions.finish()
 

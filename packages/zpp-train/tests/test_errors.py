@@ -166,7 +166,7 @@ MISUSES = {
     "clip with max_grad_norm": after_backward(
         lambda model: nn.utils.clip_grad_norm_(model.parameters(), 1)
     ),
-    "as by model.zero_grad": after_backward(nn.Module.zero_grad),
+    "Discard all gradients": after_backward(lambda model: model.head.zero_grad()),
     "correct Config.accumulation_steps": one_backward_too_many,
     "head.weight was changed after prepare": edit_a_weight,
     "stem.weight was changed after prepare": lambda model, _: model.bfloat16(),

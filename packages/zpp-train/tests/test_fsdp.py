@@ -47,6 +47,7 @@ PRIVATE_NAMES = {
     "_pre_backward": State,
     "_root_post_backward_final_callback": State,
     "lazy_init": Group,
+    "post_backward": Group,
     "fsdp_params": Group,
     "_post_load_hook_handle": _fsdp_param_group.FSDPParam,
 }
@@ -54,7 +55,7 @@ CHANGES = {
     "padded shards end to end": gathering_in_reverse,
     "did not free a unit after its forward": lambda: (Group, "reshard", nothing),
     "did not gather a unit for its backward": lambda: (Group, "pre_backward", nothing),
-    "more or less than free a unit": lambda: (Group, "post_backward", nothing),
+    "did not free a unit that backward had left": lambda: (Group, "post_backward", nothing),
 }
 
 

@@ -252,7 +252,7 @@ MISUSES = {
     "clip with max_grad_norm": after_backward(
         lambda model: nn.utils.clip_grad_norm_(model.parameters(), 1)
     ),
-    "as by model.zero_grad": after_backward(nn.Module.zero_grad),
+    "Discard all gradients": after_backward(lambda model: model.head.zero_grad()),
     "head.weight was changed after prepare": lambda model, _: nn.init.zeros_(model.head.weight),
     "stem.weight was changed after prepare": lambda model, _: model.bfloat16(),
     "requires_grad of head.weight": lambda model, _: model.head.requires_grad_(False),

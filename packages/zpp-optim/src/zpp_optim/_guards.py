@@ -9,14 +9,18 @@ from torch import Tensor
 from zpp_optim._torch_internals import without_subclasses
 
 _FIX = (
-    "clip with optimizer.clip_grad_norm_(limit) after prepare(), or with max_grad_norm, which "
-    "Config and MixedPrecisionOptimizer both take"
+    "clip with max_grad_norm, which Config and MixedPrecisionOptimizer both take, or after "
+    "prepare() with optimizer.clip_grad_norm_(limit)"
 )
 _CLIPPING = {
     *("norm", "linalg_norm", "linalg_vector_norm", "_foreach_norm"),
     *("clamp", "clamp_", "clip", "clip_", "_foreach_clamp_min_"),
 }
-_DESCRIBING = {"__get__", "data_ptr", "dim", "element_size", "numel", "size", "untyped_storage"}
+# torch.compile asks these of each parameter's `.grad`.
+_DESCRIBING = {
+    *("__get__", "data_ptr", "dim", "element_size", "numel", "size", "untyped_storage"),
+    *("stride", "storage_offset", "is_conj", "is_neg", "is_inference", "_is_view"),
+}
 # Their results are the same gradient. The first is that of `.data`.
 _CONVERTING = {"__get__", "detach", "float", "double", "to", "view", "reshape", "flatten", "cat"}
 
@@ -71,7 +75,9 @@ class Absent(Unfinished):
 
 def absent_gradient(tensor: Tensor) -> Tensor:
     nan = torch.full((), torch.nan, dtype=tensor.dtype, device=tensor.device)
-    return nan.expand(tensor.shape).as_subclass(Absent)
+    absent = nan.expand(tensor.shape).data
+    absent.__class__ = Absent
+    return absent
 
 
 def mark(gradient: Tensor | None) -> None:

@@ -1,9 +1,20 @@
-"""Hooks on tensors that do not keep their owner alive."""
+"""Hooks that do not keep their owner alive, and hooks that the compiler leaves alone."""
 
 import weakref
 from collections.abc import Callable
+from typing import TypeVar
 
+import torch
 from torch import Tensor
+
+Hook = TypeVar("Hook", bound=Callable[..., object])
+
+
+def never_compiled(hook: Hook) -> Hook:
+    """`torch.compile` ends its graph before it, and begins another after it."""
+    reason = "zpp gathers and frees weights here; compile without fullgraph, or choose stage 2"
+    wrapped: Hook = torch.compiler.disable(hook, reason=reason)
+    return wrapped
 
 
 def weakly(method: Callable[..., None], *arguments: object) -> Callable[[Tensor], None]:

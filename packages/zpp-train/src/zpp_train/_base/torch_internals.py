@@ -1,7 +1,7 @@
 """The private names of tensors and autograd that this package relies on."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -107,13 +107,14 @@ def edit_stamp(tensor: Tensor) -> EditStamp:
     return EditStamp(tensor._version, local(tensor)._version, local(tensor).data_ptr())
 
 
+def wrapper_stamp(shard: Tensor) -> tuple[int, object]:
+    """Assigning a DTensor's `.data` changes only the second part, and `module.to` both."""
+    return shard._cdata, shard.untyped_storage()
+
+
 def version(tensor: Tensor) -> int:
     """The count of writes in place."""
     return tensor._version
-
-
-def is_differentiable_view(tensor: Tensor) -> bool:
-    return tensor.requires_grad and tensor._base is not None
 
 
 def gradient_hook_count(parameter: Tensor) -> int:
@@ -127,6 +128,42 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def wrap_autograd(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Replace the function that `backward` and `torch.autograd.grad` both end in."""
+    autograd: Any = torch.autograd
+    autograd._engine_run_backward = wrap(autograd._engine_run_backward)
+
+
+def autograd_arguments(
+    gradients: object,
+    retain_graph: bool,
+    create_graph: bool,
+    inputs: Sequence[Any] = (),
+    *_: object,
+    accumulate_grad: bool,
+    **__: object,
+) -> tuple[bool, Sequence[Any]]:
+    """From those of that function: `create_graph`, and the inputs whose gradients it returns."""
+    return create_graph, () if accumulate_grad else inputs
+
+
+def is_tracing() -> bool:
+    """Whether the compiler is running code on fake tensors."""
+    return torch._guards.TracingContext.try_get() is not None
+
+
+def uncompiled(model: Any) -> Any:
+    """The module inside the wrapper that `torch.compile` returns, or else `model` itself."""
+    while isinstance(model, torch._dynamo.OptimizedModule):
+        model = model._orig_mod
+    return model
+
+
+def will_run(node: Any) -> bool:
+    """In the backward that is running."""
+    return bool(torch._C._will_engine_execute_node(node))
 
 
 def next_node_number() -> int:

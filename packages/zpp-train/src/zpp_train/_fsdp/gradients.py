@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zpp_optim._guards import absent_gradient
 from zpp_train._base.slots import Slot
 from zpp_train._base.torch_internals import after_backward, local
 from zpp_train._fsdp.unit import Member, Unit
@@ -53,6 +54,8 @@ class UnitGradients:
         self._inside = {unit: set(unit.module.modules()) for unit in units}
         self.placeholders = Placeholders(member.shard for member in self._positions)
         self._open: list[Unit] = []
+        self._held: set[Unit] = set()
+        self._shown: list[tuple[Tensor, Tensor]] = []
 
     def take(self, unit: Unit, member: Member, gradient: Tensor) -> None:
         for other in self._open[::-1]:
@@ -60,11 +63,34 @@ class UnitGradients:
                 self._close(other)
         if unit not in self._open:
             self._open.append(unit)
+            self._held.add(unit)
             after_backward(functools.partial(self._end_backward, unit))
         self.bundles[unit].add(self._positions[member], gradient)
 
+    def hold(self, unit: Unit) -> None:
+        """zpp holds gradients of `unit`, which may be another rank's."""
+        self._held.add(unit)
+        self.placeholders.stand_for(member.shard for member in self._trainable[unit])
+
+    def show(self) -> None:
+        """Put placeholders where the user's code finds them, on gathered parameters too."""
+        for unit in self._held:
+            self.hold(unit)
+            for member in self._trainable[unit] if unit.is_gathered else ():
+                if (whole := member.current).grad is None and member.shard.grad is not None:
+                    whole.grad = absent_gradient(whole)
+                    self._shown.append((whole, member.shard))
+
+    def hide(self) -> None:
+        """FSDP2 would take the placeholders of gathered parameters for gradients."""
+        while self._shown:
+            whole, shard = self._shown.pop()
+            if whole.grad is None:
+                shard.grad = None
+            whole.grad = None
+
     def has_any(self) -> bool:
-        return bool(self._open or self.placeholders) or self.has_direct()
+        return bool(self._held or self.placeholders) or self.has_direct()
 
     def has_direct(self) -> bool:
         return any(True for _ in self._with_direct())
@@ -84,7 +110,9 @@ class UnitGradients:
             self.placeholders.leave_in(shard)
 
     def clear(self) -> None:
+        self.hide()
         self._open.clear()
+        self._held.clear()
         self.placeholders.withdraw()
         for bundle in self.bundles.values():
             bundle.clear()
@@ -104,6 +132,3 @@ class UnitGradients:
     def _end_backward(self, unit: Unit) -> None:
         if unit in self._open:
             self._close(unit)
-        for member in self._trainable[unit]:
-            if member.shard not in self.placeholders and member.shard.grad is None:
-                self.placeholders.leave_in(member.shard)

@@ -38,6 +38,14 @@ def enter_backward(module: Any) -> None:
     module._get_fsdp_state()._pre_backward(None)
 
 
+def leave_backward(module: Any) -> None:
+    """Do what FSDP2 does when backward reaches the unit's inputs.
+
+    `reshard` would free the unit too, but `enter_backward` would then not gather it again.
+    """
+    _group(module).post_backward()
+
+
 def forget_pass(root: Any) -> None:
     """Free all units and end the forward or backward that an exception may have cut short.
 

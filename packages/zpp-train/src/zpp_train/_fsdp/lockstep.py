@@ -21,20 +21,25 @@ from zpp_train._job.failures import waiting_for
 from zpp_train._layouts.layout import Layout
 from zpp_train._parameters.bundles import Bundle
 from zpp_train._parameters.reductions import Reductions
-from zpp_train._parameters.votes import Kind, Request, Votes, all_wait
+from zpp_train._parameters.votes import Kind, Outcome, Votes
 
 _Latest = tuple[Unit | None, Unit | None]
 
 
 class Lockstep:
-    """See Note [Lockstep]. `before_gather` brings a unit's shards up to date."""
+    """See Note [Lockstep].
+
+    `before_gather` brings a unit's shards up to date, and `after_reduce` learns of its gradients.
+    """
 
     def __init__(
         self,
         bundles: dict[Unit, Bundle],
         layout: Layout,
+        votes: Votes,
         interruptions: Interruptions,
         before_gather: Callable[[Unit], None],
+        after_reduce: Callable[[Unit], None],
         *,
         overlaps: bool,
         offloads: bool,
@@ -46,7 +51,7 @@ class Lockstep:
         self._device: Any = torch.get_device_module(layout.sharers.device)
         # A GPU reads offloaded shards in its own time. After this event, the host may write them.
         self._uploaded = self._device.Event() if offloads else None
-        self.votes = Votes(layout)
+        self._votes, self._after_reduce, votes.voter = votes, after_reduce, self
         self.reductions = Reductions(layout.sharers, overlaps)
         # The latest two gathers of this pass, and what followed such a pair the time before.
         self._latest: _Latest = None, None
@@ -67,57 +72,53 @@ class Lockstep:
     @waiting_for("the other ranks to drop their hpZ copies")
     def drop_copies(self) -> None:
         """Have all ranks drop their hpZ copies."""
-        self._serve(self.votes.cast(Request(Kind.DROP_COPIES)))
+        self._votes.ask(Kind.DROP_COPIES, run=self._layout.drop_copies)
 
     def meet(self, point: Kind) -> None:
         """Serve the other ranks until all have reached `point` or a later one."""
-        self.votes.meet(point, self._serve)
+        self._votes.meet(point)
         if self._uploaded is not None:
             self._uploaded.synchronize()
 
     def _ask(self, kind: Kind, unit: Unit, run: Callable[[], None]) -> None:
         self._interruptions.check(Damage.GRADIENTS)
-        mine = Request(kind, self._numbers[unit])
-        self._serve(self.votes.cast(mine), mine, run)
+        self._votes.ask(kind, self._numbers[unit], run)
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def _serve(
-        self,
-        requests: Sequence[Request],
-        mine: Request | None = None,
-        run: Callable[[], None] = lambda: None,
-    ) -> None:
+    def serve(self, outcome: Outcome) -> None:
         """After the vote, the other ranks count on this one's messages."""
         at_stake = Damage.GRADIENTS if self._interruptions.has_peers else Damage.NONE
         with self._interruptions.risking(at_stake, sends=True):
-            self._run_all(requests, mine, run)
+            self._run_all(outcome)
 
-    def _run_all(
-        self, requests: Sequence[Request], mine: Request | None, run: Callable[[], None]
-    ) -> None:
-        for request in requests:
-            if request == mine:
-                run()
+    def settle(self) -> None:
+        """All that a vote asks is launched before the next."""
+
+    def _run_all(self, outcome: Outcome) -> None:
+        for request in outcome.work:
+            if request == outcome.mine:
+                outcome.run()
             elif request.kind is Kind.DROP_COPIES:
                 self._layout.drop_copies()
-            elif request.kind in (Kind.GATHER, Kind.REDUCE):
+            else:
                 self._assist(request.kind, self._units[request.unit])
-        if all_wait(requests):
+        if outcome.rest is not None:
             self._followers[self._latest], self._latest = None, (None, None)
             self._layout.drop_prefetched()
             self.reductions.finish()
-            if requests[0].kind >= Kind.END_BACKWARD:
+            if outcome.rest >= Kind.END_BACKWARD:
                 self._layout.exchange.end_last_backward()
         else:
             self.reductions.advance()
-            self._prefetch([self._units[r.unit] for r in requests if r.kind is Kind.GATHER])
+            self._prefetch([self._units[r.unit] for r in outcome.work if r.kind is Kind.GATHER])
 
     def _assist(self, kind: Kind, unit: Unit) -> None:
         """It runs on whichever stream is current, and touches what other streams use."""
         self._device.synchronize()
         if kind is Kind.REDUCE:
             self.reductions.start(self._bundles[unit])
+            self._after_reduce(unit)
         else:
             self._before_gather(unit)
             shards, groups = unit.gather_input(), self._layout.sharers

@@ -1,7 +1,7 @@
 """Parameters that are sharded over the ranks of a node, and gathered one unit at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -10,10 +10,11 @@ from torch.distributed.fsdp import register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 
 from zpp_optim._interruptions import Damage, Interruptions
+from zpp_train._base.hooks import never_compiled
 from zpp_train._base.slots import Slot
-from zpp_train._base.torch_internals import local
+from zpp_train._base.torch_internals import is_in_backward, local
 from zpp_train._fsdp import internals
-from zpp_train._fsdp.backward_entries import BackwardEntryHooks
+from zpp_train._fsdp.calls import Calls
 from zpp_train._fsdp.gradients import UnitGradients
 from zpp_train._fsdp.hpz_guard import HpzGuard
 from zpp_train._fsdp.lockstep import Lockstep
@@ -21,15 +22,23 @@ from zpp_train._fsdp.pending_weights import PendingWeights
 from zpp_train._fsdp.probe import check_fsdp
 from zpp_train._fsdp.unit import Member, Unit
 from zpp_train._guards.edits import EditGuard
+from zpp_train._guards.placeholders import are_all_reset
 from zpp_train._job.groups import ModelGroups
 from zpp_train._layouts.layout import Layout
 from zpp_train._loading.loader import WeightLoader
 from zpp_train._loading.meta_parameters import install_meta_parameters, settle_frozen_layers
 from zpp_train._loading.shards import Share
+from zpp_train._parameters.backwards import Backward
 from zpp_train._parameters.inputs import convert_inputs
 from zpp_train._parameters.plan import Plan
 from zpp_train._parameters.replicas import Replicas
-from zpp_train._parameters.votes import Kind
+from zpp_train._parameters.votes import Kind, Votes
+
+_LOSS_ON_SHARDS = (
+    "the loss has a term that was computed from parameters outside the model's forward, where in "
+    "stage 3 they are shards. Compute it inside `with zpp_train.gathered(model, optimizer):`, or "
+    "choose Config(stage=2)"
+)
 
 
 class ShardedParameters:
@@ -41,6 +50,7 @@ class ShardedParameters:
         loader: WeightLoader,
         groups: ModelGroups,
         layout: Layout,
+        votes: Votes,
         interruptions: Interruptions,
     ) -> None:
         self._plan, self._layout, self._interruptions = plan, layout, interruptions
@@ -56,15 +66,16 @@ class ShardedParameters:
         names = {module: name for name, module in model.named_modules()}
         self._units = [Unit(m, names[m], mesh, values, self, offloads=offloads) for m in plan.units]
         self._root, self._run_root_hooks = self._units[-1], _hooks_alone(model)
-        self._is_collecting = self._has_plain = self._has_run = False
+        self._votes, self._is_reached, self._has_run = votes, False, False
+        self.before_gradient: Callable[[], None] = lambda: None
         self._was_gathered = self._is_generating = False
         self._track_shards()
         self._connect()
-        self._entries = BackwardEntryHooks([unit for unit in self._units if unit.members])
+        self._calls = Calls(self._units)
         model.register_forward_pre_hook(self._before_forward, prepend=True)
         model.register_forward_hook(self._after_forward)
         convert_inputs(plan, groups.device, self._generating)
-        self.edits = EditGuard(model, plan.index_by_slot)
+        self.edits = EditGuard(model, plan.index_by_slot, self.shards_by_whole)
         self._pending = PendingWeights(
             self._trained(sharded=True), layout, self.edits, interruptions
         )
@@ -91,8 +102,10 @@ class ShardedParameters:
         self._lockstep = Lockstep(
             self._gradients.bundles,
             layout,
+            self._votes,
             self._interruptions,
             self.before_gather,
+            self._gradients.hold,
             overlaps=plan.config.overlap is not False,
             offloads=plan.config.offload_parameters,
         )
@@ -122,25 +135,33 @@ class ShardedParameters:
         self._note_gradient()
         self._gradients.take(unit, member, gradient)
 
-    def _note_gradient(self, *_: object) -> None:
-        self._has_plain |= not self._is_collecting
+    def _note_gradient(self) -> None:
+        self.before_gradient()
+        self._reach()
+
+    def _reach(self) -> None:
+        self._is_reached = True
 
     def _reduce(self, unit: Unit) -> None:
         self._lockstep.reduce(unit)
 
     # The model's forward and generate.
 
+    @never_compiled
     def _before_forward(self, *_: object) -> None:
         self._interruptions.check(Damage.GRADIENTS)
         self._hpz.check()
         self._was_gathered, self._has_run = self._root.is_gathered, True
 
+    @never_compiled
     def _after_forward(self, *_: object) -> None:
         self._lockstep.meet(Kind.END_FORWARD)
         self._pending.receive()
         # Otherwise an edit after an evaluation would go to the gathered copy, and be lost with it.
         if not (torch.is_grad_enabled() or self._was_gathered or self._is_generating):
             self._root.release()
+        if not is_in_backward():
+            self._gradients.show()
 
     @contextmanager
     def _generating(self) -> Iterator[None]:
@@ -165,35 +186,59 @@ class ShardedParameters:
     # The step.
 
     def announce_last_backward(self) -> None:
-        self._lockstep.votes.announce_last_backward()
+        self._votes.announce_last_backward()
 
     @contextmanager
-    def collecting(self, loss: Tensor, *, is_last: bool) -> Iterator[None]:
-        self.check_gradients()
-        self._has_plain = self.has_plain_gradients()
-        self._entries.guard(loss)
-        self._is_collecting = True
-        try:
-            yield
-        except BaseException:
-            self._forget_pass()
-            raise
-        finally:
-            self._is_collecting = False
-        self._settle(Kind.END_BACKWARD)
+    def following(self, backward: Backward, *, is_own: bool) -> Iterator[None]:
+        if backward.is_nested:
+            with self._calls.following(backward, self._reach):
+                yield
+            return
+        self._refuse_shards(backward.returned)
+        self._gradients.hide()
+        self._is_reached = is_own
+        with ExitStack() as stack:
+            stack.callback(self._gradients.show)
+            if stack.enter_context(self._calls.following(backward, self._reach)) or is_own:
+                stack.enter_context(self._votes.leading())
+            try:
+                yield
+            except BaseException as error:
+                if self._is_reached:
+                    self._forget_pass()
+                if "mixed torch.Tensor and DTensor" in str(error):
+                    raise RuntimeError(_LOSS_ON_SHARDS) from error
+                raise
+            if self._is_reached:
+                self._end_backward(backward, is_own=is_own)
+
+    def add_gradient(self, parameter: Tensor, gradient: Tensor) -> None:
+        for unit in self._units:
+            for member in unit.members:
+                if member.shard is parameter:
+                    return self.take_gradient(unit, member, gradient)
+        torch.autograd.backward(parameter, gradient.to(parameter.dtype))
 
     def has_gradients(self) -> bool:
         return self._gradients.has_any() or self._replicas.has_gradients()
 
-    def has_plain_gradients(self) -> bool:
-        return self._has_plain or self._gradients.has_direct()
+    def has_direct_gradients(self) -> bool:
+        return self._gradients.has_direct()
+
+    def were_reset(self) -> bool:
+        self._gradients.hide()
+        were_reset = are_all_reset(self._gradients.placeholders, self._replicas.placeholders)
+        self._gradients.show()
+        return were_reset
 
     def check_gradients(self) -> None:
         self._gradients.placeholders.check()
         self._replicas.placeholders.check()
 
     def finish_gradients(self) -> None:
-        self._settle(Kind.STEP)
+        self._gradients.close_all()
+        self._lockstep.meet(Kind.STEP)
+        self._gradients.deliver_direct()
         self._pending.receive()
         self._replicas.take_assigned()
         for bundle in self._replicas.bundles:
@@ -202,7 +247,7 @@ class ShardedParameters:
         # A unit that stayed gathered, as the root does after a forward, would keep its old weights.
         self._forget_pass()
         self.release()
-        self._entries.forget()
+        self._calls.forget()
 
     def has_unsent(self) -> bool:
         return self._gradients.has_direct()
@@ -220,7 +265,6 @@ class ShardedParameters:
             self.edits.accept_weights()
 
     def clear(self) -> None:
-        self._has_plain = False
         self._gradients.clear()
         self._replicas.clear()
 
@@ -254,16 +298,31 @@ class ShardedParameters:
         self.edits.accept_model()
         self._pending.shards = self._trained(sharded=True)
 
-    def _settle(self, point: Kind) -> None:
-        """Bring every gradient of a sharded parameter that the node has into the exchange."""
+    def _refuse_shards(self, returned: Sequence[object]) -> None:
+        if shards := {tensor for tensor in returned if isinstance(tensor, DTensor)}:
+            for name, parameter in self._plan.model.named_parameters():
+                if parameter in shards:
+                    raise RuntimeError(
+                        f"torch.autograd.grad cannot give the gradient of {name}, which in stage 3 "
+                        f"is a shard and not the weight that the forward used; choose "
+                        f"Config(stage=2)"
+                    )
+
+    def _end_backward(self, backward: Backward, *, is_own: bool) -> None:
         self._gradients.close_all()
-        self._lockstep.meet(point)
+        if not backward.has_met:  # Each rank waits once, however many models its loss has.
+            backward.has_met = True
+            self._lockstep.meet(Kind.END_BACKWARD)
+        if not is_own and self._gradients.has_direct():
+            self.before_gradient()
         self._gradients.deliver_direct()
 
     def _forget_pass(self) -> None:
+        self._gradients.hide()
         self._gradients.placeholders.withdraw()  # FSDP2 resets each shard's `.grad`.
         if self._has_run:
             internals.forget_pass(self._plan.model)
+        self._gradients.show()
 
 
 def _hooks_alone(model: nn.Module) -> Callable[[], Any]:

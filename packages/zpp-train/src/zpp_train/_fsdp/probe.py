@@ -99,3 +99,6 @@ class _Trial:
 
     def take_gradient(self, unit: Unit, member: Member, gradient: Tensor) -> None:
         self._gradients.append(gradient)
+        unit.leave_backward()
+        if unit.is_gathered:
+            raise ValueError("it did not free a unit that backward had left")

@@ -16,11 +16,18 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from zpp_train._base.hooks import weakly
+from zpp_train._base.hooks import never_compiled, weakly
 from zpp_train._base.slots import Slot, find_slots, put
-from zpp_train._base.torch_internals import local, own_tensors, sharing_parameters, version
+from zpp_train._base.torch_internals import (
+    local,
+    own_tensors,
+    sharing_parameters,
+    version,
+    wrapper_stamp,
+)
+from zpp_train._base.units import name_after
 from zpp_train._fsdp import internals
-from zpp_train._fsdp.outputs import protect_output, without_aliases
+from zpp_train._fsdp.outputs import without_aliases
 from zpp_train._loading.shards import return_free_memory
 
 
@@ -34,6 +41,25 @@ class Owner(Protocol):
     def gather(self, unit: "Unit", whole: Tensor, shards: Tensor) -> None: ...
 
     def take_gradient(self, unit: "Unit", member: "Member", gradient: Tensor) -> None: ...
+
+
+class _Whole(nn.Parameter):
+    """A gathered parameter. An edit through its `.data` counts, so it cannot be lost in silence."""
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        vars(Tensor.__base__)["data"].__set__(self, values)
+
+
+class _Hidden:
+    """Carries arguments or an output past FSDP2's hook. See Note [Calls]."""
+
+    def __init__(self, contents: Any) -> None:
+        self.contents = contents
 
 
 @dataclass(eq=False)
@@ -51,6 +77,14 @@ class Member:
     stamp: tuple[int, object] | None = None
     flag: bool = False
     is_hooked: bool = False
+
+    def __post_init__(self) -> None:
+        self._wrapper = wrapper_stamp(self.shard)
+
+    def was_assigned(self) -> bool:
+        """Whether the shard's `.data` has been assigned since the last call."""
+        before, self._wrapper = self._wrapper, wrapper_stamp(self.shard)
+        return before[0] == self._wrapper[0] and before[1] is not self._wrapper[1]
 
     @property
     def current(self) -> Tensor:
@@ -76,22 +110,32 @@ class Unit:
     ) -> None:
         self.module = module
         self.name, self._mesh, self._owner, self._offloads = name, mesh, owner, offloads
-        self._was_gathered = False
+        self._was_gathered = self._is_kept = False
         # `fully_shard` puts its hooks before and after these.
-        module.register_forward_pre_hook(self._after_gather, prepend=True)
-        module.register_forward_hook(self._copy_returned_weights)
-        if name:
-            module.register_forward_hook(protect_output, with_kwargs=True)
+        module.register_forward_pre_hook(self._after_gather, prepend=True, with_kwargs=True)
+        module.register_forward_hook(self._hide_output)
         self.members = self._shard(module, values)
-        module.register_forward_pre_hook(self._before_gather, prepend=True)
+        module.register_forward_pre_hook(self._before_gather, prepend=True, with_kwargs=True)
+        module.register_forward_hook(_reveal_output)
         self.module.set_custom_all_gather(_AllGather(self, owner))
 
     @property
     def is_gathered(self) -> bool:
         return bool(self.members) and self.members[0].current is not self.members[0].shard
 
-    def enter_backward(self, *_: object) -> None:
+    def enter_backward(self) -> None:
         internals.enter_backward(self.module)
+
+    def leave_backward(self) -> None:
+        internals.leave_backward(self.module)
+
+    def keep_gathered(self, keeps: bool) -> None:
+        """Once it is gathered, only `release` frees it."""
+        if keeps != self._is_kept:
+            self._is_kept = keeps
+            self.module.set_reshard_after_backward(not keeps, recurse=False)
+            if self.name:  # The model's own unit stays after any forward.
+                self.module.set_reshard_after_forward(not keeps, recurse=False)
 
     def gather_input(self) -> Tensor:
         """What FSDP2 would put into the unit's all-gather on this rank, as bytes."""
@@ -107,6 +151,7 @@ class Unit:
         for member in self.members:
             if (whole := member.current) is not member.whole:
                 member.whole, member.stamp, member.is_hooked = whole, _stamp(whole), False
+                whole.__class__ = _Whole
             member.flag = whole.requires_grad
             if member.flag and not member.is_hooked:
                 member.is_hooked = True
@@ -115,14 +160,20 @@ class Unit:
     def check_gathered(self, *, flags: bool = True) -> None:
         """Refuse to throw away a change to the gathered parameters."""
         for member in self.members:
+            if member.was_assigned():
+                raise RuntimeError(
+                    f"the .data of {self._name_of(member)} was assigned, which does not reach a "
+                    f"shard; write it in place, with .data.copy_(), or choose Config(stage=2)"
+                )
             if (whole := member.whole) is None:
                 continue
             is_reflagged = whole.requires_grad not in (member.flag, member.shard.requires_grad)
             if _stamp(whole) != member.stamp or (flags and is_reflagged):
                 member.stamp, member.flag = _stamp(whole), whole.requires_grad
                 raise RuntimeError(
-                    f"{self._name_of(member)} was edited, frozen or unfrozen during or after a "
-                    f"forward, and that would be lost; change parameters before prepare()"
+                    f"{self._name_of(member)} was edited, frozen, unfrozen or cast during or after "
+                    f"a forward, and that would be lost; change parameters before prepare(). "
+                    f"Update a frozen teacher right after step(), or choose Config(stage=2)"
                 )
 
     def keep_flags(self) -> None:
@@ -155,6 +206,7 @@ class Unit:
         # A copy from memory that is not pinned would hold the host up for each unit.
         pins = self._mesh.device_type != "cpu"
         policy = CPUOffloadPolicy(pin_memory=pins) if self._offloads else OffloadPolicy()
+        original = type(module)
         fully_shard(
             module,
             mesh=self._mesh,
@@ -162,12 +214,14 @@ class Unit:
             ignored_params={p for p in module.parameters() if not p.is_meta},
             shard_placement_fn=order.setdefault,  # It answers None, for FSDP2's default.
         )
+        name_after(type(module), original)
         members = [_filled(slots[meta], values) for meta in order]
         if members:
             internals.adopt_shards(module)
         return members
 
-    def _before_gather(self, *_: object) -> None:
+    @never_compiled
+    def _before_gather(self, _: nn.Module, args: Any, kwargs: Any) -> Any:
         self._owner.before_gather(self)
         self.check_gathered(flags=torch.is_grad_enabled())
         self._was_gathered = self.is_gathered and self.members[0].current is self.members[0].whole
@@ -175,13 +229,18 @@ class Unit:
             # Gathered parameters outlive the forward, so they must not be inference tensors.
             with torch.inference_mode(False), torch.no_grad():
                 self.module.unshard()
+        return (_Hidden((args, kwargs)),), {}
 
-    def _after_gather(self, *_: object) -> None:
+    @never_compiled
+    def _after_gather(self, _: nn.Module, args: Any, kwargs: Any) -> Any:
         if not self._was_gathered or torch.is_grad_enabled():
             self.follow_gather()
+        return args[0].contents
 
-    def _copy_returned_weights(self, module: nn.Module, args: object, output: object) -> object:
-        return without_aliases(output, (m.whole for m in self.members if m.whole is not None))
+    @never_compiled
+    def _hide_output(self, _: nn.Module, args: object, output: object) -> object:
+        wholes = (member.whole for member in self.members if member.whole is not None)
+        return None if output is None else _Hidden(without_aliases(output, wholes))
 
     def _take(self, reference: "weakref.ref[Member]", whole: Tensor) -> None:
         gradient, whole.grad = whole.grad, None
@@ -192,6 +251,11 @@ class Unit:
         layer, name = member.slot
         path = next(path for path, each in self.module.named_modules() if each is layer)
         return ".".join(filter(None, (self.name, path, name)))
+
+
+@never_compiled
+def _reveal_output(_: nn.Module, args: object, output: _Hidden | None) -> object:
+    return None if output is None else output.contents
 
 
 def _filled(slots: Sequence[Slot], values: dict[Slot, Tensor]) -> Member:

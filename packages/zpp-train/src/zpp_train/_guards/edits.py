@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NoReturn
 
@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from zpp_optim._checks import parameters_of
+from zpp_optim._inner import is_wrapped
 from zpp_train._base.fingerprints import Fingerprints
 from zpp_train._base.slots import Slot
 from zpp_train._base.torch_internals import edit_stamp, gradient_hook_count, local, own_tensors
@@ -19,13 +20,19 @@ from zpp_train._guards.inspection import hook_is_refused
 
 
 class EditGuard:
-    """`trained` has the places of the parameters that have masters.
+    """`trained` has the places of the parameters that have masters. `twins` gives the gathered
+    parameters, each with its shard.
 
     Build it, and call its methods, while no unit is gathered.
     """
 
-    def __init__(self, model: nn.Module, trained: Collection[Slot]) -> None:
-        self._model, self._trained = model, trained
+    def __init__(
+        self,
+        model: nn.Module,
+        trained: Collection[Slot],
+        twins: Callable[[], Mapping[Tensor, Tensor]] = dict,
+    ) -> None:
+        self._model, self._trained, self._twins = model, trained, twins
         self.accept_model()
         model.register_forward_pre_hook(self._check_flags, prepend=True)
         self._open_slots: set[Slot] | None = None
@@ -74,9 +81,9 @@ class EditGuard:
 
     def first_edited(self) -> str | None:
         """A write through `.data` leaves no trace but in the values."""
-        current, changed = dict(self._model.named_parameters()), self._fingerprints.changed()
+        current, changed = set(self._model.parameters()), self._fingerprints.changed()
         for parameter, name in self._names.items():
-            is_same = current.get(name) is parameter and name not in changed
+            is_same = parameter in current and name not in changed
             if not is_same or edit_stamp(parameter).is_after(self._stamps[parameter]):
                 return name
         return None
@@ -87,10 +94,10 @@ class EditGuard:
 
     def check_structure(self) -> None:
         """Values may have changed, but each parameter still has the memory that a step writes."""
-        current = dict(self._model.named_parameters())
+        current = set(self._model.parameters())
         for parameter, name in self._names.items():
-            is_same = current.get(name) is parameter
-            if not is_same or edit_stamp(parameter).address != self._stamps[parameter].address:
+            is_moved = edit_stamp(parameter).address != self._stamps[parameter].address
+            if is_moved or parameter not in current:
                 raise RuntimeError(changed_after_prepare(name))
 
     def check_freezing(self) -> None:
@@ -104,12 +111,14 @@ class EditGuard:
 
     def check_optimizer(self, optimizer: Optimizer) -> None:
         """zpp's own holds the masters. Any other would update each rank's weights on their own."""
-        held = parameters_of(optimizer.param_groups)
-        name = next((self._names[p] for p in held if p in self._names), None)
-        if name and not self.is_open:
+        if is_wrapped(optimizer) or self.is_open:
+            return
+        twins = self._twins()
+        held = {twins.get(p, p) for p in parameters_of(optimizer.param_groups)}
+        if name := next((name for name, p, flag in self._flags if flag and p in held), None):
             raise RuntimeError(
-                f"this {type(optimizer).__name__} holds {name}, which zpp trains; build the "
-                f"optimizer before prepare(), and step the one that prepare() returned"
+                f"this {type(optimizer).__name__} holds {name}, of a prepared model; build one "
+                f"optimizer for it before prepare(), and step the one that prepare() returned"
             )
 
     def _check_flags(self, *_: object) -> None:

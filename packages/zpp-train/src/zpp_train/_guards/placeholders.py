@@ -1,10 +1,10 @@
 """Tensors that raise when used, for code that would otherwise do nothing.
 
 Above stage 0, gradients wait for the step in the exchange's buffers. With `.grad` left as None,
-`clip_grad_norm_` would clip nothing and `model.zero_grad()` would discard nothing, both silently.
+torch's `clip_grad_norm_` would silently clip nothing, and `model.zero_grad()` would leave no trace.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
@@ -45,6 +45,15 @@ class Placeholders:
     def __contains__(self, parameter: Tensor) -> bool:
         return parameter in self._standing
 
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(self._standing)
+
+    def stand_for(self, parameters: Iterable[Tensor]) -> None:
+        """zpp may hold gradients of these. A `.grad` that is set, or was reset, stays as it is."""
+        for parameter in parameters:
+            if parameter not in self._standing and parameter.grad is None:
+                self.leave_in(parameter)
+
     def leave_in(self, parameter: Tensor) -> None:
         parameter.grad = self._made[parameter]
         self._standing.add(parameter)
@@ -70,6 +79,12 @@ class Placeholders:
     def _check(self, parameter: Tensor) -> None:
         if parameter.grad is not self._made[parameter]:
             raise RuntimeError(
-                "a .grad was reset between backward and step, as by model.zero_grad(), but zpp "
-                "still holds that gradient; discard gradients with optimizer.zero_grad()"
+                "a .grad was reset or replaced between backward and step, but zpp still holds that "
+                "gradient. Discard all gradients with model.zero_grad() or optimizer.zero_grad(); "
+                "to change single ones, choose Config(stage=0)"
             )
+
+
+def are_all_reset(*groups: Placeholders) -> bool:
+    standing = [parameter for group in groups for parameter in group]
+    return bool(standing) and all(parameter.grad is None for parameter in standing)

@@ -13,7 +13,7 @@ from zpp_comm import Groups
 from zpp_comm._node import FEW_RANKS
 from zpp_comm._transfer import share
 from zpp_core import Topology
-from zpp_train._base.torch_internals import forget_groups
+from zpp_train._base.torch_internals import forget_groups, uncompiled
 from zpp_train._job.agreement import from_all_ranks
 
 
@@ -86,9 +86,9 @@ class Lease:
     """When a lease is collected, its groups are closed. All ranks make their leases together."""
 
     def __init__(self, groups: ModelGroups) -> None:
-        self.groups = groups
+        self.groups, self.number = groups, next(_numbers)
         _close_abandoned(groups.everyone)
-        weakref.finalize(self, _abandon, next(_numbers), groups).atexit = False
+        weakref.finalize(self, _abandon, self.number, groups).atexit = False
 
     def give_to(self, model: nn.Module, shards: Iterable[Tensor]) -> None:
         """A shard may outlive its model, as in a state dict, and `full_tensor` needs a group."""
@@ -104,7 +104,7 @@ _abandoned: dict[int, Groups] = {}
 
 def groups_of(model: object) -> ModelGroups | None:
     """None unless `prepare` has returned `model`."""
-    lease = _leases.get(model) if isinstance(model, nn.Module) else None
+    lease = _leases.get(uncompiled(model)) if isinstance(model, nn.Module) else None
     return None if lease is None else lease.groups
 
 

@@ -1,74 +1,171 @@
-"""Bringing the arguments of a forward, or of `generate`, to the model's dtype and device."""
+"""Bringing the model's own arguments to its device and dtype. Its blocks get theirs as they are.
 
+It is not FSDP2's mixed precision, which in torch 2.11 would cast codes and scales too.
+"""
+
+import copy
+import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
-from zpp_train._base.torch_internals import map_tensors
+from zpp_quant import FrozenLayer
 from zpp_train._parameters.plan import Plan
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+# These raise if their input has another dtype than their weights.
+_STRICT_LAYERS = (
+    *(nn.Linear, nn.Bilinear, nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+    *(nn.LayerNorm, nn.GroupNorm, nn.PReLU, nn.MultiheadAttention),
+    *(nn.RNN, nn.LSTM, nn.GRU, nn.RNNCell, nn.LSTMCell, nn.GRUCell),
+)
 
 
 def convert_inputs(
     plan: Plan, device: torch.device, generating: Callable[[], AbstractContextManager[object]]
 ) -> None:
-    """Hook the model and its units, and run each `generate` method inside `generating`.
-
-    It is not FSDP2's mixed precision, which in torch 2.11 would cast codes and scales too.
-    """
+    """Hook the model, and run each `generate` method inside `generating`."""
     dtype = None if plan.dtype == torch.float32 else plan.dtype
-    for unit in plan.units if dtype else [plan.model]:
-        hook = functools.partial(_converted, dtype, device if unit is plan.model else None)
-        unit.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
-    convert = functools.partial(_converted, plan.dtype, device, plan.model)
+    running: list[_Conversion] = []
+
+    def before(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
+        running.append(_Conversion(args, kwargs, device, dtype))
+        return running[-1].arguments
+
+    def after(*_: object) -> None:
+        if running:
+            running.pop().write_back()
+
+    plan.model.register_forward_pre_hook(before, prepend=True, with_kwargs=True)
+    plan.model.register_forward_hook(after, always_call=True)
+    convert = functools.partial(_Conversion, device=device, dtype=plan.dtype)
     for module in plan.model.modules():
+        if dtype is not None and _is_strict(module):
+            module.register_forward_pre_hook(functools.partial(_narrowed, dtype))
         if callable(getattr(type(module), "generate", None)):
             vars(module)["generate"] = _wrapped(module.generate, convert, generating)
 
 
-def _converted(
-    dtype: torch.dtype | None,
-    device: torch.device | None,
-    module: nn.Module,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> _Arguments:
-    def convert(argument: object) -> object:
-        """An argument in which no tensor changes is passed on as the very same object."""
-        has_changed = False
+class _Conversion:
+    """One call's arguments. A container in which no tensor changes stays the very same object."""
 
-        def each(tensor: Tensor) -> Tensor:
-            nonlocal has_changed
-            result = tensor.to(device=device, dtype=dtype if tensor.is_floating_point() else None)
-            has_changed |= result is not tensor
-            return result
+    def __init__(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        device: torch.device,
+        dtype: torch.dtype | None,
+    ) -> None:
+        # A caller who passes a tensor of that dtype has chosen the dtypes of the others too.
+        has_chosen = any(tensor.dtype == dtype for tensor in _tensors((args, kwargs)))
+        self._device, self._dtype = device, None if has_chosen else dtype
+        self._copies: list[tuple[Any, Any, dict[Any, Any]]] = []
+        self.arguments: _Arguments = (
+            tuple(self._converted(value) for value in args),
+            {name: self._converted(value) for name, value in kwargs.items()},
+        )
 
-        result = map_tensors(each, argument)
-        return result if has_changed else argument
+    def write_back(self) -> None:
+        """Give the caller's containers what the model has done to their copies."""
+        for original, copied, given in self._copies:
+            before, after = _items(original), _items(copied)
+            kept = {key for key in given if key in after and after[key] is given[key]}
+            if not len(kept) == len(given) == len(after):
+                _assign(original, {k: before[k] if k in kept else v for k, v in after.items()})
 
-    return tuple(map(convert, args)), {name: convert(value) for name, value in kwargs.items()}
+    def _converted(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.to(self._device, self._dtype if value.is_floating_point() else None)
+        if isinstance(value, PackedSequence):  # Its batch sizes stay on the host.
+            return value.to(self._converted(value.data[:0]))
+        before = _items(value)
+        after = {key: self._converted(item) for key, item in before.items()}
+        if all(after[key] is item for key, item in before.items()):
+            return value
+        if isinstance(value, tuple):
+            return getattr(type(value), "_make", type(value))(after.values())
+        _assign(copied := copy.copy(value), after)
+        self._copies.append((value, copied, after))
+        return copied
+
+
+def _items(value: Any) -> dict[Any, Any]:
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    if isinstance(value, dict):
+        return dict(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return {}
+
+
+def _assign(container: Any, items: dict[Any, Any]) -> None:
+    if isinstance(container, list):
+        container[:] = items.values()
+    elif isinstance(container, dict):
+        for key in container.keys() - items.keys():
+            del container[key]
+        for key, item in items.items():
+            container[key] = item
+    else:
+        for key, item in items.items():
+            object.__setattr__(container, key, item)  # The dataclass may be frozen.
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    else:
+        for item in _items(value).values():
+            yield from _tensors(item)
+
+
+def _is_strict(module: nn.Module) -> bool:
+    """A subclass with a forward of its own may want its input in fp32."""
+    kind = type(module)
+    is_known = any(kind.forward is layer.forward for layer in _STRICT_LAYERS)
+    is_known |= isinstance(module, FrozenLayer) or kind.__name__ == "Conv1D"  # Hugging Face's
+    return is_known and next(module.parameters(recurse=False), None) is not None
+
+
+def _narrowed(dtype: torch.dtype, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """So a model that makes fp32 activations, as one written for fp32 may, runs all the same."""
+    return tuple(
+        x.to(dtype)
+        if isinstance(x, Tensor)
+        and x.dtype in (torch.float32, torch.float64)
+        and not torch.is_autocast_enabled(x.device.type)
+        else x
+        for x in args
+    )
 
 
 def _wrapped(
     generate: Any,
-    convert: Callable[[tuple[Any, ...], dict[str, Any]], _Arguments],
+    convert: Callable[[tuple[Any, ...], dict[str, Any]], _Conversion],
     generating: Callable[[], AbstractContextManager[object]],
 ) -> Callable[..., Any]:
     """`generate` may run parts of the model without ever calling the model itself."""
-    # Hugging Face would keep the ranks in step with collectives of its own, which zpp never needs.
     has_option = "synced_gpus" in inspect.signature(generate).parameters
-    defaults = {"synced_gpus": False} if has_option else {}
 
     @functools.wraps(generate)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = convert(args, kwargs)
+        conversion = convert(args, kwargs)
+        args, kwargs = conversion.arguments
+        # Hugging Face would keep the ranks in step with collectives of its own. zpp needs none, and
+        # a rank that waited in one could not serve the others.
+        if has_option or "synced_gpus" in kwargs:
+            kwargs["synced_gpus"] = False
         with generating():
-            return generate(*args, **defaults | kwargs)
+            result = generate(*args, **kwargs)
+        conversion.write_back()
+        return result
 
     return wrapped

@@ -1,6 +1,6 @@
 """What the step knows of how a node holds its parameters."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -9,6 +9,7 @@ from torch import Tensor
 from zpp_train._base.slots import Slot
 from zpp_train._guards.edits import EditGuard
 from zpp_train._loading.shards import Share
+from zpp_train._parameters.backwards import Backward
 from zpp_train._parameters.votes import Kind
 
 
@@ -18,22 +19,30 @@ class Parameters(Protocol):
     Attributes:
         share: the part of each parameter that this rank keeps between uses.
         edits: notices changes that did not come from zpp.
+        before_gradient: is called before each gradient is taken, and may refuse it.
     """
 
     share: Share
     edits: EditGuard
+    before_gradient: Callable[[], None]
 
     def announce_last_backward(self) -> None:
         """Let the next backward's gradients leave the node, once all of its ranks have said so."""
 
-    def collecting(self, loss: Tensor, *, is_last: bool) -> AbstractContextManager[None]:
-        """Surrounds the backward of `loss` that the optimizer runs."""
+    def following(self, backward: Backward, *, is_own: bool) -> AbstractContextManager[None]:
+        """Surrounds every backward of the process. With `is_own`, the model's optimizer runs it."""
+
+    def add_gradient(self, parameter: Tensor, gradient: Tensor) -> None:
+        """During a backward: a whole gradient that autograd has given to a copy of `parameter`."""
 
     def has_gradients(self) -> bool:
         """Whether this rank has had a gradient since `clear`."""
 
-    def has_plain_gradients(self) -> bool:
-        """Whether one of them came outside `collecting`."""
+    def has_direct_gradients(self) -> bool:
+        """Whether autograd has put one on a shard itself, which `before_gradient` does not see."""
+
+    def were_reset(self) -> bool:
+        """Whether the user has reset every `.grad`, while zpp still holds the gradients."""
 
     def check_gradients(self) -> None:
         """Raise if a `.grad` that zpp holds was reset. It sends and changes nothing."""

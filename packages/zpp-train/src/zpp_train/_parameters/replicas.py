@@ -14,7 +14,7 @@ from zpp_train._parameters.bundles import Bundle
 
 
 class Replicas:
-    """`parameters` are keyed by master index. `on_gradient` gets that index after each gradient.
+    """`parameters` are keyed by master index, which `after_gradient` gets.
 
     With `takes_gradients`, a gradient moves from `.grad` to its bundle as soon as it is there.
     Bundles follow the exchange's buckets, so each bundle that has crossed the node fills a bucket.
@@ -27,12 +27,14 @@ class Replicas:
         self,
         parameters: Mapping[int, Tensor],
         layout: Layout,
-        on_gradient: Callable[[int], None],
+        before_gradient: Callable[[], None],
+        after_gradient: Callable[[int], None] = lambda _: None,
         *,
         takes_gradients: bool,
     ) -> None:
         self.parameters, self._exchange = parameters, layout.exchange
-        self._on_gradient, self._takes_gradients = on_gradient, takes_gradients
+        self._before_gradient, self._after_gradient = before_gradient, after_gradient
+        self._takes_gradients = takes_gradients
         buckets = layout.partition.buckets
         first = {at: n for n in reversed(range(len(buckets))) for at in buckets[n].tensors}
         members = defaultdict[tuple[int, torch.dtype], list[int]](list)
@@ -89,8 +91,9 @@ class Replicas:
     def _arrived(self, index: int, parameter: Tensor) -> None:
         if parameter.grad is None:  # A function has returned None for it.
             return
+        self._before_gradient()
         if self._takes_gradients:
             bundle, position = self._places[index]
             bundle.add(position, parameter.grad)
             self.placeholders.leave_in(parameter)
-        self._on_gradient(index)
+        self._after_gradient(index)

@@ -4,21 +4,31 @@ Note [Last backward]
 In a step's last backward, gradients leave the node between its own collectives. NCCL needs that
 order to be the same on all of the node's ranks. So a vote also says whether a rank has announced
 its last backward, and the overlap begins, and ends, at a vote.
+
+Note [Several models]
+Ranks that take different paths may need the collectives of different models. So all models that the
+same ranks share vote in one process group, that of the newest, and a request names its model.
+During the backward of a model that the whole job shares, all other models vote in its group.
 """
 
 import time
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from enum import IntEnum, auto
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
+import torch.distributed as dist
 from torch.profiler import record_function
 
 from zpp_optim._interruptions import Refusal
 from zpp_train._job.failures import waiting_for
+from zpp_train._job.groups import Lease, ModelGroups
 from zpp_train._layouts.layout import Layout
 
-_BYTES = 8
+# A vote has four digits in this base: a request, and the model whose last backward is announced.
+_BYTES, _BASE = 8, 1 << 18
 
 
 class Kind(IntEnum):
@@ -32,6 +42,7 @@ class Kind(IntEnum):
     DROP_COPIES = auto()  # It comes before any gather of the same vote.
     GATHER = auto()
     REDUCE = auto()
+    ROUND = auto()
 
 
 _WAITS = {
@@ -45,54 +56,144 @@ _WAITS = {
 
 class Request(NamedTuple):
     kind: Kind
-    unit: int = 0
+    model: int
+    unit: int
+
+
+class Outcome(NamedTuple):
+    """What a vote asks of one model.
+
+    Attributes:
+        work: the requests, in the order in which all ranks carry them out.
+        mine: this rank's own request, for which `run` is to be called.
+        rest: if all ranks wait, the earliest point at which one does.
+    """
+
+    work: Sequence[Request]
+    mine: Request
+    run: Callable[[], None]
+    rest: Kind | None
+
+
+class Voter(Protocol):
+    def serve(self, outcome: Outcome) -> None: ...
+
+    def settle(self) -> None:
+        """Send what the other ranks still expect from an earlier vote."""
+
+
+class _Place(NamedTuple):
+    """Where votes are cast. The lease keeps the groups open."""
+
+    groups: ModelGroups
+    lease: Lease
 
 
 class Votes:
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
-        self._is_alone = layout.sharers.topology.ranks_per_node == 1
-        self._has_announced = False
+    """One model's part in the votes. All ranks build it together, and then set `voter`."""
+
+    voter: Voter
+
+    def __init__(self, layout: Layout, lease: Lease) -> None:
+        self._layout, self._number = layout, 1 + lease.number % (_BASE - 1)
+        self._size = layout.sharers.topology.ranks_per_node
+        self._job = lease.groups.everyone or dist.group.WORLD
+        self._has_announced = self._is_busy = False
+        self._place = _Place(layout.sharers, lease)
+        self._wider: _Place | None = None
+        _models[self._number] = self
+        for other in self._company().values():
+            if other._size == self._size:
+                other._place = self._place
 
     def announce_last_backward(self) -> None:
         """See Note [Last backward]."""
-        if self._is_alone:
+        if self._size == 1:
             self._layout.exchange.begin_last_backward()
         else:
             self._has_announced = True
 
-    def cast(self, request: Request) -> list[Request]:
-        """What the ranks want, in the order in which all of them will do it."""
-        if self._is_alone:
-            return [request]
+    def ask(self, kind: Kind, unit: int = 0, run: Callable[[], None] = lambda: None) -> Kind | None:
+        """Vote, and do what any rank has asked of any model. It returns `Outcome.rest`."""
+        company, mine = self._company(), Request(kind, self._number, unit)
+        _settle(company)
+        requests = [mine] if self._size == 1 else self._cast(mine, company)
+        rest = requests[0].kind if requests[-1].kind in _WAITS else None
+        _check(requests, company)
+        size = (self._wider or self._place).groups.topology.ranks_per_node
+        named = {request.model: request.kind is Kind.ROUND for request in requests}
+        # A round may go on after the vote, so rounds come last.
+        for number in sorted(company, key=lambda number: (named.get(number, False), number)):
+            votes = company[number]
+            if number in named or (votes._is_busy and votes._size <= size):
+                _settle(company)
+                votes._is_busy = rest is None or rest < Kind.END_BACKWARD
+                work = [r for r in requests if r.model == number and r.kind not in _WAITS]
+                votes.voter.serve(Outcome(work, mine, run, rest))
+        return rest
+
+    def meet(self, point: Kind) -> None:
+        """Serve the other ranks until all have reached `point` or a later one."""
+        with waiting_for(f"the ranks that share its shards to {_WAITS[point]}"):
+            while (rest := self.ask(point)) is None or rest < point:
+                pass
+
+    @contextmanager
+    def leading(self) -> Iterator[None]:
+        """Around a backward through this model. See Note [Several models]."""
+        is_whole_job = self._layout.sharers.topology.nodes == 1
+        narrower = [v for v in self._company().values() if is_whole_job and v._size < self._size]
+        for votes in narrower:
+            votes._wider = self._place
+        try:
+            yield
+        finally:
+            for votes in narrower:
+                votes._wider = None
+
+    def _company(self) -> dict[int, "Votes"]:
+        """The models whose requests may come in a vote of this one. See Note [Several models]."""
+        if self._size == 1:
+            return {self._number: self}
+        return {n: v for n, v in _models.items() if v._job is self._job and v._size > 1}
+
+    def _cast(self, request: Request, company: dict[int, "Votes"]) -> list[Request]:
         started = time.perf_counter()
+        announced = min((n for n, votes in company.items() if votes._has_announced), default=0)
+        wish = (request.kind * _BASE + request.model) * _BASE + request.unit
         with torch.inference_mode(False), record_function("zpp::lockstep"):
-            mine = (request.kind << 32 | request.unit) << 1 | self._has_announced
-            numbers = set(self._layout.sharers.from_node(mine))
+            numbers = (self._wider or self._place).groups.from_node(wish * _BASE + announced)
         self._layout.count_vote(_BYTES, time.perf_counter() - started)
-        wishes = sorted({number >> 1 for number in numbers})
-        requests = [Request(Kind(wish >> 32), wish & 0xFFFFFFFF) for wish in wishes]
-        if all_wait(requests) and requests[0].kind >= Kind.PAUSE:
+        requests = [
+            Request(Kind(wish // _BASE**2), wish // _BASE % _BASE, wish % _BASE)
+            for wish in sorted({number // _BASE for number in numbers})
+        ]
+        if all(each.kind in (Kind.PAUSE, Kind.STEP) for each in requests):
             self._has_announced = False
-        elif all(number & 1 for number in numbers):
-            self._has_announced = False
-            self._layout.exchange.begin_last_backward()
-        if requests == [Request(Kind.PAUSE), Request(Kind.STEP)]:
-            raise Refusal(
-                "some ranks called step() while others called zero_grad(), save(), load(), "
-                "gathered(), full_state_dict() or the like; all ranks must call these in the same "
-                "order, so none belongs under `if rank == 0`"
-            )
+        elif announced and all(number % _BASE == announced for number in numbers):
+            company[announced]._has_announced = False
+            company[announced]._layout.exchange.begin_last_backward()
         return requests
 
-    def meet(self, point: Kind, serve: Callable[[list[Request]], None]) -> None:
-        """`serve` the result of each vote, until all ranks have reached `point` or a later one."""
-        with waiting_for(f"the ranks that share its shards to {_WAITS[point]}"):
-            while True:
-                serve(requests := self.cast(Request(point)))
-                if all_wait(requests) and point <= requests[0].kind:
-                    return
+
+_models = weakref.WeakValueDictionary[int, Votes]()
 
 
-def all_wait(requests: Sequence[Request]) -> bool:
-    return requests[-1].kind in _WAITS
+def _settle(company: dict[int, Votes]) -> None:
+    for votes in company.values():
+        if votes._is_busy:
+            votes.voter.settle()
+
+
+def _check(requests: Sequence[Request], company: dict[int, Votes]) -> None:
+    if any(request.model not in company for request in requests):
+        raise RuntimeError(
+            "another rank still runs a prepared model that this rank has deleted; call its "
+            "optimizer.zero_grad() on all ranks before you delete it"
+        )
+    if len(requests) > 1 and all(each.kind in (Kind.PAUSE, Kind.STEP) for each in requests):
+        raise Refusal(
+            "some ranks called step() while others called zero_grad(), save(), load(), "
+            "gathered(), full_state_dict() or the like, or did so for another model; all ranks "
+            "must call these in the same order, so none belongs under `if rank == 0`"
+        )

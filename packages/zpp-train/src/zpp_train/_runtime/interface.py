@@ -20,7 +20,6 @@ class Prepared(Protocol):
         has_own_copy: whether those weights are built from rounded differences, and so are not a
             cast of the masters.
         changed_frozen: frozen parameters that were trained or edited, so no base model has them.
-        backwards: the `optimizer.backward` calls of this step so far.
     """
 
     model: nn.Module
@@ -30,7 +29,10 @@ class Prepared(Protocol):
     has_own_copy: bool
     edits: EditGuard
     changed_frozen: set[Tensor]
-    backwards: int
+
+    @property
+    def backwards(self) -> int:
+        """The `optimizer.backward` calls of this step so far."""
 
     def begin_last_backward(self) -> None:
         """Only a hint: a later backward costs bytes, and changes no result."""
@@ -40,6 +42,9 @@ class Prepared(Protocol):
 
     def has_plain_gradients(self) -> bool:
         """Whether one of them came outside `optimizer.backward`."""
+
+    def add_gradient(self, parameter: Tensor, gradient: Tensor) -> None:
+        """During a backward: a whole gradient that autograd has given to a copy of `parameter`."""
 
     def wait_for_forwards(self) -> None:
         """Serve the other ranks until all are here, and wait for weights that are on their way."""

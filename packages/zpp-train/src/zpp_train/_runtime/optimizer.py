@@ -1,6 +1,7 @@
 """The optimizer that `prepare` returns."""
 
 import math
+import weakref
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from zpp_optim._arguments import check_positive
 from zpp_optim._interruptions import Damage
 from zpp_optim._measure import Measurement
 from zpp_train._base.config import Config, check_count, new_loss_scaler
+from zpp_train._base.torch_internals import uncompiled
 from zpp_train._job import leaving
 from zpp_train._job.cores import share_under_torchrun
 from zpp_train._runtime.interface import Prepared
@@ -45,6 +47,8 @@ class PreparedOptimizer(MixedPrecisionOptimizer):
         )
         self._runtime, self._interruptions = runtime, runtime.interruptions
         self._clipped: _Clipped | None = None
+        self._accumulation = runtime.accumulation
+        self._accumulation.discard = weakref.WeakMethod(self._discard_gradients)
         self._group_numbers = [n for n, g in enumerate(self.param_groups) for _ in g["params"]]
         # For the whole process, since the host also adds up gradients during backward.
         if config.offload_optimizer and torch.get_num_threads() == 1:
@@ -62,16 +66,26 @@ class PreparedOptimizer(MixedPrecisionOptimizer):
     @property
     def accumulation_steps(self) -> int | None:
         """As in `Config`. It can be set between steps."""
-        return self._runtime.accumulation_steps
+        return self._accumulation.steps
 
     @accumulation_steps.setter
     def accumulation_steps(self, count: int | None) -> None:
         check_count("accumulation_steps", count)
+        self._accumulation.follow_reset()
         if count != self.accumulation_steps and self._runtime.has_gradients():
             raise RuntimeError(
                 "this step has gradients already; change accumulation_steps after step()"
             )
-        self._runtime.accumulation_steps = count
+        self._accumulation.steps = count
+
+    def backward(
+        self, loss: Tensor, *, retain_graph: bool = False, scaled_gradient: Tensor | None = None
+    ) -> None:
+        self._accumulation.follow_reset()
+        super().backward(loss, retain_graph=retain_graph, scaled_gradient=scaled_gradient)
+
+    def _adopt_edits(self) -> None:
+        self._accumulation.follow_reset()
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Clip this step's gradients to a global norm of `max_norm`, and return their norm before.
@@ -82,10 +96,11 @@ class PreparedOptimizer(MixedPrecisionOptimizer):
         """
         limit = check_positive("max_norm", max_norm, finite=False)
         self._interruptions.check()
+        self._accumulation.follow_reset()
         if self._clipped is None:
             with self._interruptions.risking(Damage.GRADIENTS), self._in_step(), torch.no_grad():
                 self._clipped = _Clipped(*self._reduce())
-            self._runtime.hold_gradients()
+            self._accumulation.hold()
         norm, before = self._clipped.found.norm, self._clipped.limit
         self._clipped.limit = min(before, limit)
         norm = min(norm, before) if norm < math.inf else norm
@@ -134,6 +149,8 @@ class PreparedOptimizer(MixedPrecisionOptimizer):
 
 
 def checked_pair(model: object, optimizer: object) -> PreparedOptimizer:
-    if not isinstance(optimizer, PreparedOptimizer) or optimizer._runtime.model is not model:
+    if not isinstance(optimizer, PreparedOptimizer) or optimizer._runtime.model is not uncompiled(
+        model
+    ):
         raise TypeError("model and optimizer must be the pair that prepare() returned, unwrapped")
     return optimizer

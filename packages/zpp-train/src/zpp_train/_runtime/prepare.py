@@ -13,7 +13,7 @@ from zpp_optim import check_optimizer
 from zpp_optim._interruptions import Interruptions
 from zpp_train._base.config import Config, hpz_size
 from zpp_train._base.sizes import Sizes
-from zpp_train._base.torch_internals import local
+from zpp_train._base.torch_internals import local, uncompiled
 from zpp_train._base.units import UnitSpec, find_units
 from zpp_train._fsdp.parameters import ShardedParameters
 from zpp_train._guards.inspection import (
@@ -37,6 +37,7 @@ from zpp_train._layouts.world import WorldLayout
 from zpp_train._loading.initialization import Init
 from zpp_train._loading.loader import WeightLoader
 from zpp_train._parameters.plan import Plan
+from zpp_train._parameters.votes import Votes
 from zpp_train._runtime.kernels import load_kernels
 from zpp_train._runtime.optimizer import PreparedOptimizer
 from zpp_train._runtime.report import report
@@ -87,6 +88,7 @@ def prepare_with(
     torch makes a process group on all ranks together, so all parts need the same layout.
     """
     config = Config() if config is None else config
+    given, model = model, uncompiled(model)
     device = joining.join(config.timeout if isinstance(config, Config) else None)
     hosts = joining.host_names(group)
     with agreement(group) as facts:
@@ -118,7 +120,7 @@ def prepare_with(
     layout: Layout = (WorldLayout if is_world else NodeLayout)(plan.shapes, config, groups, sizes)
     holding = ShardedParameters if config.stage == 3 else WholeParameters
     interruptions = Interruptions([dist.group.WORLD if group is None else group])
-    parameters = holding(plan, loader, groups, layout, interruptions)
+    parameters = holding(plan, loader, groups, layout, Votes(layout, lease), interruptions)
     runtime = Runtime(plan, groups, layout, parameters, interruptions)
     prepared = PreparedOptimizer(optimizer, config, runtime)
     lease.give_to(model, (local(p) for p in model.parameters() if isinstance(p, DTensor)))
@@ -130,4 +132,4 @@ def prepare_with(
     load_kernels(plan, groups)
     if topology.rank == 0:
         report(plan, layout, groups)
-    return model, prepared
+    return given, prepared

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from enum import Enum, auto
 
 import torch
 from torch import Tensor
@@ -18,21 +17,8 @@ from zpp_train._layouts.layout import Layout
 from zpp_train._parameters.parameters import Parameters
 from zpp_train._parameters.plan import Plan
 from zpp_train._parameters.votes import Kind
+from zpp_train._runtime.accumulation import CLIPPED, Accumulation, Phase
 from zpp_train._runtime.catalog import Entry, catalog
-
-_CLIPPED = (
-    "clip_grad_norm_() has averaged this step's gradients, so they can no longer change; call it "
-    "after the step's last backward, just before step()"
-)
-
-
-class Phase(Enum):
-    """Where a step is. `clear` ends every step, applied or not."""
-
-    COLLECTING = auto()
-    LAST_BACKWARD = auto()  # It has been announced, so gradients may leave the node.
-    CLIPPED = auto()  # The gradients have been averaged and measured ahead of the step.
-    UPDATING = auto()
 
 
 class Runtime:
@@ -51,9 +37,7 @@ class Runtime:
         self.model, self.config, self.dtype = plan.model, plan.config, plan.dtype
         self.has_own_copy, self.edits = layout.has_own_copy, parameters.edits
         self.changed_frozen: set[Tensor] = set()
-        self.accumulation_steps = plan.config.accumulation_steps
-        self.backwards = 0
-        self._phase = Phase.COLLECTING
+        self.accumulation = Accumulation(plan, parameters, interruptions)
         self._exchange = exchange = layout.exchange
         self._may_stream = layout.sharers.topology.nodes > 1 and plan.config.overlap is not False
         self.masters = [
@@ -61,32 +45,26 @@ class Runtime:
             for index in plan.master_indices
         ]
 
+    @property
+    def backwards(self) -> int:
+        return self.accumulation.own
+
     def backward(self, loss: Tensor, gradient: Tensor | None, retain_graph: bool) -> None:
         self._refuse_if_open()
-        self._refuse_if_clipped()
-        if self.backwards == self.accumulation_steps:
-            raise RuntimeError(
-                f"this step has had its {self.backwards} backward call(s); call step(), "
-                f"or correct Config.accumulation_steps"
-            )
-        if self.backwards + 1 == self.accumulation_steps:
-            self.begin_last_backward()
-        with self.parameters.collecting(loss, is_last=self._phase is Phase.LAST_BACKWARD):
-            loss.backward(gradient, retain_graph)
-        self.backwards += 1
+        self.accumulation.backward(loss, gradient, retain_graph)
 
     def begin_last_backward(self) -> None:
-        self.interruptions.check()
-        self._refuse_if_clipped()
-        self._phase = Phase.LAST_BACKWARD
-        if self.config.overlap is not False:
-            self.parameters.announce_last_backward()
+        self.accumulation.follow_reset()
+        self.accumulation.begin_last_backward()
 
     def has_gradients(self) -> bool:
         return bool(self.backwards) or self.parameters.has_gradients()
 
+    def add_gradient(self, parameter: Tensor, gradient: Tensor) -> None:
+        self.parameters.add_gradient(parameter, gradient)
+
     def has_plain_gradients(self) -> bool:
-        return self.parameters.has_plain_gradients()
+        return self.accumulation.has_plain_gradients()
 
     @waiting_for("the other ranks' gradients")
     @record_function("zpp::exchange_gradients")
@@ -96,9 +74,9 @@ class Runtime:
             self.parameters.check_gradients()
         self.parameters.finish_gradients()
         # Deferring holds all messages at once. A step that overlaps its backward has paid for that.
-        is_wanted = self.config.overlap or self._phase is Phase.LAST_BACKWARD
+        is_wanted = self.config.overlap or self.accumulation.phase is Phase.LAST_BACKWARD
         self._exchange.defers = self._may_stream and is_wanted and self.parameters.can_defer()
-        self._phase = Phase.UPDATING
+        self.accumulation.phase = Phase.UPDATING
         gradients = self.layout.reduce()
         every = self.config.drift_check_steps
         if every and (self._exchange.applied_steps + 1) % every == 0:
@@ -106,11 +84,8 @@ class Runtime:
                 self.check_drift()
         return [None if at is None else gradients[at] for at in self.plan.master_indices]
 
-    def hold_gradients(self) -> None:
-        """The user's code runs between `reduce` and the update, until `resume_step`."""
-        self._phase = Phase.CLIPPED
-
     def resume_step(self) -> None:
+        """Go on from `reduce`, after the user's code has run between it and the update."""
         self._refuse_if_open()
         self.parameters.meet(Kind.STEP)
         self.parameters.release()
@@ -119,14 +94,14 @@ class Runtime:
             self.parameters.check_gradients()
             self.edits.check_weights()
             if self.parameters.has_unsent():
-                raise RuntimeError(_CLIPPED)
-        self._phase = Phase.UPDATING
+                raise RuntimeError(CLIPPED)
+        self.accumulation.phase = Phase.UPDATING
 
     @waiting_for("the global norm")
     @record_function("zpp::global_norm")
     def sum(self, values: Tensor) -> Tensor:
         """In a step, a rank whose weights were edited adds a flag, so that all ranks raise."""
-        edited = self.edits.first_edited() if self._phase is Phase.UPDATING else None
+        edited = self.edits.first_edited() if self.accumulation.phase is Phase.UPDATING else None
         flag = values.new_full((1,), edited is not None)
         total = self._exchange.sum(torch.cat([values, flag])).cpu()
         if total[-1]:
@@ -150,16 +125,16 @@ class Runtime:
     @waiting_for("the other ranks' updated weights")
     @record_function("zpp::send_weights")
     def publish(self) -> None:
-        self._exchange.defers &= self._phase is Phase.UPDATING  # Loading publishes too.
+        self._exchange.defers &= self.accumulation.phase is Phase.UPDATING  # Loading publishes too.
         self._exchange.publish()
         self.layout.end_step(applied=True)
         self.parameters.take_update(is_deferred=self._exchange.defers)
 
     def clear(self) -> None:
-        if self._phase is not Phase.UPDATING:
+        if self.accumulation.phase is not Phase.UPDATING:
             self._refuse_if_open()
             self.parameters.meet(Kind.PAUSE)  # Another rank may still have gradients for us.
-        self._phase, self.backwards = Phase.COLLECTING, 0
+        self.accumulation.clear()
         self.parameters.clear()
         self._exchange.clear()
         self.layout.end_step(applied=False)
@@ -177,7 +152,11 @@ class Runtime:
     def wait_for_forwards(self) -> None:
         self._refuse_if_open()
         self.interruptions.check(Damage.WEIGHTS)  # A load starts here.
-        if self.interruptions.damage is Damage.WEIGHTS and self._phase is Phase.UPDATING:
+        self.accumulation.follow_reset()
+        if (
+            self.interruptions.damage is Damage.WEIGHTS
+            and self.accumulation.phase is Phase.UPDATING
+        ):
             with self.interruptions.risking(Damage.WEIGHTS, sends=True), torch.no_grad():
                 self.publish()  # Some ranks may have sent more of their weights than others.
                 self.clear()
@@ -201,10 +180,6 @@ class Runtime:
     def check_drift(self) -> None:
         self.interruptions.check(Damage.GRADIENTS)
         check_drift(self.model, self.groups, self.parameters.share.count)
-
-    def _refuse_if_clipped(self) -> None:
-        if self._phase is Phase.CLIPPED:
-            raise Refusal(_CLIPPED)
 
     def _refuse_if_open(self) -> None:
         if self.edits.is_open:

@@ -1,5 +1,6 @@
 """Whole parameters in a running job, to read and to edit."""
 
+import functools
 from collections.abc import Collection, Iterator, Sequence, Set
 from contextlib import contextmanager
 from typing import NoReturn
@@ -113,6 +114,12 @@ def _whole(
         if editors == () and any(mine):
             name = entries[mine.index(True)].name
             raise ValueError(f"{name} was edited, and that would be lost; give a modifier_rank")
+        for entry in (entry for entry in entries if entry.master is not None):
+            layer, name = slots[entry.parameter][0]
+            hook = functools.partial(_pass_gradient, prepared, entry.parameter)
+            whole = own_tensors(layer)[name]
+            whole.grad = None
+            whole.register_post_accumulate_grad_hook(hook)
     with waiting_for("edited parameters"), torch.no_grad():
         by_rank = from_all_ranks(mine, group)
         editors = range(len(by_rank)) if editors is None else editors
@@ -124,6 +131,13 @@ def _whole(
                     prepared.changed_frozen.add(entry.parameter)
         if any(map(any, by_rank)):
             prepared.accept_edits()
+
+
+def _pass_gradient(prepared: Prepared, parameter: Tensor, whole: Tensor) -> None:
+    """For a term of the loss that was computed from a gathered parameter, such as a penalty."""
+    gradient, whole.grad = whole.grad, None
+    if gradient is not None:
+        prepared.add_gradient(parameter, gradient)
 
 
 @torch.no_grad()

@@ -7,6 +7,7 @@ from torch import Tensor
 from zpp_optim._guards import mark, take
 from zpp_train._base.fingerprints import Fingerprints
 from zpp_train._base.torch_internals import edit_stamp
+from zpp_train._guards.placeholders import are_all_reset
 from zpp_train._layouts.layout import Layout
 from zpp_train._parameters.bundles import Bundle
 from zpp_train._parameters.replicas import Replicas
@@ -25,10 +26,14 @@ class TakenGradients:
         pass
 
     def begin_round(self) -> None:
-        pass
+        """A rank with no gradient of its own holds those of the others from now on."""
+        self._replicas.placeholders.stand_for(self._replicas.parameters.values())
 
     def fill(self, bundle: Bundle) -> None:
         """The bundle has taken each gradient as it came."""
+
+    def were_reset(self) -> bool:
+        return are_all_reset(self._replicas.placeholders)
 
     def has_unsent(self) -> bool:
         return any(bundle.has_gradients for bundle in self._replicas.bundles)
@@ -70,6 +75,10 @@ class KeptGradients:
                 bundle.add(position, gradients[index])
         self._stamps.update((index, edit_stamp(g)) for index, g in gradients.items())
         self._fingerprints.append(Fingerprints(gradients))
+
+    def were_reset(self) -> bool:
+        """Resetting `.grad` discards the gradient itself."""
+        return False
 
     def has_unsent(self) -> bool:
         gradients = self._gradients(self._replicas.parameters)

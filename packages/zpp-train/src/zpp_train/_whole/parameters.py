@@ -1,8 +1,9 @@
 """Whole, plain parameters. A forward sends no message, so any rank can run one alone."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
+import torch
 from torch import Tensor, nn
 
 from zpp_optim._interruptions import Interruptions
@@ -13,10 +14,11 @@ from zpp_train._layouts.layout import Layout
 from zpp_train._loading.loader import WeightLoader
 from zpp_train._loading.meta_parameters import install_meta_parameters, settle_frozen_layers
 from zpp_train._loading.shards import Share
+from zpp_train._parameters.backwards import Backward
 from zpp_train._parameters.inputs import convert_inputs
 from zpp_train._parameters.plan import Plan
 from zpp_train._parameters.replicas import Replicas
-from zpp_train._parameters.votes import Kind
+from zpp_train._parameters.votes import Kind, Votes
 from zpp_train._whole.gradients import KeptGradients, TakenGradients
 from zpp_train._whole.rounds import Rounds
 
@@ -32,6 +34,7 @@ class WholeParameters:
         loader: WeightLoader,
         groups: ModelGroups,
         layout: Layout,
+        votes: Votes,
         interruptions: Interruptions,
     ) -> None:
         self._plan, self._layout, self._interruptions = plan, layout, interruptions
@@ -42,7 +45,8 @@ class WholeParameters:
                 del loaded[parameter]
         self._fill(install_meta_parameters(plan.model, loaded, plan.dtype))
         settle_frozen_layers(plan.model, groups.device, plan.dtype)
-        self._is_collecting = self._has_plain = False
+        self._votes, self._is_last, self._is_reached = votes, False, False
+        self.before_gradient: Callable[[], None] = lambda: None
         self._connect()
         convert_inputs(plan, groups.device, nullcontext)
         self.edits = EditGuard(plan.model, plan.index_by_slot)
@@ -55,7 +59,11 @@ class WholeParameters:
     def _connect(self) -> None:
         config, layout = self._plan.config, self._layout
         self._replicas = replicas = Replicas(
-            self._plan.trained(), layout, self._on_gradient, takes_gradients=config.stage > 0
+            self._plan.trained(),
+            layout,
+            lambda: self.before_gradient(),
+            self._after_gradient,
+            takes_gradients=config.stage > 0,
         )
         is_final = layout.sharers.topology.world_size == 1 and config.precision != "fp16"
         self._gradients = gradients = (
@@ -64,29 +72,40 @@ class WholeParameters:
             else KeptGradients(replicas, layout, is_final=is_final)
         )
         self._rounds = Rounds(
-            replicas.bundles, layout, self._interruptions, gradients.begin_round, gradients.fill
+            replicas.bundles,
+            layout,
+            self._votes,
+            self._interruptions,
+            gradients.begin_round,
+            gradients.fill,
         )
 
     def announce_last_backward(self) -> None:
-        self._rounds.votes.announce_last_backward()
+        self._is_last = True
+        self._votes.announce_last_backward()
 
     @contextmanager
-    def collecting(self, loss: Tensor, *, is_last: bool) -> Iterator[None]:
-        self.check_gradients()
-        self._replicas.take_assigned()
-        is_round = self._gradients.wants_round(is_last=is_last)
-        self._is_collecting = True
-        try:
-            with self._rounds.round() if is_round else nullcontext():
-                yield
-        finally:
-            self._is_collecting = False
+    def following(self, backward: Backward, *, is_own: bool) -> Iterator[None]:
+        if backward.is_nested:
+            yield
+            return
+        if is_own:
+            self._replicas.take_assigned()
+        self._is_reached = is_own
+        with self._rounds.backward(self._wants_round):
+            yield
+
+    def add_gradient(self, parameter: Tensor, gradient: Tensor) -> None:
+        torch.autograd.backward(parameter, gradient.to(parameter.dtype))
 
     def has_gradients(self) -> bool:
         return self._replicas.has_gradients()
 
-    def has_plain_gradients(self) -> bool:
-        return self._has_plain
+    def has_direct_gradients(self) -> bool:
+        return False
+
+    def were_reset(self) -> bool:
+        return self._gradients.were_reset()
 
     def check_gradients(self) -> None:
         self._replicas.placeholders.check()
@@ -94,9 +113,9 @@ class WholeParameters:
     def finish_gradients(self) -> None:
         self._replicas.take_assigned()
         if self._gradients.has_unsent():
-            with self._rounds.round():
+            with self._rounds.backward(lambda: True):
                 pass
-        self._rounds.meet(Kind.STEP)
+        self._votes.meet(Kind.STEP)
 
     def has_unsent(self) -> bool:
         return self._gradients.has_unsent()
@@ -110,12 +129,12 @@ class WholeParameters:
         self.edits.accept_weights()
 
     def clear(self) -> None:
-        self._has_plain = False
+        self._is_last = False
         self._gradients.clear()
         self._replicas.clear()
 
     def meet(self, point: Kind) -> None:
-        self._rounds.meet(point)
+        self._votes.meet(point)
 
     def receive(self) -> None:
         """No update is ever deferred."""
@@ -135,7 +154,12 @@ class WholeParameters:
         self._connect()
         self.edits.accept_model()
 
-    def _on_gradient(self, index: int) -> None:
-        self._has_plain |= not self._is_collecting
+    def _wants_round(self) -> bool:
+        return self._is_reached and self._gradients.wants_round(is_last=self._is_last)
+
+    def _after_gradient(self, index: int) -> None:
+        self._is_reached = True
         self._gradients.arrived(index)
+        if self._wants_round():
+            self._rounds.open()
         self._rounds.count(index)

@@ -6,11 +6,15 @@ of the model, and need one vote for a round and none for a bundle. A bundle leav
 once each of its parameters has had as many gradients as in any earlier round. That is a forecast: a
 gradient that comes later waits for the next round, which the step asks for if need be. A rank that
 has reached the step joins the rounds of the others, so ranks may run different numbers of batches.
+
+A round begins with a backward's first gradient. It ends with that backward, or before the next vote
+of another model.
 """
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -19,7 +23,7 @@ from zpp_train._job.failures import waiting_for
 from zpp_train._layouts.layout import Layout
 from zpp_train._parameters.bundles import Bundle
 from zpp_train._parameters.reductions import Reductions
-from zpp_train._parameters.votes import Kind, Request, Votes, all_wait
+from zpp_train._parameters.votes import Kind, Outcome, Votes
 
 
 class Rounds:
@@ -29,24 +33,40 @@ class Rounds:
         self,
         bundles: Mapping[Bundle, Sequence[int]],
         layout: Layout,
+        votes: Votes,
         interruptions: Interruptions,
         begin: Callable[[], None],
         fill: Callable[[Bundle], None],
     ) -> None:
         self._bundles, self._begin, self._fill = bundles, begin, fill
-        self.votes, self._reductions = Votes(layout), Reductions(layout.sharers, overlaps=True)
+        self._votes, self._reductions = votes, Reductions(layout.sharers, overlaps=True)
         self._exchange, self._interruptions = layout.exchange, interruptions
+        self._device: Any = torch.get_device_module(layout.sharers.device)
         self._unsent: deque[Bundle] = deque()
         self._counts = Counter[int]()
         self._most: Counter[int] | None = None
+        self._is_open = self._may_open = False
+        votes.voter = self
 
     @contextmanager
-    def round(self) -> Iterator[None]:
-        """A round that the gradients of a backward inside it set going."""
-        with waiting_for("the other ranks of its node to call backward() or step()"):
-            self.votes.cast(Request(Kind.REDUCE))
-        with self._running():
+    def backward(self, wants_round: Callable[[], bool]) -> Iterator[None]:
+        """It has one round at most, which another rank may begin."""
+        self._counts, self._may_open = Counter(), True
+        try:
             yield
+        finally:  # The other ranks count on this round even if our backward has raised.
+            if wants_round() and not self._interruptions.damage:
+                self.open()
+            self._may_open = False
+            self._close()
+        if self._counts:
+            self._most = self._counts | (self._most or Counter())
+
+    def open(self) -> None:
+        if self._may_open:
+            self._may_open = False
+            with waiting_for("the other ranks of its node to call backward() or step()"):
+                self._votes.ask(Kind.ROUND)
 
     def count(self, index: int) -> None:
         """The parameter with this master index has had a gradient."""
@@ -54,34 +74,44 @@ class Rounds:
         while self._unsent and self._is_ready(self._unsent[0]):
             self._send_next()
 
-    def meet(self, point: Kind) -> None:
-        self.votes.meet(point, self._join)
+    def serve(self, outcome: Outcome) -> None:
+        for request in outcome.work:
+            self._is_open, self._may_open, self._unsent = True, False, deque(self._bundles)
+            if request == outcome.mine:
+                self._begin()
+            else:
+                with self._on_any_stream():
+                    self._begin()
+                    self._close()
 
-    def _join(self, requests: list[Request]) -> None:
-        if not all_wait(requests):
-            with self._running():
-                pass
+    def settle(self) -> None:
+        if self._is_open:
+            with self._on_any_stream():
+                self._close()
 
     @contextmanager
-    def _running(self) -> Iterator[None]:
-        self._begin()
-        self._counts, self._unsent = Counter(), deque(self._bundles)
-        try:
-            yield
-        finally:  # The other ranks are in this round even if our backward has raised.
-            while self._unsent:
-                self._send_next()
-            if not self._interruptions.damage:
-                with self._interruptions.risking(Damage.GRADIENTS, sends=True):
-                    self._reductions.finish()
-                    self._exchange.end_last_backward()
-        if self._counts:
-            self._most = self._counts | (self._most or Counter())
+    def _on_any_stream(self) -> Iterator[None]:
+        """Another model's vote may come on the stream of its gathers."""
+        self._device.synchronize()
+        yield
+        self._device.synchronize()
+
+    def _close(self) -> None:
+        if not self._is_open:
+            return
+        self._is_open = False
+        while self._unsent:
+            self._send_next()
+        if not self._interruptions.damage:
+            with self._interruptions.risking(Damage.GRADIENTS, sends=True):
+                self._reductions.finish()
+                self._exchange.end_last_backward()
 
     def _is_ready(self, bundle: Bundle) -> bool:
         most = self._most
         return all(self._counts[at] >= (most[at] if most else 1) for at in self._bundles[bundle])
 
+    @torch.inference_mode(False)
     @torch.no_grad()
     def _send_next(self) -> None:
         bundle = self._unsent.popleft()

@@ -1,7 +1,7 @@
 """Whole parameters, asked for by the parameters themselves."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from zpp_train._frontends.deepspeed.engine import engines
 from zpp_train._job import joining
+from zpp_train._job.agreement import agreement
 from zpp_train._weights.gathering import gathered_in_place, names_by_parameter
 
 
@@ -21,39 +22,44 @@ def GatheredParameters(
 ) -> Iterator[None]:
     """For a while, `params` are whole. All ranks enter this, and get `modifier_rank`'s edits.
 
-    Without a `modifier_rank`, an edit raises. `fwd_module` changes nothing.
+    They may be of several engines, and of plain models. Without a `modifier_rank`, an edit to an
+    engine's parameter raises. `fwd_module` changes nothing.
     """
     wanted = [] if not enabled else [params] if isinstance(params, Tensor) else list(params)
     wanted = [parameter for parameter in wanted if parameter is not None]
     ranks = dist.get_world_size() if dist.is_initialized() else 1
     if wanted and modifier_rank is not None and modifier_rank not in range(ranks):
         raise ValueError(f"modifier_rank is {modifier_rank!r}; it must be from 0 to {ranks - 1}")
-    known = ((engine, names_by_parameter(engine._prepared)) for engine in engines)
-    owners = [engine for engine, names in known if not names.keys().isdisjoint(wanted)]
-    is_sharded = any(isinstance(parameter, DTensor) for parameter in wanted)
-    if len(owners) > 1:
-        raise ValueError("params belong to several engines; gather each engine's on their own")
-    if is_sharded and not owners:
+    owners = {p: engine for engine in engines for p in names_by_parameter(engine._prepared)}
+    by_engine = {owners[p]: list[Tensor]() for p in wanted if p in owners}
+    plain: list[Tensor] = []
+    for parameter in wanted:
+        (by_engine[owners[parameter]] if parameter in owners else plain).append(parameter)
+    if any(isinstance(parameter, DTensor) for parameter in plain):
         raise ValueError(
             "params must belong to an engine from initialize(); after prepare(), use "
             "zpp_train.gathered(model, optimizer)"
         )
-    if owners and not owners[0]._is_in_forward:
-        with gathered_in_place(owners[0].optimizer, wanted, modifier_rank):
-            yield
-    elif owners and (is_sharded or modifier_rank is not None or _are_freed(wanted)):
-        raise RuntimeError(
-            "inside a forward, only the running unit's parameters are whole, and only to read; "
-            "choose units= so that one unit holds all that its forward uses"
-        )
-    else:
+    with ExitStack() as stack:
+        for engine, own in by_engine.items():
+            if not engine._is_in_forward:
+                stack.enter_context(gathered_in_place(engine.optimizer, own, modifier_rank))
+            elif modifier_rank is not None or not all(map(_is_whole, own)):
+                raise RuntimeError(
+                    "inside a forward, only the running unit's parameters are whole, and only to "
+                    "read; choose units= so that one unit holds all that its forward uses"
+                )
         yield
-        for parameter in wanted if modifier_rank is not None and ranks > 1 else ():
-            assert modifier_rank is not None
+    if wanted and modifier_rank is not None and ranks > 1:
+        with agreement() as facts:
+            facts["the shapes of the plain parameters"] = [tuple(p.shape) for p in plain]
+        for parameter in plain:
             values = parameter.detach().to(joining.join()).contiguous()
             dist.broadcast(values, modifier_rank)
             parameter.data.copy_(values)
 
 
-def _are_freed(parameters: Iterable[Tensor]) -> bool:
-    return any(p.numel() and not p.untyped_storage().nbytes() for p in parameters)
+def _is_whole(parameter: Tensor) -> bool:
+    if isinstance(parameter, DTensor):
+        return False
+    return not parameter.numel() or parameter.untyped_storage().nbytes() > 0

@@ -1,0 +1,142 @@
+"""Gathering a unit when backward enters one of its calls, and freeing it when backward has left.
+
+Note [Calls]
+FSDP2 does both from hooks on a unit's inputs and outputs. For that it copies their containers, and
+it misses a loss that leaves by another way, such as an attribute. So it is shown neither. Autograd
+numbers its nodes in the order of creation, and the numbers at which a call began and ended say
+which nodes are its own.
+"""
+
+import functools
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from zpp_train._base import torch_internals
+from zpp_train._base.hooks import never_compiled
+from zpp_train._fsdp.unit import Unit
+from zpp_train._parameters.backwards import Backward
+
+
+class _Call:
+    def __init__(self, unit: Unit) -> None:
+        self.unit = unit
+
+
+# The calls that were running when a node was made, the outermost first.
+_Stack = tuple[_Call, ...]
+
+
+class _Timeline:
+    """Nodes from each number on were made under the stack at the same position."""
+
+    def __init__(self) -> None:
+        self.running: _Stack = ()
+        self._numbers: list[int] = []
+        self._stacks: list[_Stack] = []
+
+    def __bool__(self) -> bool:
+        return any(self._stacks)
+
+    def move_to(self, running: _Stack) -> None:
+        self.running, number = running, torch_internals.next_node_number()
+        # Either no node has been made since, or this is another thread, with numbers of its own.
+        while self._numbers and self._numbers[-1] >= number:
+            del self._numbers[-1], self._stacks[-1]
+        if running != (self._stacks[-1] if self._stacks else ()):
+            self._numbers.append(number)
+            self._stacks.append(running)
+
+    def ended_calls(self, node: Any) -> _Stack:
+        at = bisect_right(self._numbers, torch_internals.node_number(node))
+        stack = self._stacks[at - 1] if at else ()
+        return tuple(call for call in stack if call not in self.running) if self.running else stack
+
+
+class Calls:
+    """See Note [Calls]. `units` end with the model's own."""
+
+    def __init__(self, units: Sequence[Unit]) -> None:
+        self._units = units
+        self._recomputed = _Timeline()
+        self._entered = Counter[Unit]()
+        self.forget()
+        for unit in units:
+            unit.module.register_forward_pre_hook(functools.partial(self._begin, unit))
+            unit.module.register_forward_hook(functools.partial(self._end, unit), always_call=True)
+
+    def forget(self) -> None:
+        """No backward follows for the calls so far."""
+        self._forward = _Timeline()
+        for unit in self._units:
+            unit.keep_gathered(False)
+
+    @contextmanager
+    def following(self, backward: Backward, on_entry: Callable[[], None]) -> Iterator[bool]:
+        """Hook the nodes at which `backward` steps into a call, and say whether there are any."""
+        timeline = self._recomputed if backward.is_nested else self._forward
+        nodes, entries = _split(backward, timeline) if timeline else ({}, {})
+        if nodes and (backward.creates_graph or self._forward.running):
+            # The nodes that this backward makes are in no call, and a forward needs its weights.
+            for unit in self._units:
+                unit.keep_gathered(True)
+        with ExitStack() as hooks:
+
+            def enter(calls: Sequence[_Call], _: object) -> None:
+                on_entry()
+                for call in calls:
+                    call.unit.enter_backward()
+                    if (own := nodes.pop(call, None)) and call.unit is not self._units[-1]:
+                        self._leave_after(call.unit, {n: backward.graph[n] for n in own}, hooks)
+
+            for node, calls in entries.items():
+                hooks.enter_context(node.register_prehook(functools.partial(enter, calls)))
+            try:
+                yield bool(entries)
+            finally:
+                if not backward.is_nested:
+                    self._recomputed = _Timeline()
+                    self._entered.clear()
+
+    def _leave_after(self, unit: Unit, graph: dict[Any, list[Any]], hooks: ExitStack) -> None:
+        """Free `unit` when the last nodes of `graph`, and of its other calls, have run."""
+
+        def leave(*_: object) -> None:
+            self._entered[unit] -= 1
+            if not self._entered[unit]:
+                unit.leave_backward()
+
+        running = set(filter(torch_internals.will_run, graph))
+        for node in running:
+            if running.isdisjoint(graph[node]):
+                self._entered[unit] += 1
+                hooks.enter_context(node.register_hook(leave))
+
+    @never_compiled
+    def _begin(self, unit: Unit, *_: object) -> None:
+        timeline = self._recomputed if torch_internals.is_in_backward() else self._forward
+        timeline.move_to((*timeline.running, _Call(unit)))
+
+    @never_compiled
+    def _end(self, unit: Unit, *_: object) -> None:
+        timeline = self._recomputed if torch_internals.is_in_backward() else self._forward
+        if timeline.running and timeline.running[-1].unit is unit:
+            timeline.move_to(timeline.running[:-1])
+
+
+def _split(
+    backward: Backward, timeline: _Timeline
+) -> tuple[dict[_Call, list[Any]], dict[Any, _Stack]]:
+    """The nodes of each call, and the calls of each node at which backward enters one."""
+    stacks = {node: timeline.ended_calls(node) for node in backward.graph}
+    nodes = defaultdict[_Call, list[Any]](list)
+    entries = {node: stacks[node] for node in backward.first_nodes if stacks[node]}
+    for node, stack in stacks.items():
+        for call in stack:
+            nodes[call].append(node)
+        for child in backward.graph[node]:
+            if (inner := stacks[child]) and inner[-1] not in stack:
+                entries[child] = inner
+    return nodes, entries

@@ -1,0 +1,94 @@
+"""Every backward of the process, whoever starts it.
+
+`loss.backward()` and `torch.autograd.grad` must do all that `optimizer.backward` does. torch has no
+hook for the start of a backward, and none that sees its graph. So the first `prepare` wraps the one
+function through which they all pass.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from zpp_train._base import torch_internals
+
+
+@dataclass
+class Backward:
+    """One run of autograd.
+
+    Attributes:
+        roots: the tensors, or gradient edges, at which it starts.
+        returned: those whose gradients `torch.autograd.grad` returns.
+        is_nested: whether it runs inside another, as reentrant checkpointing does.
+        has_met: whether this rank has waited for the others at its end.
+    """
+
+    roots: Sequence[Any]
+    returned: Sequence[Any]
+    creates_graph: bool
+    is_nested: bool
+    has_met: bool = False
+
+    @functools.cached_property
+    def graph(self) -> dict[Any, list[Any]]:
+        """The children of each node."""
+        graph: dict[Any, list[Any]] = {}
+        pending = self.first_nodes
+        while pending:
+            if (node := pending.pop()) not in graph:
+                graph[node] = [child for child, _ in node.next_functions if child is not None]
+                # A node that Python has seen frees its children by recursion in C++, which a long
+                # graph overflows. Python frees a chain that it holds itself without recursing.
+                node.metadata["zpp_children"] = graph[node]
+                pending.extend(graph[node])
+        return graph
+
+    @property
+    def first_nodes(self) -> list[Any]:
+        nodes = (root.grad_fn if isinstance(root, Tensor) else root.node for root in self.roots)
+        return [node for node in nodes if node is not None]
+
+    def leaves(self) -> set[Tensor]:
+        return {node.variable for node in self.graph if hasattr(node, "variable")}
+
+
+class Follower(Protocol):
+    @property
+    def ends_last(self) -> bool:
+        """Whether it waits for the other ranks at the end, when all others must have sent."""
+
+    def following(self, backward: Backward) -> AbstractContextManager[None]: ...
+
+
+_followers: list["weakref.ref[Follower]"] = []
+
+
+def follow_backwards(follower: Follower) -> None:
+    """For as long as it lives."""
+    _wrap_autograd()
+    _followers[:] = map(weakref.ref, [*followers(), follower])
+
+
+def followers() -> Iterator[Follower]:
+    return (alive for reference in list(_followers) if (alive := reference()) is not None)
+
+
+@functools.cache
+def _wrap_autograd() -> None:
+    torch_internals.wrap_autograd(lambda run: torch.compiler.disable(functools.partial(_run, run)))
+
+
+def _run(run: Callable[..., Any], roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+    creates_graph, returned = torch_internals.autograd_arguments(*args, **kwargs)
+    backward = Backward(roots, returned, creates_graph, torch_internals.is_in_backward())
+    with ExitStack() as stack:
+        present = () if torch_internals.is_tracing() else followers()
+        for follower in sorted(present, key=lambda each: not each.ends_last):
+            stack.enter_context(follower.following(backward))
+        return run(roots, *args, **kwargs)
