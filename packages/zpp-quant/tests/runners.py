@@ -23,7 +23,7 @@ SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize
 def sanitized(folder):
     """For this processor's instruction sets and for "cuda", given as the first argument."""
     sources = [NATIVE / "cuda_on_host.cpp", NATIVE / "hosted.cpp", *CPU_SOURCES]
-    program = _build(folder, "g++", sources, ["-O1", "-g1", "-Wno-unknown-pragmas", *SANITIZERS])
+    program = _build(folder, "g++", sources, ["-O0", "-g1", "-Wno-unknown-pragmas", *SANITIZERS])
     return lambda backend, jobs: _run(folder, [program, backend, "jobs"], jobs)
 
 

@@ -28,8 +28,13 @@ namespace emulator {
 
 enum class Waits { kAtShuffle, kAtBarrier, kForNothing };
 
+// Where a coroutine goes on. swapcontext only starts one, since it makes a system call each time.
+using Place = void* [5];
+
 struct Thread {
   ucontext_t context;
+  bool has_started;
+  Place place;
   std::vector<char> stack = std::vector<char>(1 << 15);
   Waits waits;
   int shuffles;
@@ -37,7 +42,7 @@ struct Thread {
 };
 
 inline Thread threads[1024];
-inline ucontext_t scheduler;
+inline Place scheduler;
 inline std::function<void()> body;
 
 inline void require(bool condition, const char* otherwise) {
@@ -46,15 +51,28 @@ inline void require(bool condition, const char* otherwise) {
   std::abort();
 }
 
-inline void pause(Waits waits) {
+// ASan would take a jump for the end of the frames that it leaves.
+#define SWITCHES_STACKS [[gnu::noinline, gnu::no_sanitize_address]] inline
+
+SWITCHES_STACKS void jump(Place to) { __builtin_longjmp(to, 1); }
+
+SWITCHES_STACKS void pause(Waits waits) {
   threads[threadIdx.x].waits = waits;
-  swapcontext(&threads[threadIdx.x].context, &scheduler);
+  if (!__builtin_setjmp(threads[threadIdx.x].place)) jump(scheduler);
+}
+
+SWITCHES_STACKS void resume(Thread& thread) {
+  static ucontext_t unused;
+  if (__builtin_setjmp(scheduler)) return;
+  if (thread.has_started) jump(thread.place);
+  thread.has_started = true;
+  swapcontext(&unused, &thread.context);
 }
 
 inline Waits run_warp(unsigned first) {
   do {
     for (threadIdx.x = first; threadIdx.x < first + 32; ++threadIdx.x) {
-      swapcontext(&scheduler, &threads[threadIdx.x].context);
+      resume(threads[threadIdx.x]);
       require(threads[threadIdx.x].waits == threads[first].waits, "the lanes of a warp diverged");
     }
   } while (threads[first].waits == Waits::kAtShuffle);
@@ -64,7 +82,7 @@ inline Waits run_warp(unsigned first) {
 inline void start(Thread& thread) {
   getcontext(&thread.context);
   thread.context.uc_stack = {thread.stack.data(), 0, thread.stack.size()};
-  thread.shuffles = 0;
+  thread.shuffles = 0, thread.has_started = false;
   makecontext(&thread.context, [] { body(), pause(Waits::kForNothing); }, 0);
 }
 
