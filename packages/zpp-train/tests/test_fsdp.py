@@ -16,7 +16,7 @@ import ranks
 from loops import EXACT, Recipe, each_way, loss_at, prepared, sgd, take_step, weights
 from models import Place
 from zpp_train import Config, full_state_dict, prepare, quantize_frozen
-from zpp_train._fsdp import internals
+from zpp_train._fsdp import internals, probe
 
 Group, State = _fsdp_param_group.FSDPParamGroup, _fsdp_state.FSDPState
 
@@ -66,6 +66,7 @@ def test_the_private_names_are_these():
 
 
 def prepare_on_another_torch(change):
+    ranks.patch(probe, "_passed", set())
     if change in CHANGES:
         ranks.patch(*CHANGES[change]())
     else:

@@ -13,8 +13,13 @@ from zpp_train._base.slots import Slot
 from zpp_train._fsdp import internals
 from zpp_train._fsdp.unit import Member, Unit
 
+# All that a trial depends on, for each one that this process has passed.
+_passed: set[tuple[int, int, torch.device]] = set()
+
 
 def check_fsdp(mesh: DeviceMesh, device: torch.device) -> None:
+    if (place := (mesh.size(), mesh.get_local_rank(), device)) in _passed:
+        return
     try:
         with torch.inference_mode(False), torch.enable_grad():
             _Trial(mesh, device).run()
@@ -23,6 +28,7 @@ def check_fsdp(mesh: DeviceMesh, device: torch.device) -> None:
             f"FSDP2 in torch {torch.__version__} does not work as zpp expects ({error}); install "
             f"a torch from 2.11 to 2.16, or choose Config(stage=2), which does not use FSDP2"
         ) from error
+    _passed.add(place)
 
 
 class _Block(nn.Module):
