@@ -46,6 +46,7 @@ def install() -> None:
     properties = types.SimpleNamespace(
         name="Simulated GPU", major=9, minor=0, total_memory=_MEMORY_BYTES, multi_processor_count=1
     )
+    properties.memory_clock_rate, properties.memory_bus_width = 2_619_000, 5120  # kHz and bits
     replacements = {
         "_lazy_init": lambda: None,
         "_initialized": True,
