@@ -1,5 +1,6 @@
 """Development tasks. `tools/nox --list` shows them, and installs nox if need be."""
 
+import fcntl
 import itertools
 import os
 import re
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import nox
 
-nox.options.default_venv_backend = "venv"
+nox.options.default_venv_backend = "virtualenv"
 nox.options.reuse_venv = "yes"
 nox.options.sessions = ["lint", "types", "tests"]
 # Compile only the files that are imported, and each of them once.
@@ -39,18 +40,21 @@ def _install_editable(session: nox.Session, *tools: str, torch: str = TORCH) -> 
     session.install(torch, *tools, *(f"--editable=packages/{name}" for name in PACKAGES))
 
 
-def _borrow_torch(session: nox.Session) -> None:
+def _borrow_torch(session: nox.Session, torch: str = TORCH) -> None:
     """Put torch and its dependencies, and nothing else, on the session's path.
 
     They are unpacked and compiled to bytecode once, for all sessions that borrow them.
     """
-    location = Path(session.virtualenv.location).absolute()
-    (site,) = location.glob("lib/python*/site-packages")
-    shared = location.with_name(f"_{TORCH.replace('==', '-')}-{site.parent.name}")
-    if not (done := shared / "installed").exists():
-        session.install("--upgrade", "--target", str(shared), TORCH)
-        done.touch()
-    (site / "shared_torch.pth").write_text(str(shared), "utf-8")
+    (site,) = Path(session.virtualenv.location).absolute().glob("lib/python*/site-packages")
+    shared = session.cache_dir.absolute() / f"{torch.replace('==', '-')}-{site.parent.name}"
+    with (session.cache_dir / "torch.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # .ci/run has two runs of nox at a time.
+        if not (done := shared / "installed").exists():
+            session.install("--upgrade", "--target", str(shared), torch)
+            done.touch()
+    # Searching for garbage while torch is imported takes a third of each process's start.
+    rare_collections = "import gc; gc.set_threshold(50_000)"
+    (site / "shared_torch.pth").write_text(f"{shared}\n{rare_collections}\n", "utf-8")
 
 
 def _install_with_deepspeed(session: nox.Session) -> None:
@@ -79,8 +83,11 @@ def _uninstall(session: nox.Session) -> None:
 def _test(session: nox.Session, torch: str) -> None:
     tools = ("pytest", "pytest-timeout", "pytest-xdist", "hypothesis")
     oracles = ("ml_dtypes", "bitsandbytes", "transformers", "peft", "accelerate")
-    _install_editable(session, *tools, *oracles, *NVRTC, torch=torch)
-    session.env["OMP_WAIT_POLICY"] = "passive"  # Idle threads would spin on the ranks' cores.
+    clients = ("trl==1.20.0", "tensorboard")
+    _borrow_torch(session, torch)
+    _install_editable(session, *tools, *oracles, *clients, *NVRTC, torch=torch)
+    # Idle threads would spin on the ranks' cores.
+    session.env.update(OMP_WAIT_POLICY="passive", OPENBLAS_NUM_THREADS="1")
     # Neighbouring tests stay together, and share their fixtures, until a worker has none left.
     session.run("pytest", "--numprocesses=2", "--dist=worksteal", *session.posargs)
 
@@ -177,6 +184,13 @@ def finetune(session: nox.Session) -> None:
 
 
 @nox.session
+def architectures(session: nox.Session) -> None:
+    """Train tiny models of many Hugging Face architectures, and compare them with one process."""
+    _install_editable(session, "pytest", "transformers", "peft")
+    session.run("python", "tools/architectures.py", *session.posargs)
+
+
+@nox.session
 def checkpoints(session: nox.Session) -> None:
     """Time saves and failures, and export distilgpt2. Needs root and the Hub."""
     _install_editable(session, "pytest", "transformers", "peft")
@@ -222,12 +236,13 @@ def isolated(session: nox.Session) -> None:
     """Install each package with only its own dependencies, and run its README's examples."""
     built = _shared_wheels(session)
     with tempfile.TemporaryDirectory() as folder:
-        constraints = Path(folder, "constraints.txt")
-        constraints.write_text(TORCH)
         # In this order, what the earlier packages leave behind is a dependency of the later ones.
         for name, needs in PACKAGES.items():
             _uninstall(session)
-            session.install("-c", str(constraints), *(built[each] for each in (*needs, name)))
+            project = nox.project.load_toml(ROOT / "packages" / name / "pyproject.toml")["project"]
+            if any(each.startswith("torch>") for each in project["dependencies"]):
+                _borrow_torch(session)
+            session.install(*(built[each] for each in (*needs, name)))
             readme = (ROOT / "packages" / name / "README.md").read_text(encoding="utf-8")
             example = Path(folder, "example.py")
             example.write_text("\n".join(re.findall(r"```python\n(.*?)```", readme, re.S)), "utf-8")

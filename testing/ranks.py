@@ -204,7 +204,7 @@ def _serve(connection: Connection, backend: str | None) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if backend == "strict":
         strict.install()
-        gc.set_threshold(50_000)  # Collections took a tenth of a short call.
+    gc.set_threshold(50_000)  # Collections took a tenth of a short call.
     torch.backends.cudnn.enabled = False  # It rounds to TF32, and not the same way each time.
     torch.set_num_threads(1)
     take_turns()

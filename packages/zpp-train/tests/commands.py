@@ -15,6 +15,7 @@ import ranks
 from strict.processes import with_gpus
 
 ZPP = str(Path(sys.executable).with_name("zpp"))
+TORCHRUN = sys.executable, "-m", "torch.distributed.run"  # A borrowed torch has no scripts.
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 
@@ -72,7 +73,7 @@ def free_port():
 
 def two_torchruns(*commands, backend=None):
     """The output and the status of each, as two nodes of one rank."""
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--no-python", "--nnodes=2"]
+    torchrun = [*TORCHRUN, "--no-python", "--nnodes=2"]
     torchrun += ["--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     with contextlib.ExitStack() as stack:
         nodes = [

@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import signal
-import sys
 import time
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from torch.distributed.distributed_c10d import _world
 
 import models
 import ranks
-from commands import ZPP, free_port, members, needs_namespaces, output_of, started
+from commands import TORCHRUN, ZPP, free_port, members, needs_namespaces, output_of, started
 from loops import Recipe, prepared
 from zpp_train._cli.bench.network import INTERFACE, emulated_nodes
 
@@ -95,7 +94,7 @@ def parent(stat):
 
 
 def killed_under_torchrun(folder, options):
-    torchrun = [str(Path(sys.executable).with_name("torchrun")), "--max-restarts=1"]
+    torchrun = [*TORCHRUN, "--max-restarts=1"]
     torchrun += ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     with started(*torchrun, "--no-python", ZPP, *options, "--output", folder) as process:
         wait_for_a_checkpoint(folder, process)
