@@ -299,6 +299,7 @@ def unbroken_and_resumed(folder, config, precision):
 @pytest.mark.parametrize(
     ("config", "precision"), [(None, "no"), (Config(precision="fp16"), "fp16")], ids=["0", "3"]
 )
+@pytest.mark.usefixtures("each_backend")
 def test_a_loaded_state_goes_on_to_the_same_bits(config, precision, tmp_path):
     for unbroken, resumed in ranks.run(2, 1, unbroken_and_resumed, tmp_path, config, precision):
         assert len(resumed[0]) == 3

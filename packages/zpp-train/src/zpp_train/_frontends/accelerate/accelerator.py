@@ -49,6 +49,12 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self._is_in_no_sync = False
         self._forget_models()
 
+    @property
+    def device(self) -> torch.device:
+        """Accelerate's own is "cpu:0" on CPUs, and moving a weight there would replace it."""
+        device: torch.device = super().device
+        return torch.device("cpu") if device.type == "cpu" else device
+
     def prepare(self, *args: Any, device_placement: Any = None) -> Any:
         self._pair(args)  # First, so that a model which is to be sharded is never moved whole.
         return super().prepare(*args, device_placement=device_placement)
