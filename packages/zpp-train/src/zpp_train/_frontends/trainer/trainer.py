@@ -15,6 +15,7 @@ from torch import Tensor
 from zpp_core import Topology
 from zpp_train._base.config import Config
 from zpp_train._base.slots import find_slots, substituted
+from zpp_train._base.torch_internals import uncompiled
 from zpp_train._base.units import UnitSpec
 from zpp_train._checkpoint.background import saves_of
 from zpp_train._checkpoint.claims import Claims
@@ -173,7 +174,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Every rank calls this. Rank 0 writes the masters, in the model's original dtypes."""
         optimizer, output_dir = self._shard(), output_dir or self.args.output_dir
-        model = self._uncompiled
+        model = uncompiled(self.model)
         state = cast_state(gather_state(model, optimizer, self._is_saved), self._dtypes)
         with agreement():
             for name in state.keys() & self._dtypes.keys():  # Buffers may mean their NaNs.
@@ -208,11 +209,6 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _settle(self, names: Sequence[str]) -> None:
         self._settled = {name: getattr(self.args, name) for name in names} | self._settled
 
-    @property
-    def _uncompiled(self) -> Any:
-        """The model that zpp prepares. A compiled one is a wrapper around it."""
-        return self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-
     def _make_runnable(self) -> None:
         parameters = list(self.model.parameters())
         if self.optimizer is not None or any(p.requires_grad or p.is_meta for p in parameters):
@@ -223,7 +219,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             self.model.to(self.args.device)
 
     def _shard(self) -> PreparedOptimizer:
-        model = self._uncompiled
+        model = uncompiled(self.model)
         if not isinstance(self.optimizer, PreparedOptimizer):
             with agreement():
                 if groups_of(model) is not None:
@@ -233,12 +229,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                     )
                 self.create_optimizer()
             self._dtypes = {n: p.dtype for n, p in model.named_parameters(remove_duplicate=False)}
-            name = type(model).__name__
             self.optimizer = prepare(model, self.optimizer, self._config, **self._sources)[1]
             self._settle(arguments.OF_OPTIMIZER)
             warn_of_shards(model, self.optimizer._prepared.edits, "trainer.save_model")
-            # FSDP2 has made a subclass. Label smoothing shifts the labels only for names it knows.
-            type(model).__name__ = name
             trl.after_prepare(self, self.optimizer)
             # With these options it does nothing but compile, if `torch_compile` says so.
             self.model_wrapped = self.accelerator.prepare_model(
@@ -258,7 +251,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             getattr(self.model, f"get_{end}_embeddings", None) for end in ("input", "output")
         )
         ends = [getter() for getter in getters if getter]
-        paths = [path for path, module in self._uncompiled.named_modules() if module in ends]
+        paths = [path for path, module in uncompiled(self.model).named_modules() if module in ends]
         is_adapter = not adapters.keys().isdisjoint(name.split("."))
         return is_adapter or name.startswith(tuple(f"{path}." for path in paths))
 
@@ -269,7 +262,14 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _save_own(self, folder: str, **options: Any) -> None:
         has_base = not adapter_configs(self.model)
-        save(folder, self._uncompiled, self.optimizer, keep=1, include_frozen=has_base, **options)
+        save(
+            folder,
+            uncompiled(self.model),
+            self.optimizer,
+            keep=1,
+            include_frozen=has_base,
+            **options,
+        )
         saves_of(self.optimizer._prepared).claims.release(Path(folder))  # Its parent is claimed.
 
     def _build_accelerator_args(self, **kwargs: Any) -> Any:
@@ -285,7 +285,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self.create_scheduler(num_training_steps=max_steps)
         if checkpoint is not None:
             self.lr_scheduler.load_state_dict(
-                load(checkpoint, self._uncompiled, self.optimizer)["lr_scheduler"]
+                load(checkpoint, uncompiled(self.model), self.optimizer)["lr_scheduler"]
             )
         handler = self.callback_handler
         handler.model, handler.optimizer = self.model, self.optimizer
@@ -326,7 +326,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 )
 
     def _load_best_model(self) -> None:
-        load(self.state.best_model_checkpoint, self._uncompiled, self.optimizer, weights_only=True)
+        load(
+            self.state.best_model_checkpoint,
+            uncompiled(self.model),
+            self.optimizer,
+            weights_only=True,
+        )
 
 
 class _Outcome:

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from zpp_train._base.config import Config
+from zpp_train._hf.fp32_buffers import fp32_buffers
 from zpp_train._job.failures import waiting_for
 from zpp_train._runtime.interface import Prepared
 from zpp_train._runtime.optimizer import PreparedOptimizer
@@ -58,7 +59,7 @@ def after_prepare(trainer: Any, optimizer: PreparedOptimizer) -> None:
     # The losses subtract the reference's log-probabilities, so it must round as the model does.
     is_castable = reference is not None and not getattr(reference, "is_quantized", False)
     if is_castable and prepared.dtype != torch.float32:
-        trainer.ref_model.to(prepared.dtype)
+        _cast(trainer.ref_model, prepared.dtype)
     offloader: Any = getattr(trainer, "maybe_activation_offload_context", None)
     if hasattr(offloader, "update_model_params"):
         # It tells weights from activations by their addresses, which `prepare` has changed.
@@ -75,6 +76,15 @@ def after_prepare(trainer: Any, optimizer: PreparedOptimizer) -> None:
 
 def _is_from_trl(kind: type) -> bool:
     return any(base.__module__.startswith("trl.") for base in kind.__mro__)
+
+
+def _cast(reference: nn.Module, dtype: torch.dtype) -> None:
+    """It keeps the buffers that `prepare` would keep."""
+    came_narrow = any(parameter.dtype == dtype for parameter in reference.parameters())
+    kept = set(reference.buffers()) if came_narrow else fp32_buffers(reference)
+    for tensor in (*reference.parameters(), *reference.buffers()):
+        if tensor.is_floating_point() and tensor not in kept:
+            tensor.data = tensor.data.to(dtype)
 
 
 @waiting_for("the weights for the reference model")
