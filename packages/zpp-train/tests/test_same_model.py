@@ -273,3 +273,50 @@ def averages_engines():
 
 def test_one_block_gathers_the_parameters_of_engines_and_of_a_plain_copy():
     assert ranks.run(1, 2, averages_engines) == [3, 3]
+
+
+def by_its_parts(stage=None):
+    torch.manual_seed(0)
+    model, batches = Plain(), torch.randn(2, 3, WIDTH).to(ranks.device())
+    optimizer, own = torch.optim.SGD(model.parameters(), lr=0.1), range(2)
+    if stage is not None:
+        (model, optimizer), own = ready(model, stage), [dist.get_rank()]
+    for _ in range(2):
+        with torch.no_grad():
+            target = model.head(model.blocks[2](batches[0]))
+        outputs = [model.head(model.blocks[rank](model.stem(batches[rank]))) for rank in own]
+        (sum(model.forward(batches[rank], None) for rank in own) / len(own)).backward()
+        (sum(error(output - target) for output in outputs) / len(own)).backward()
+        optimizer.step()
+        model.zero_grad()
+    return weights(model)
+
+
+def test_its_modules_can_be_called_on_their_own():
+    assert_close(ranks.run(1, 2, by_its_parts, 3), [by_its_parts()] * 2)
+
+
+class Keeps(Block):
+    def forward(self, x):
+        self.kept = [self.up.weight]
+        return super().forward(x)
+
+
+class ReachesIn(Plain):
+    block = Keeps
+
+    def call(self, block, x, place):
+        return block.down(block.up(x)) if place else block(x) + block.kept[0].sum()
+
+
+def reaches_into_a_unit():
+    model, _ = ready(ReachesIn(), 3)
+    with pytest.raises(RuntimeError, match=r"has been freed.*clone"):
+        model(torch.ones(WIDTH), False)
+    model, _ = ready(ReachesIn(), 3)
+    with pytest.raises(RuntimeError, match=r"Give prepare.. units="):
+        model(torch.ones(WIDTH), True)
+
+
+def test_using_a_units_weights_outside_its_call_raises_and_names_the_fix():
+    ranks.run(1, 2, reaches_into_a_unit)

@@ -64,8 +64,8 @@ class Calls:
         self._entered = Counter[Unit]()
         self.forget()
         for unit in units:
-            unit.module.register_forward_pre_hook(functools.partial(self._begin, unit))
-            unit.module.register_forward_hook(functools.partial(self._end, unit), always_call=True)
+            unit.module.register_forward_pre_hook(functools.partial(self.begin, unit))
+            unit.module.register_forward_hook(functools.partial(self.end, unit), always_call=True)
 
     def forget(self) -> None:
         """No backward follows for the calls so far."""
@@ -115,12 +115,12 @@ class Calls:
                 hooks.enter_context(node.register_hook(leave))
 
     @never_compiled
-    def _begin(self, unit: Unit, *_: object) -> None:
+    def begin(self, unit: Unit, *_: object) -> None:
         timeline = self._recomputed if torch_internals.is_in_backward() else self._forward
         timeline.move_to((*timeline.running, _Call(unit)))
 
     @never_compiled
-    def _end(self, unit: Unit, *_: object) -> None:
+    def end(self, unit: Unit, *_: object) -> None:
         timeline = self._recomputed if torch_internals.is_in_backward() else self._forward
         if timeline.running and timeline.running[-1].unit is unit:
             timeline.move_to(timeline.running[:-1])

@@ -2,19 +2,17 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.distributed.fsdp import register_fsdp_forward_method
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from zpp_optim._interruptions import Damage, Interruptions
-from zpp_train._base.hooks import never_compiled
 from zpp_train._base.slots import Slot
 from zpp_train._base.torch_internals import is_in_backward, local
 from zpp_train._fsdp import internals
 from zpp_train._fsdp.calls import Calls
+from zpp_train._fsdp.forwards import Forwards
 from zpp_train._fsdp.gradients import UnitGradients
 from zpp_train._fsdp.hpz_guard import HpzGuard
 from zpp_train._fsdp.lockstep import Lockstep
@@ -42,7 +40,7 @@ _LOSS_ON_SHARDS = (
 
 
 class ShardedParameters:
-    """A `Parameters`, and the `Owner` of its units. The few special parameters stay whole."""
+    """A `Parameters`, the `Owner` of its units and the `Host` of its forwards."""
 
     def __init__(
         self,
@@ -65,16 +63,13 @@ class ShardedParameters:
         settle_frozen_layers(model, groups.device, plan.dtype)
         names = {module: name for name, module in model.named_modules()}
         self._units = [Unit(m, names[m], mesh, values, self, offloads=offloads) for m in plan.units]
-        self._root, self._run_root_hooks = self._units[-1], _hooks_alone(model)
         self._votes, self._is_reached, self._has_run = votes, False, False
         self.before_gradient: Callable[[], None] = lambda: None
-        self._was_gathered = self._is_generating = False
         self._track_shards()
         self._connect()
         self._calls = Calls(self._units)
-        model.register_forward_pre_hook(self._before_forward, prepend=True)
-        model.register_forward_hook(self._after_forward)
-        convert_inputs(plan, groups.device, self._generating)
+        self._forwards = Forwards(self._units, self._calls, self)
+        convert_inputs(plan, groups.device, self._forwards.generating)
         self.edits = EditGuard(model, plan.index_by_slot, self.shards_by_whole)
         self._pending = PendingWeights(
             self._trained(sharded=True), layout, self.edits, interruptions
@@ -145,43 +140,19 @@ class ShardedParameters:
     def _reduce(self, unit: Unit) -> None:
         self._lockstep.reduce(unit)
 
-    # The model's forward and generate.
+    # What the forwards call.
 
-    @never_compiled
-    def _before_forward(self, *_: object) -> None:
+    def before_forward(self) -> None:
         self._interruptions.check(Damage.GRADIENTS)
         self._hpz.check()
-        self._was_gathered, self._has_run = self._root.is_gathered, True
+        self._has_run = True
 
-    @never_compiled
-    def _after_forward(self, *_: object) -> None:
-        self._lockstep.meet(Kind.END_FORWARD)
-        self._pending.receive()
-        # Otherwise an edit after an evaluation would go to the gathered copy, and be lost with it.
-        if not (torch.is_grad_enabled() or self._was_gathered or self._is_generating):
-            self._root.release()
+    def after_forward(self, point: Kind | None) -> None:
+        if point is not None:
+            self._lockstep.meet(point)
+            self._pending.receive()
         if not is_in_backward():
             self._gradients.show()
-
-    @contextmanager
-    def _generating(self) -> Iterator[None]:
-        if self._is_generating:  # A wrapper's generate has called its model's.
-            yield
-            return
-        self._before_forward()
-        if not (was_gathered := self._was_gathered):
-            self.before_gather(self._root)
-            with torch.inference_mode(False), torch.no_grad():
-                self._run_root_hooks()
-            self._root.follow_gather()
-        self._is_generating = True
-        try:
-            yield
-        finally:
-            self._is_generating = False
-            if not was_gathered:
-                self._root.release()
-        self._lockstep.meet(Kind.END_GENERATE)
 
     # The step.
 
@@ -198,7 +169,7 @@ class ShardedParameters:
         self._gradients.hide()
         self._is_reached = is_own
         with ExitStack() as stack:
-            stack.callback(self._gradients.show)
+            stack.callback(self._after_backward)
             if stack.enter_context(self._calls.following(backward, self._reach)) or is_own:
                 stack.enter_context(self._votes.leading())
             try:
@@ -248,6 +219,7 @@ class ShardedParameters:
         self._forget_pass()
         self.release()
         self._calls.forget()
+        self._forwards.forget()
 
     def has_unsent(self) -> bool:
         return self._gradients.has_direct()
@@ -317,17 +289,14 @@ class ShardedParameters:
             self.before_gradient()
         self._gradients.deliver_direct()
 
+    def _after_backward(self) -> None:
+        self._gradients.show()
+        for unit in self._units if self._is_reached else ():
+            unit.mark_if_freed()
+
     def _forget_pass(self) -> None:
         self._gradients.hide()
         self._gradients.placeholders.withdraw()  # FSDP2 resets each shard's `.grad`.
         if self._has_run:
             internals.forget_pass(self._plan.model)
         self._gradients.show()
-
-
-def _hooks_alone(model: nn.Module) -> Callable[[], Any]:
-    """A function that does what FSDP2 does around a call of the model, and runs nothing."""
-    vars(model)["zpp_nothing"] = lambda: None
-    register_fsdp_forward_method(model, "zpp_nothing")
-    method: Callable[[], Any] = vars(model).pop("zpp_nothing")
-    return method

@@ -28,6 +28,7 @@ from zpp_train._base.torch_internals import (
 from zpp_train._base.units import name_after
 from zpp_train._fsdp import internals
 from zpp_train._fsdp.outputs import without_aliases
+from zpp_train._fsdp.wholes import Freed, Whole
 from zpp_train._loading.shards import return_free_memory
 
 
@@ -41,18 +42,6 @@ class Owner(Protocol):
     def gather(self, unit: "Unit", whole: Tensor, shards: Tensor) -> None: ...
 
     def take_gradient(self, unit: "Unit", member: "Member", gradient: Tensor) -> None: ...
-
-
-class _Whole(nn.Parameter):
-    """A gathered parameter. An edit through its `.data` counts, so it cannot be lost in silence."""
-
-    @property
-    def data(self) -> Tensor:
-        return self.detach()
-
-    @data.setter
-    def data(self, values: Tensor) -> None:
-        vars(Tensor.__base__)["data"].__set__(self, values)
 
 
 class _Hidden:
@@ -111,12 +100,13 @@ class Unit:
         self.module = module
         self.name, self._mesh, self._owner, self._offloads = name, mesh, owner, offloads
         self._was_gathered = self._is_kept = False
+        self._kind = Whole
         # `fully_shard` puts its hooks before and after these.
         module.register_forward_pre_hook(self._after_gather, prepend=True, with_kwargs=True)
         module.register_forward_hook(self._hide_output)
         self.members = self._shard(module, values)
         module.register_forward_pre_hook(self._before_gather, prepend=True, with_kwargs=True)
-        module.register_forward_hook(_reveal_output)
+        module.register_forward_hook(self._reveal_output)
         self.module.set_custom_all_gather(_AllGather(self, owner))
 
     @property
@@ -124,10 +114,23 @@ class Unit:
         return bool(self.members) and self.members[0].current is not self.members[0].shard
 
     def enter_backward(self) -> None:
+        self.mark(Whole)
         internals.enter_backward(self.module)
 
     def leave_backward(self) -> None:
         internals.leave_backward(self.module)
+        self.mark_if_freed()
+
+    def mark(self, kind: type[Whole]) -> None:
+        if kind is not self._kind:
+            self._kind = kind
+            for member in self.members:
+                if member.whole is not None:
+                    member.whole.__class__ = kind
+
+    def mark_if_freed(self) -> None:
+        if not self.is_gathered:
+            self.mark(Freed)
 
     def keep_gathered(self, keeps: bool) -> None:
         """Once it is gathered, only `release` frees it."""
@@ -151,7 +154,7 @@ class Unit:
         for member in self.members:
             if (whole := member.current) is not member.whole:
                 member.whole, member.stamp, member.is_hooked = whole, _stamp(whole), False
-                whole.__class__ = _Whole
+                whole.__class__ = Whole
             member.flag = whole.requires_grad
             if member.flag and not member.is_hooked:
                 member.is_hooked = True
@@ -185,7 +188,11 @@ class Unit:
 
     def release(self) -> None:
         self.module.reshard()
-        self.check_gathered()
+        self.mark(Whole)
+        try:
+            self.check_gathered()
+        finally:
+            self.mark(Freed)
 
     def follow_freezing(self, values: dict[Slot, Tensor]) -> None:
         """Where a weight has left its layer, shard the meta parameters that stand there now."""
@@ -223,6 +230,7 @@ class Unit:
     @never_compiled
     def _before_gather(self, _: nn.Module, args: Any, kwargs: Any) -> Any:
         self._owner.before_gather(self)
+        self.mark(Whole)
         self.check_gathered(flags=torch.is_grad_enabled())
         self._was_gathered = self.is_gathered and self.members[0].current is self.members[0].whole
         if torch.is_inference_mode_enabled():
@@ -242,6 +250,11 @@ class Unit:
         wholes = (member.whole for member in self.members if member.whole is not None)
         return None if output is None else _Hidden(without_aliases(output, wholes))
 
+    @never_compiled
+    def _reveal_output(self, _: nn.Module, args: object, output: _Hidden | None) -> object:
+        self.mark_if_freed()
+        return None if output is None else output.contents
+
     def _take(self, reference: "weakref.ref[Member]", whole: Tensor) -> None:
         gradient, whole.grad = whole.grad, None
         if gradient is not None and (member := reference()) is not None:
@@ -251,11 +264,6 @@ class Unit:
         layer, name = member.slot
         path = next(path for path, each in self.module.named_modules() if each is layer)
         return ".".join(filter(None, (self.name, path, name)))
-
-
-@never_compiled
-def _reveal_output(_: nn.Module, args: object, output: _Hidden | None) -> object:
-    return None if output is None else output.contents
 
 
 def _filled(slots: Sequence[Slot], values: dict[Slot, Tensor]) -> Member:
