@@ -1,4 +1,5 @@
 import pytest
+import torch
 from torch import nn
 
 import models
@@ -39,6 +40,17 @@ def test_given_units_may_be_modules_or_classes_and_may_nest():
     names = unit_names(model, [model.blocks[1], nn.LayerNorm])
     assert names == ["blocks.0.norm", "blocks.1.norm", "blocks.1", "blocks.2.norm", ""]
     assert unit_names(model, []) == [""]
+
+
+def test_the_wrapper_of_a_compiled_block_is_the_unit_in_its_place():
+    model = models.Plain()
+    inner = model.blocks[1]
+    model.blocks[1] = torch.compile(inner, backend="eager")
+    blocks = ["blocks.0", "blocks.1", "blocks.2", ""]
+    assert unit_names(model) == unit_names(model, [models.Block]) == blocks
+    assert unit_names(model, [inner]) == unit_names(model, [model.blocks[1]]) == ["blocks.1", ""]
+    model._no_split_modules = {"Block"}
+    assert unit_names(model) == blocks
 
 
 @pytest.mark.parametrize(

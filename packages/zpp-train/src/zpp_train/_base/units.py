@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 
 from torch import Tensor, nn
 
+from zpp_train._base.torch_internals import uncompiled
+
 UnitSpec = Iterable[nn.Module | type[nn.Module]]
 
 
@@ -12,7 +14,8 @@ def find_units(model: nn.Module, given: UnitSpec | None) -> dict[nn.Module, list
     """Each unit with its own parameters: inner units before outer ones, and the model last.
 
     FSDP2 cannot share a parameter between units. Blocks that we would have chosen are left to the
-    enclosing unit if they do; for `given` ones it is an error.
+    enclosing unit if they do; for `given` ones it is an error. The wrapper that `torch.compile`
+    puts around a block is the unit in its place.
     """
     chosen = set(_automatic(model) if given is None else _given(model, given)) - {model}
     while True:
@@ -58,8 +61,8 @@ def _automatic(model: nn.Module) -> list[nn.Module]:
 
 
 def _named(module: nn.Module, names: set[str]) -> Iterator[nn.Module]:
-    for child in module.children():
-        if type(child).__name__ in names and can_be_unit(child):
+    for child in uncompiled(module).children():
+        if type(uncompiled(child)).__name__ in names and can_be_unit(child):
             yield child
         else:
             yield from _named(child, names)
@@ -67,10 +70,11 @@ def _named(module: nn.Module, names: set[str]) -> Iterator[nn.Module]:
 
 def _repeated(module: nn.Module) -> Iterator[nn.Module]:
     """The outermost modules that stand in a container beside others of their class."""
+    module = uncompiled(module)
     is_container = isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential)
-    counts = Counter(type(child) for child in module.children())
+    counts = Counter(type(uncompiled(child)) for child in module.children())
     for child in module.children():
-        if is_container and counts[type(child)] > 1 and can_be_unit(child):
+        if is_container and counts[type(uncompiled(child))] > 1 and can_be_unit(child):
             yield child
         else:
             yield from _repeated(child)
@@ -79,24 +83,27 @@ def _repeated(module: nn.Module) -> Iterator[nn.Module]:
 def _given(model: nn.Module, given: UnitSpec) -> Iterator[nn.Module]:
     if isinstance(given, str) or not isinstance(given, Iterable):
         raise TypeError(f"units is {given!r}; it must be a list of modules or module classes")
-    modules = set(model.modules())
+    modules: dict[nn.Module, nn.Module] = {}  # Each with its outermost wrapper, or itself.
+    for module in model.modules():
+        modules.setdefault(uncompiled(module), module)
     for entry in given:
         if isinstance(entry, type):
             name, matches = entry.__name__, [m for m in modules if isinstance(m, entry)]
         elif isinstance(entry, nn.Module):
-            name, matches = type(entry).__name__, [entry] if entry in modules else []
+            inner = uncompiled(entry)
+            name, matches = type(inner).__name__, [inner] if inner in modules else []
         else:
             raise TypeError(f"units holds {entry!r}; it must hold modules or module classes")
         if not matches:
             raise ValueError(f"units holds a {name} that is not in the model")
         if not all(map(can_be_unit, matches)):
             raise ValueError(f"units holds a {name}, which has no forward(); list its children")
-        yield from matches
+        yield from (modules[match] for match in matches)
 
 
 def can_be_unit(module: nn.Module) -> bool:
     """Parameters are gathered when their unit is called, so it must be callable."""
-    return type(module).forward is not nn.Module.forward
+    return type(uncompiled(module)).forward is not nn.Module.forward
 
 
 def name_after(subclass: type, original: type) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zpp_train._base.compiled import plain_name
 from zpp_train._checkpoint.contents import (
     adapter,
     base_note,
@@ -60,6 +61,7 @@ def export(
         kind, contents = "model", whole_model(saved)
     if missing := lacking(contents):
         raise ValueError(f"{saved.path} was saved with include_frozen=False, so lacks {missing[0]}")
+    contents = {plain_name(name): read for name, read in contents.items()}
     if "config.json" in configs:
         configs["config.json"] = configs["config.json"] | {"dtype": dtype_name(dtype)}
 

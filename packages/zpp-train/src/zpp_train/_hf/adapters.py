@@ -1,14 +1,10 @@
 """What PEFT's adapters mean for loading and saving."""
 
 import json
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
-
-from zpp_train._base.slots import find_slots, substituted
+from torch import nn
 
 ADAPTER_FILE = "adapter_model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -24,13 +20,6 @@ def adapter_configs(model: nn.Module) -> dict[str, Any]:
         (m.peft_config for m in model.modules() if hasattr(m, "peft_config")), {}
     )
     return configs if isinstance(configs, dict) else {}
-
-
-def whole_prompts(model: nn.Module, state: Mapping[str, Tensor]) -> AbstractContextManager[None]:
-    """PEFT saves a prompt by running its encoder, whatever state it is given. Lend it `state`."""
-    parameters = (each for each in model.named_parameters() if each[0].startswith(PROMPT_ENCODER))
-    wholes: dict[Tensor, Tensor] = {p: state[name] for name, p in parameters if name in state}
-    return substituted(find_slots(model.modules()), wholes)
 
 
 def check_adapters(model: nn.Module, files: set[Path]) -> None:

@@ -19,6 +19,8 @@ from typing import Any
 
 from torch import Tensor
 
+from zpp_train._base.compiled import unwrapped
+
 _logger = logging.getLogger("zpp")
 _LIBRARY = "transformers.core_model_loading"
 # They confine a rule to one submodel, and are set after it is built.
@@ -94,7 +96,8 @@ class Rules:
 
 def _mapping(model: Any, **options: bool) -> list[Any]:
     module = importlib.import_module("transformers.conversion_mapping")
-    return list(module.get_model_conversion_mapping(model, **options))
+    with unwrapped(model):  # A rule's scope is the path of a submodel.
+        return list(module.get_model_conversion_mapping(model, **options))
 
 
 def _noted(value: Any) -> Any:

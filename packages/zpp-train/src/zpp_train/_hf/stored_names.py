@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from zpp_train._base.compiled import plain_name
 from zpp_train._base.torch_internals import own_tensors
 from zpp_train._hf.adapters import adapter_configs
 
@@ -28,7 +29,7 @@ class Spellings(NamedTuple):
 
     @property
     def all(self) -> tuple[str, ...]:
-        return self.name, self.in_adapter, *self.in_base
+        return self.name, plain_name(self.in_adapter), *self.in_base
 
 
 def spellings(model: nn.Module) -> Iterator[tuple[Tensor, Spellings]]:
@@ -39,7 +40,7 @@ def spellings(model: nn.Module) -> Iterator[tuple[Tensor, Spellings]]:
     for path, module in model.named_modules(remove_duplicate=False):
         for key, tensor in own_tensors(module).items():
             name = f"{path}.{key}".lstrip(".")
-            inner = _WRAPPERS.sub("", name).removeprefix(outer)
+            inner = plain_name(_WRAPPERS.sub("", name).removeprefix(outer))
             in_adapter = re.sub(rf"(\.modules_to_save)?\.{adapter}(?=\.|$)", "", name)
             for pattern, replacement in _IN_ADAPTER:
                 in_adapter = pattern.sub(replacement, in_adapter)

@@ -13,6 +13,7 @@ import transformers
 from torch import Tensor
 
 from zpp_core import Topology
+from zpp_train._base.compiled import plain_name, unwrapped
 from zpp_train._base.config import Config
 from zpp_train._base.slots import find_slots, substituted
 from zpp_train._base.torch_internals import uncompiled
@@ -185,8 +186,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             if self.args.should_save:
                 # save_pretrained also reads the model: its dtype, and PEFT's prompt encoders.
                 wholes = {p: state[name] for name, p in model.named_parameters() if name in state}
-                with substituted(find_slots(model.modules()), wholes):
-                    self._save(output_dir, state_dict=state)
+                with substituted(find_slots(model.modules()), wholes), unwrapped(model):
+                    self._save(output_dir, state_dict={plain_name(n): t for n, t in state.items()})
         if _internal_call and self.args.save_only_model and self.args.load_best_model_at_end:
             self._save_own(output_dir, weights_only=True)
         if self.args.push_to_hub and not _internal_call:
