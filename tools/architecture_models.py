@@ -41,7 +41,7 @@ _RANDOMNESS = ("dropout", "pdrop", "layerdrop", "drop_path", "jitter")
 class Architecture:
     """Attributes:
     image: the way in which a vision-language model takes its pixels.
-    in_bf16: settings without which zpp refuses the model in bf16. The table marks such a row.
+    in_bf16: settings without which the prepared model raises in bf16. The table marks such a row.
     """
 
     family: str
