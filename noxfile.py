@@ -158,8 +158,11 @@ def plan(session: nox.Session) -> None:
 def deepspeed(session: nox.Session) -> None:
     """Compare losses and norms with the real DeepSpeed's, and that with its patched self."""
     _install_with_deepspeed(session)
+    session.install("pytest", "tensorboard", "wandb", "transformers")
     session.run("python", "tools/against_deepspeed.py")
     session.run("python", "tools/switch_from_deepspeed.py")
+    session.run("python", "tools/monitors_against_deepspeed.py")
+    session.run("python", "tools/measure_zero_init.py")
 
 
 @nox.session

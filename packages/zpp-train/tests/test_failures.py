@@ -109,7 +109,9 @@ def test_zpp_train_ends_with_the_same_weights_after_sigterm_and_after_torchruns_
     tmp_path, monkeypatch
 ):
     monkeypatch.setattr(ranks, "default_backend", "gloo")  # It is about signals and processes.
-    options = *SMALL, "--steps=40", "--save-every=7", "--nodes=2", "--ranks-per-node=1"
+    # At one window a batch, the usual held-out text would take longer than the training.
+    (text := tmp_path / "text").write_text(" ".join(map(str, range(1000))))
+    options = *SMALL, text, "--steps=40", "--save-every=7", "--nodes=2", "--ranks-per-node=1"
     output_of(ZPP, *options, "--output", tmp_path / "unbroken")
     expected = (tmp_path / "unbroken" / "model.safetensors").read_bytes()
     assert len(list((tmp_path / "unbroken" / "checkpoints").iterdir())) == 2
