@@ -24,6 +24,12 @@ def wrapped_blocks(model, backend, stage):
     return model
 
 
+def whole_blocks(model, backend, stage):
+    for index, block in enumerate(model.blocks):
+        model.blocks[index] = torch.compile(block, backend=backend, fullgraph=True)
+    return model
+
+
 def blocks_in_place(model, backend, stage):
     for block in model.blocks:
         block.compile(backend=backend)
@@ -66,7 +72,7 @@ def trained(before=None, after=None, stage=None, folder=None):
         (the_model, None, 3),
         (None, the_model, 3),
         (None, the_model, 2),
-        (wrapped_blocks, None, 3),
+        (whole_blocks, None, 3),
         (None, wrapped_blocks, 3),
         (None, blocks_in_place, 3),
     ],

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -151,6 +152,8 @@ def test_a_plain_backward_of_it_equals_one_process(model):
 def on_the_input(model, x, whole):
     x = x.clone().requires_grad_()
     (slope,) = torch.autograd.grad(model(x, None), x, create_graph=True)
+    with whole():  # It frees all weights.
+        pass
     return 100 * slope.square().sum() + model(2 * x, None)
 
 
@@ -320,3 +323,37 @@ def reaches_into_a_unit():
 
 def test_using_a_units_weights_outside_its_call_raises_and_names_the_fix():
     ranks.run(1, 2, reaches_into_a_unit)
+
+
+def goes_back_through_an_old_forward():
+    model, optimizer = ready(Plain(), 3)
+    old = model(torch.ones(WIDTH), None)
+    model(torch.ones(WIDTH), None).backward()
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="before the last change of the weights"):
+        old.backward()
+
+
+def test_a_backward_through_a_forward_from_before_the_step_is_refused():
+    ranks.run(1, 2, goes_back_through_an_old_forward)
+
+
+def most_gathered_blocks(reentrant):
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), *(Block() for _ in range(5)))
+    model, _ = ready(model, 3)
+    x, counts = torch.ones(WIDTH, device=ranks.device(), requires_grad=True), []
+    blocks, y = list(model)[1:], model[0](x)
+    for block in blocks:
+        y.register_hook(
+            lambda _: counts.append(sum(isinstance(b.up.weight, DTensor) for b in blocks))
+        )
+        y = block(y) if reentrant is None else checkpoint(block, y, use_reentrant=reentrant)
+    if reentrant is None:
+        torch.autograd.grad(y.sum(), x, retain_graph=True)
+    y.sum().backward()
+    return len(blocks) - min(counts)
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_backward_frees_each_block_before_it_enters_the_next(reentrant):
+    assert ranks.run(1, 2, most_gathered_blocks, reentrant) == [0, 0]

@@ -12,17 +12,26 @@ from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
+
+import torch
 
 from zpp_train._base import torch_internals
 from zpp_train._base.hooks import never_compiled
 from zpp_train._fsdp.unit import Unit
 from zpp_train._parameters.backwards import Backward
 
+# For so many updates, a backward through an earlier forward is recognized and refused.
+_REMEMBERED_UPDATES = 16
 
+
+@dataclass(eq=False)
 class _Call:
-    def __init__(self, unit: Unit) -> None:
-        self.unit = unit
+    """`updates` is how often the weights had changed before it."""
+
+    unit: Unit
+    updates: int
 
 
 # The calls that were running when a node was made, the outermost first.
@@ -42,12 +51,19 @@ class _Timeline:
 
     def move_to(self, running: _Stack) -> None:
         self.running, number = running, torch_internals.next_node_number()
-        # Either no node has been made since, or this is another thread, with numbers of its own.
+        # A lower number is another thread's. It replaces ours only if that thread makes a graph.
+        if self._numbers and self._numbers[-1] > number and not torch.is_grad_enabled():
+            return
         while self._numbers and self._numbers[-1] >= number:
             del self._numbers[-1], self._stacks[-1]
         if running != (self._stacks[-1] if self._stacks else ()):
             self._numbers.append(number)
             self._stacks.append(running)
+
+    def drop_before(self, updates: int) -> None:
+        is_kept = (stack and stack[0].updates >= updates for stack in self._stacks)
+        first = next((at for at, kept in enumerate(is_kept) if kept), len(self._stacks))
+        del self._numbers[:first], self._stacks[:first]
 
     def ended_calls(self, node: Any) -> _Stack:
         at = bisect_right(self._numbers, torch_internals.node_number(node))
@@ -60,32 +76,41 @@ class Calls:
 
     def __init__(self, units: Sequence[Unit]) -> None:
         self._units = units
-        self._recomputed = _Timeline()
+        self._forward, self._recomputed, self._updates = _Timeline(), _Timeline(), 0
         self._entered = Counter[Unit]()
-        self.forget()
+        self._kept: dict[Unit, None] = {}
         for unit in units:
             unit.module.register_forward_pre_hook(functools.partial(self.begin, unit))
             unit.module.register_forward_hook(functools.partial(self.end, unit), always_call=True)
 
-    def forget(self) -> None:
-        """No backward follows for the calls so far."""
-        self._forward = _Timeline()
-        for unit in self._units:
-            unit.keep_gathered(False)
+    def end_step(self) -> None:
+        self._forward.running = ()  # Ctrl-C ends a forward without its hooks.
+        while self._kept:
+            self._kept.popitem()[0].keep_gathered(False)
+
+    def count_update(self) -> None:
+        self._updates += 1
+        self._forward.drop_before(self._updates - _REMEMBERED_UPDATES)
 
     @contextmanager
     def following(self, backward: Backward, on_entry: Callable[[], None]) -> Iterator[bool]:
         """Hook the nodes at which `backward` steps into a call, and say whether there are any."""
         timeline = self._recomputed if backward.is_nested else self._forward
         nodes, entries = _split(backward, timeline) if timeline else ({}, {})
-        if nodes and (backward.creates_graph or self._forward.running):
-            # The nodes that this backward makes are in no call, and a forward needs its weights.
-            for unit in self._units:
-                unit.keep_gathered(True)
+        # The nodes that a backward makes are in no call, and a running forward needs its weights.
+        keeps = backward.creates_graph or bool(self._forward.running)
         with ExitStack() as hooks:
 
             def enter(calls: Sequence[_Call], _: object) -> None:
                 on_entry()
+                if calls[0].updates < self._updates:
+                    raise RuntimeError(
+                        "backward has reached a forward that ran before the last change of the "
+                        "weights; run it again after step(), or detach() its result"
+                    )
+                for call in (*self._forward.running, *calls) if keeps else ():
+                    self._kept[call.unit] = None
+                    call.unit.keep_gathered(True)
                 for call in calls:
                     call.unit.enter_backward()
                     if (own := nodes.pop(call, None)) and call.unit is not self._units[-1]:
@@ -99,6 +124,11 @@ class Calls:
                 if not backward.is_nested:
                     self._recomputed = _Timeline()
                     self._entered.clear()
+
+    def gather_kept(self) -> None:
+        """Before a backward: `release` may have freed what the nodes of an earlier one need."""
+        for unit in self._kept:
+            unit.gather()
 
     def _leave_after(self, unit: Unit, graph: dict[Any, list[Any]], hooks: ExitStack) -> None:
         """Free `unit` when the last nodes of `graph`, and of its other calls, have run."""
@@ -117,7 +147,7 @@ class Calls:
     @never_compiled
     def begin(self, unit: Unit, *_: object) -> None:
         timeline = self._recomputed if torch_internals.is_in_backward() else self._forward
-        timeline.move_to((*timeline.running, _Call(unit)))
+        timeline.move_to((*timeline.running, _Call(unit, self._updates)))
 
     @never_compiled
     def end(self, unit: Unit, *_: object) -> None:

@@ -172,6 +172,7 @@ class ShardedParameters:
             stack.callback(self._after_backward)
             if stack.enter_context(self._calls.following(backward, self._reach)) or is_own:
                 stack.enter_context(self._votes.leading())
+                self._calls.gather_kept()
             try:
                 yield
             except BaseException as error:
@@ -218,7 +219,7 @@ class ShardedParameters:
         # A unit that stayed gathered, as the root does after a forward, would keep its old weights.
         self._forget_pass()
         self.release()
-        self._calls.forget()
+        self._calls.end_step()
         self._forwards.forget()
 
     def has_unsent(self) -> bool:
@@ -228,6 +229,7 @@ class ShardedParameters:
         return not self._pending.has_views()
 
     def take_update(self, *, is_deferred: bool) -> None:
+        self._calls.count_update()
         self._replicas.spread()
         self._hpz.accept_update()
         if is_deferred:
@@ -257,6 +259,7 @@ class ShardedParameters:
         return {member.whole: member.shard for member in members if member.whole is not None}
 
     def accept_edits(self) -> None:
+        self._calls.count_update()
         self._guard_copies()
         self.edits.accept_weights()
 

@@ -117,6 +117,10 @@ class Unit:
         self.mark(Whole)
         internals.enter_backward(self.module)
 
+    def gather(self) -> None:
+        self.mark(Whole)
+        self.module.unshard()
+
     def leave_backward(self) -> None:
         internals.leave_backward(self.module)
         self.mark_if_freed()
