@@ -1,6 +1,7 @@
 """zpp's Trainer together with other subclasses of the original, and with `torch.compile`."""
 
 import gc
+import os
 
 import pytest
 import torch
@@ -121,7 +122,11 @@ def train(folder, way, stage):
 def compiled(folder):
     gc.freeze()
     ways = ("stock", 0), ("model", 2), ("argument", 3)
-    return [train(folder / way, way, stage) for way, stage in ways]
+    results = [train(folder / way, way, stage) for way, stage in ways]
+    os.environ["ACCELERATE_DYNAMO_USE_REGIONAL_COMPILATION"] = "True"
+    with pytest.raises(ValueError, match=r"call compile\(\) on each block"):
+        train(folder, "argument", 3)
+    return results
 
 
 def test_a_compiled_model_trains_resumes_and_saves_as_the_plain_one(tmp_path):

@@ -1,6 +1,7 @@
 """From `TrainingArguments`, and a ds_config.json if there is one, to a `Config`."""
 
 import dataclasses
+import os
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ _REFUSED = {
     "fp16_full_eval": "remove it, since evaluation runs in the precision of training",
     "save_on_each_node": "give an output_dir that all nodes share",
 }
+_REGIONAL = "ACCELERATE_DYNAMO_USE_REGIONAL_COMPILATION"
 _IS_CLAIMED = "_has_zpp_trainer"
 # Those that are read once: into the Config, and into the optimizer.
 OF_CONFIG = ("max_grad_norm", "bf16", "fp16", "ddp_timeout")
@@ -74,6 +76,11 @@ def check_arguments(args: Any, ranks: int) -> None:
             raise ValueError(f"zpp's Trainer cannot use TrainingArguments.{name}; {fix}")
     if getattr(args, "deepspeed_plugin", None) is not None:
         raise ValueError("Accelerate is set up for DeepSpeed; start the job with torchrun")
+    if args.torch_compile and os.environ.get(_REGIONAL, "").lower() in ("1", "true", "yes", "on"):
+        raise ValueError(
+            f"with {_REGIONAL}, Accelerate would compile copies of the prepared modules; unset "
+            f"it, and call compile() on each block"
+        )
     if args.n_gpu > 1:
         raise ValueError(f"this process sees {args.n_gpu} GPUs; start one for each with torchrun")
     if args.world_size != ranks:
