@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import io
+import os
 import runpy
 import sys
 from collections.abc import Iterator
@@ -37,6 +38,7 @@ def printed(path: Path, *arguments: object) -> str:
     ranks.patch(dist, "init_process_group", lambda *_, **__: None)
     ranks.patch(dist, "destroy_process_group", lambda *_: None)
     ranks.patch(sys, "argv", [str(path), *map(str, arguments)])
+    os.environ["OMP_NUM_THREADS"] = "1"  # As under torchrun. Accelerate would choose a number.
     with fresh_accelerate(), contextlib.redirect_stdout(io.StringIO()) as output:
         runpy.run_path(str(path), run_name="__main__")
     return output.getvalue()

@@ -15,6 +15,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 import ranks
+import strict
 import zpp_train
 from example_runs import fresh_accelerate
 from loops import EXACT
@@ -26,6 +27,7 @@ accelerate = pytest.importorskip("accelerate")
 
 
 def maker(kind, **fixed):
+    os.environ["OMP_NUM_THREADS"] = "1"  # Accelerate would otherwise choose a number.
     return functools.partial(kind, cpu=ranks.device().type == "cpu", **fixed)
 
 
@@ -109,7 +111,11 @@ def gan(make, folder):
     artist, teacher = accelerator.prepare(artist, teacher)
     critic = accelerator.prepare_model(critic)
     average, seen = copy.deepcopy(accelerator.unwrap_model(artist)), []
-    for x in accelerator.prepare(loader(36)):
+    accelerator.register_save_state_pre_hook(lambda _, weights, __: seen.append(len(weights)))
+    accelerator.register_load_state_pre_hook(lambda models, _: seen.append(len(models)))
+    for step, x in enumerate(accelerator.prepare(loader(48))):
+        if step == 3:
+            accelerator.load_state(folder)
         critics.zero_grad()
         accelerator.backward((critic(artist(x).detach()) - critic(x)).mean())
         accelerator.clip_grad_value_(critic.parameters(), 0.02)
@@ -125,7 +131,8 @@ def gan(make, folder):
         for mean, parameter in zip(average.parameters(), artist.parameters(), strict=True):
             mean.data.lerp_(parameter.data, 0.5)
         seen.append(loss.detach())
-        accelerator.save_state(folder)  # The critic has gradients here.
+        if step == 1:  # The critic has gradients here.
+            accelerator.save_state(folder)
     return seen, [state_of(accelerator, each) for each in (artist, critic, teacher, average)]
 
 
@@ -252,6 +259,26 @@ def test_a_script_gives_the_originals_results(name, results):
         assert_close(found[name, 0], found[name, 1], rtol=tolerance, atol=tolerance)
 
 
+def messages_in_backwards():
+    with fresh_accelerate():
+        accelerator, model = zpp_train.Accelerator(gradient_accumulation_steps=2), network()
+        model, optimizer, data = accelerator.prepare(model, adamw(model.parameters()), loader(30))
+        has_sent = []
+        for x in data:
+            with accelerator.accumulate(model):
+                with strict.messages() as messages:
+                    accelerator.backward(error_of(model, x).mean())
+                has_sent.append(bool(messages))
+                optimizer.step(), optimizer.zero_grad()
+    return has_sent
+
+
+def test_gradients_leave_in_the_last_backward_of_a_step_and_in_no_other():
+    """The first step only learns which gradients to expect."""
+    for has_sent in ranks.run(2, 1, messages_in_backwards, backend="strict"):
+        assert has_sent[2:] == [False, True, True]
+
+
 class Count:
     steps = 0
 
@@ -271,7 +298,8 @@ def resumable(folder, config, precision, *, resumes):
     model = network(nn.Dropout(0.2))
     optimizer = adamw(model.parameters())
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
-    model, optimizer, scheduler, data = accelerator.prepare(model, optimizer, scheduler, loader(30))
+    data = loader(30, generator=torch.Generator())  # Or starting it would draw from dropout's.
+    model, optimizer, scheduler, data = accelerator.prepare(model, optimizer, scheduler, data)
     accelerator.register_for_checkpointing(count)
     if resumes:
         accelerator.load_state()

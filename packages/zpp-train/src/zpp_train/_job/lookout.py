@@ -6,7 +6,8 @@ roll called. A second thread does all that needs the store, which does not answe
 down. A block of `waiting_for` may hold long work as well as waits. So it is reported only if a rank
 is not in it, or if the thread has stood at one instruction all the while.
 
-The threads run while the rank is in such a block or has a prepared model.
+The threads run while the rank is in such a block or has a prepared model, and at most until the
+default process group is destroyed.
 """
 
 import atexit
@@ -19,6 +20,8 @@ import weakref
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
+
+import torch.distributed as dist
 
 from zpp_train._job import failures, groups
 from zpp_train._job.failures import Wait
@@ -45,7 +48,7 @@ class _Lookout:
 
     def __init__(self, rank: int, world_size: int, store: Any) -> None:
         self._rank, self._world_size = rank, world_size
-        self._is_over = threading.Event()
+        self._is_over, self.has_group = threading.Event(), False
         self._questions = queue.SimpleQueue[Future[_Answers] | None]()
         # By thread: its instruction, and since when it has stood there.
         self._standing: dict[int, tuple[object, float]] = {}
@@ -72,7 +75,7 @@ class _Lookout:
         latest = None
         while not self._is_over.wait(_POLL_SECONDS):
             waits = list(failures.open_waits.copy().values())
-            if not waits and not groups._leases:
+            if not (waits or groups._leases) or (self.has_group and not dist.is_initialized()):
                 self.dismiss()
             elif latest is not failures.latest_wait:  # The rank has moved on.
                 latest, self._standing = failures.latest_wait, {}
@@ -166,9 +169,10 @@ def start(rank: int, world_size: int, store: Any) -> None:
         _lookout = _Lookout(rank, world_size, store)
 
 
-def stop_with(owner: object) -> None:
+def stop_with(world: dist.ProcessGroup) -> None:
     if _lookout is not None:
-        weakref.finalize(owner, _lookout.stop).atexit = False
+        _lookout.has_group = True
+        weakref.finalize(world, _lookout.stop).atexit = False
 
 
 def dismiss() -> None:

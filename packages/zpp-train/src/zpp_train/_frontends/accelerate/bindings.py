@@ -50,7 +50,7 @@ class Binding:
         return names_by_parameter(self.prepared) | masters
 
     def begin_step(self) -> None:
-        """All ranks call it once, before the gradients are averaged."""
+        """Call it once, before the gradients are averaged."""
 
     def accept_weights(self) -> None:
         """zpp has written them."""
@@ -64,7 +64,10 @@ class Binding:
         yield
 
     def adopt_edits(self) -> None:
-        """Give the masters what the script has written to the weights. All ranks call it."""
+        """Give the masters what the script has written to the weights."""
+
+    def compare_edits(self) -> None:
+        """Raise on all ranks, which all call this, unless they have adopted the same edits."""
 
 
 class HeldParameters(Binding):
@@ -90,7 +93,7 @@ class HeldParameters(Binding):
         self._fingerprints = Fingerprints(dict(enumerate(self._parameters)))
         self._versions = [version(parameter) for parameter in self._parameters]
         self._with_gradients: list[Tensor] = []
-        self._keeps_zeros = False
+        self._keeps_zeros, self._edits_hash = False, 0
 
     def begin_step(self) -> None:
         if any(parameter.grad is not None for parameter in self._frozen):
@@ -98,7 +101,6 @@ class HeldParameters(Binding):
                 "a parameter that was frozen in accelerator.prepare() has a gradient, but no "
                 "master weights; let it require grad there, and freeze it afterwards"
             )
-        self.prepared.wait_for_forwards()  # Another rank may have more micro-batches.
         self.adopt_edits()
         for parameter in self._with_gradients if self._keeps_zeros else ():
             if parameter.grad is None:
@@ -132,27 +134,30 @@ class HeldParameters(Binding):
             for parameter, gradient in gradients.items():
                 parameter.grad = gradient
 
-    @waiting_for("the other ranks to call step(), clip_grad_norm_() or save_state()")
     @torch.no_grad()
     def adopt_edits(self) -> None:
         changed, entries = set(self._fingerprints.changed()), list(self.trained.values())
         changed |= {at for at, p in enumerate(self._parameters) if version(p) != self._versions[at]}
-        edited = [entries[at] for at in sorted(changed)]
-        parameters = [entry.parameter for entry in edited]
-        sums = checksums(parameters)
-        if differing([hash((*sorted(changed), *sums))], self.prepared.groups.device):
-            raise RuntimeError(
-                "the ranks have changed trained weights in different ways, as by a "
-                "load_state_dict() on the main process alone; make the same edit on all ranks"
-            )
-        if not edited:
+        if not (edited := [entries[at] for at in sorted(changed)]):
             return
         self.prepared.edits.check_structure()
         for entry in edited:
             if entry.master is not None and entry.ranges:
                 entry.master.copy_(torch.cat([entry.shard[a:b] for a, b in entry.ranges]))
+        parameters = [entry.parameter for entry in edited]
+        self._edits_hash = hash((self._edits_hash, *sorted(changed), *checksums(parameters)))
         self.prepared.edits.accept_weights(parameters)
         self.accept_weights()
+
+    @waiting_for("the other ranks' checksums of edited weights")
+    def compare_edits(self) -> None:
+        own, self._edits_hash = self._edits_hash, 0
+        if differing([own], self.prepared.groups.device):
+            raise RuntimeError(
+                "the ranks have changed trained weights in different ways, as by a "
+                "load_state_dict() on the main process alone, and their weights are now wrong; "
+                "make the same edit on all ranks"
+            )
 
 
 class _Holder(nn.Module):

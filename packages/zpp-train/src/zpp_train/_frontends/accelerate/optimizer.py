@@ -52,6 +52,7 @@ class ZppOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
         finally:
             self._has_begun, self._clamps = False, []
         binding.accept_weights()
+        binding.compare_edits()
         self._is_overflow = binding.optimizer.grad_norm == math.inf
         if self._loss_scale is not None:
             self._loss_scale.update(has_overflowed=self._is_overflow)

@@ -22,7 +22,8 @@ def check_saving(bindings: Sequence[Binding]) -> None:
                     "this step has gradients, which above stage 0 a save cannot set aside; call "
                     "save_state() under `if accelerator.sync_gradients:`, after zero_grad()"
                 )
-        binding.adopt_edits()
+            binding.adopt_edits()
+        binding.compare_edits()
 
 
 def save_all(folder: Path, bindings: Sequence[Binding]) -> None:
