@@ -116,12 +116,14 @@ def gan(make, folder):
     for step, x in enumerate(accelerator.prepare(loader(48))):
         if step == 3:
             accelerator.load_state(folder)
+        critic.requires_grad_(True)
         critics.zero_grad()
         accelerator.backward((critic(artist(x).detach()) - critic(x)).mean())
         accelerator.clip_grad_value_(critic.parameters(), 0.02)
         critics.step()
         for parameter in critic.parameters():
             parameter.data.clamp_(-0.2, 0.2)
+        critic.requires_grad_(step == 1)
         own.zero_grad()
         with torch.no_grad():
             target = teacher(x)
@@ -131,7 +133,7 @@ def gan(make, folder):
         for mean, parameter in zip(average.parameters(), artist.parameters(), strict=True):
             mean.data.lerp_(parameter.data, 0.5)
         seen.append(loss.detach())
-        if step == 1:  # The critic has gradients here.
+        if step < 2:  # The critic is frozen the first time, and has gradients the second.
             accelerator.save_state(folder)
     return seen, [state_of(accelerator, each) for each in (artist, critic, teacher, average)]
 
