@@ -135,12 +135,13 @@ def _is_strict(module: nn.Module) -> bool:
     return is_known and next(module.parameters(recurse=False), None) is not None
 
 
-def _narrowed(dtype: torch.dtype, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+def _narrowed(dtype: torch.dtype, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
     """So a model that makes fp32 activations, as one written for fp32 may, runs all the same."""
     return tuple(
         x.to(dtype)
         if isinstance(x, Tensor)
         and x.dtype in (torch.float32, torch.float64)
+        and x.dtype != next(layer.parameters()).dtype  # The model may have cast the layer.
         and not torch.is_autocast_enabled(x.device.type)
         else x
         for x in args
