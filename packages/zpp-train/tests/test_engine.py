@@ -177,7 +177,7 @@ def misuse():
         ("needs config=", {}),
         ("rank 1: .*gradient_cliping", {"config": CONFIG | [{}, {"gradient_cliping": 1}][rank]}),
         ("disagree: train_batch_size", {"config": CONFIG | {"train_batch_size": 6 + 6 * rank}}),
-        ("has no optimizer", {"config": {}}),
+        ("has no optimizer.*such as a teacher", {"config": {}}),
         ("takes no mpu", {"config": CONFIG, "mpu": object()}),
         ("both given", {"config": CONFIG, "config_params": {}}),
         ("needs a value", {"config": CONFIG | {"scheduler": {"type": "WarmupDecayLR"}}}),
@@ -185,8 +185,12 @@ def misuse():
         with pytest.raises(ValueError, match=message):
             initialize(model=model, **options)
     assert_close(weights(model), before, rtol=0, atol=0)
+    with pytest.raises(ValueError, match=r"requires grad.*such as a teacher"):
+        initialize(model=model.requires_grad_(False), config=CONFIG)
 
     engine = started()
+    with pytest.raises(ValueError, match="lacks DeepCompile's schedule and compiled autograd"):
+        engine.compile(compiled_autograd_enabled=True)
     micro_step(engine, 0, 0)
     with pytest.raises(RuntimeError, match="has gradients already"):
         engine.set_train_batch_size(6)
@@ -206,6 +210,42 @@ def misuse():
 
 def test_misuse_raises_on_all_ranks():
     ranks.run(2, 1, misuse)
+
+
+def compiled(way, stage, folder):
+    graphs = []
+
+    def counting(graph, inputs):
+        graphs.append(graph.code)
+        return graph.forward
+
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    options = {"backend": counting, "fullgraph": stage < 3}
+    model = torch.compile(Plain(), **options) if way == "model" else Plain()
+    engine = initialize(model=model, config=CONFIG | {"zero_optimization": {"stage": stage}})[0]
+    if way == "method":
+        engine.compile(options.pop("backend"), options)
+    engine = torch.compile(engine, **options) if way == "engine" else engine
+    for step in range(8):
+        engine.backward(engine(batch(Place(step, 0, dist.get_rank())), None))
+        engine.step()
+    assert any("linear" in code for code in graphs) == (way is not None)
+    assert (engine.global_steps, engine.is_compiled) == (2, way == "method")
+    engine.save_checkpoint(folder)
+    engine.load_checkpoint(folder)
+    engine.save_16bit_model(folder)
+    return torch.load(folder / "pytorch_model.bin")
+
+
+def compiled_in_each_way(folder):
+    ways = [(None, 3), ("method", 3), ("engine", 3), ("model", 2)]
+    return [compiled(way, stage, folder / f"{way}-{stage}") for way, stage in ways]
+
+
+def test_a_compiled_engine_trains_and_saves_as_an_eager_one(tmp_path):
+    eager, *others = ranks.run(2, 1, compiled_in_each_way, tmp_path, backend="gloo")[0]
+    assert_close(others, [eager] * 3)
 
 
 def build_and_gather():

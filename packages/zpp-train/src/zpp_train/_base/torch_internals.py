@@ -63,8 +63,17 @@ def guarded_dtensor_class(before_access: Callable[[], None]) -> type:
 def reference_count(parameter: Tensor) -> int:
     """Grows with each tensor that shares a parameter's memory, and each reference to its shard."""
     shard = local(parameter)
-    sharers = torch._C._storage_Use_Count(shard.untyped_storage()._cdata)
-    return sharers + sys.getrefcount(shard)
+    return sharer_count(shard) + sys.getrefcount(shard)
+
+
+def sharer_count(tensor: Tensor) -> int:
+    """How many tensors use its memory. torch also counts the storage's Python object."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) - 1
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """Sparse tensors have none, nor those inside `vmap`."""
+    return torch._C._has_storage(tensor)
 
 
 def own_tensors(module: nn.Module) -> dict[str, Tensor]:

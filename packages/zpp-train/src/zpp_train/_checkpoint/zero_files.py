@@ -31,19 +31,20 @@ class ModelFile:
     def __init__(self, path: Path) -> None:
         self.path, saved = path, read_pickle(path)
         with _understanding(path):
-            self.module, self.buffer_names = dict(saved["module"]), set(saved["buffer_names"])
+            self.module = {_bare(name): value for name, value in saved["module"].items()}
+            self.buffer_names = set(map(_bare, saved["buffer_names"]))
             if saved["param_shapes"] is None:
                 raise ValueError(
                     f"{path} was saved without ZeRO or without an optimizer; load its 'module' "
                     f"into the model before initialize()"
                 )
             self.flats = [
-                {str(name): Size(shape) for name, shape in shapes.items()}
+                {_bare(name): Size(shape) for name, shape in shapes.items()}
                 for shapes in saved["param_shapes"]
             ]
-            self.ties: dict[str, str] = dict(saved.get("shared_params") or {})
+            self.ties = {_bare(a): _bare(b) for a, b in (saved.get("shared_params") or {}).items()}
             self.frozen: dict[str, tuple[Size, Tensor]] = {
-                name: (Size(shape), saved["frozen_param_fragments"][name].detach().flatten())
+                _bare(name): (Size(shape), saved["frozen_param_fragments"][name].detach().flatten())
                 for name, shape in (saved.get("frozen_param_shapes") or {}).items()
             }
             counters = ("global_steps", "skipped_steps", "global_samples")
@@ -147,6 +148,11 @@ def _check_pair(
 ) -> None:
     if ours != theirs:
         raise ValueError(f"{one.path} and {other.path.name} are from different checkpoints")
+
+
+def _bare(name: str) -> str:
+    """zpp prepares the model inside the wrapper of `torch.compile`."""
+    return name.removeprefix("_orig_mod.")
 
 
 def _scaler_state(saved: dict[str, Any]) -> dict[str, Any]:

@@ -17,12 +17,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
-from zpp_train._base.torch_internals import tree_leaves
+from zpp_train._base.torch_internals import has_storage, sharer_count, tree_leaves
 from zpp_train._loading import pages
 from zpp_train._loading.shards import return_free_memory
 
@@ -77,7 +76,7 @@ class _Scratch(TorchFunctionMode):
         waiting, self._waiting = self._waiting, []
         for reference in waiting:
             if (parameter := reference()) is not None and _is_movable(parameter):
-                if _is_sole_user(parameter):
+                if sharer_count(parameter) == 1:
                     self._move(parameter)
                 else:
                     self._waiting.append(reference)
@@ -120,7 +119,7 @@ class _Scratch(TorchFunctionMode):
 
 def _is_plain(value: object) -> bool:
     is_tensor = type(value) in (Tensor, nn.Parameter)
-    return is_tensor and isinstance(value, Tensor) and value.is_cpu and torch._C._has_storage(value)
+    return is_tensor and isinstance(value, Tensor) and value.is_cpu and has_storage(value)
 
 
 def _is_movable(tensor: Tensor) -> bool:
@@ -129,11 +128,6 @@ def _is_movable(tensor: Tensor) -> bool:
         return False
     storage = tensor.untyped_storage()
     return storage.resizable() and storage.nbytes() >= _LEAST_BYTES
-
-
-def _is_sole_user(tensor: Tensor) -> bool:
-    """The count includes the Python object of the storage."""
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) == 2
 
 
 def _is_in_memory(folder: Path) -> bool:

@@ -44,7 +44,7 @@ class Engine(nn.Module):
         self.global_rank, self.world_size = topology.rank, topology.world_size
         self.local_rank = int(os.environ.get("LOCAL_RANK", topology.local_rank))
         self._forced_boundary: bool | None = None
-        self._was_applied = self._is_in_forward = False
+        self._was_applied = self._is_in_forward = self.is_compiled = False
         # The micro-batches of this step that have ended, and the backward calls that they made.
         self._position = self._committed_backwards = 0
         # The backward calls of this micro-batch, and of the one that ended the step before.
@@ -53,7 +53,7 @@ class Engine(nn.Module):
         self._unstepped_samples = 0
         # The sum of this step's losses, for the monitor.
         self._loss: Tensor | None = None
-        warn_of_shards(module, self._prepared.edits, "engine.save_16bit_model")
+        warn_of_shards(self._prepared.model, self._prepared.edits, "engine.save_16bit_model")
         engines.add(self)
 
     def __getattr__(self, name: str) -> Any:
@@ -71,6 +71,24 @@ class Engine(nn.Module):
         finally:
             self._is_in_forward = False
 
+    def compile(
+        self,
+        backend: Any = "inductor",
+        compile_kwargs: Mapping[str, Any] | None = None,
+        schedule: object = None,
+        compiled_autograd_enabled: bool = False,
+        **options: Any,
+    ) -> None:
+        """Compile `module` in place, once. `compile_kwargs` and `options` go to `torch.compile`."""
+        if schedule is not None or compiled_autograd_enabled:
+            raise ValueError(
+                "zpp lacks DeepCompile's schedule and compiled autograd; call compile() without "
+                "them, which compiles the forward and its backward"
+            )
+        if not self.is_compiled:
+            self.module.compile(**{"backend": backend, **(compile_kwargs or {}), **options})
+            self.is_compiled = True
+
     def backward(
         self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
     ) -> Tensor:
@@ -83,9 +101,9 @@ class Engine(nn.Module):
         is_last = self._backwards + 1 == self._usual_backwards
         if is_last and self.is_gradient_accumulation_boundary():
             self._prepared.begin_last_backward()
-        earlier = self._loss if self._prepared.backwards else None
         self.optimizer.backward(loss, retain_graph=retain_graph)
         if self.monitor.enabled:
+            earlier = self._loss if self._prepared.backwards > 1 else None
             self._loss = loss.detach().float() + (0 if earlier is None else earlier)
         self._backwards, self._unstepped_samples = self._backwards + 1, 0
         return loss

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from zpp_train._base.config import DTYPES
+from zpp_train._base.torch_internals import uncompiled
 from zpp_train._base.units import UnitSpec
 from zpp_train._frontends.deepspeed.engine import Engine
 from zpp_train._frontends.deepspeed.monitor import Monitor
@@ -30,6 +31,10 @@ from zpp_train._runtime.optimizer import PreparedOptimizer
 from zpp_train._runtime.prepare import prepare
 
 _PORT = 29500
+_WITHOUT_ENGINE = (
+    "A model that is only evaluated, such as a teacher or a reference, gets no engine: move it "
+    "with .to(engine.device), and call it as it is"
+)
 
 
 @waiting_for("the other ranks in initialize()")
@@ -61,7 +66,7 @@ def initialize(
     with agreement() as facts:
         if model is None:
             raise TypeError("initialize() needs model=")
-        check_model(model)
+        check_model(uncompiled(model))
         if mpu is not None or mesh_param is not None:
             raise ValueError(
                 "initialize() has no model parallelism, so takes no mpu or mesh_param; use "
@@ -156,6 +161,8 @@ def _check_dtypes(model: nn.Module, precision: str, file: DsConfig) -> None:
 def _optimizer(given: Any, parameters: Any, model: nn.Module, file: DsConfig) -> Optimizer:
     if isinstance(given, Optimizer):
         return given
+    if not _dtypes(model):
+        raise ValueError(f"no parameter of the model requires grad. {_WITHOUT_ENGINE}")
     if parameters is None:
         parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if callable(given):
@@ -164,7 +171,9 @@ def _optimizer(given: Any, parameters: Any, model: nn.Module, file: DsConfig) ->
     if given is not None:
         raise TypeError(f"optimizer is a {type(given).__name__}; it must be a torch optimizer")
     if "optimizer.type" not in file.values:
-        raise ValueError(f"{file.name} has no optimizer; add one there, or pass optimizer=")
+        raise ValueError(
+            f"{file.name} has no optimizer; add one there, or pass optimizer=. {_WITHOUT_ENGINE}"
+        )
     return building.build_optimizer(file, parameters)
 
 

@@ -101,7 +101,7 @@ def load_checkpoint(
 
 @waiting_for("every rank to call save_16bit_model()")
 def save_weights(engine: "Engine", folder: Location, name: str, excludes_frozen: bool) -> None:
-    model = engine.module
+    model = engine.optimizer._prepared.model  # without the wrapper of torch.compile
     state = full_state_dict(model, engine.optimizer, include_frozen=not excludes_frozen)
     names = (name for name, _ in model.named_parameters(remove_duplicate=False))
     state = cast_state(state, dict.fromkeys(names, engine.optimizer._prepared.dtype))
