@@ -155,7 +155,7 @@ class Import:
             raise ValueError(f"only its own code could load a module's extra state in {model.path}")
         scheduler = self._plain({"lr_scheduler": model.scheduler}, "{}").get("lr_scheduler")
         settings = [] if self._weights_only else self._files[0].settings
-        engine = {
+        engine: dict[str, Any] = {
             **model.counters,
             "format": 1,
             "micro_steps": 0,  # DeepSpeed does not save them.
