@@ -46,7 +46,8 @@ def _borrow_torch(session: nox.Session, torch: str = TORCH) -> None:
     They are unpacked and compiled to bytecode once, for all sessions that borrow them.
     """
     (site,) = Path(session.virtualenv.location).absolute().glob("lib/python*/site-packages")
-    shared = session.cache_dir.absolute() / f"{torch.replace('==', '-')}-{site.parent.name}"
+    # Under any other name than site-packages, Hypothesis would search torch for our constants.
+    shared = session.cache_dir.absolute() / torch.replace("==", "-") / site.parent.name / site.name
     with (session.cache_dir / "torch.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # .ci/run has two runs of nox at a time.
         if not (done := shared / "installed").exists():
