@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from zpp_train._weights.late_freezing import quantize_frozen
     from zpp_train._weights.state_dict import full_state_dict
 
-# Without Trainer and TrainingArguments, so that `import *` needs no transformers.
+# Without Trainer, TrainingArguments and Accelerator, so that `import *` needs no other library.
 __all__ = [
     "Config",
     "add_config_arguments",
