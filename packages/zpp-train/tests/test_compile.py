@@ -8,7 +8,7 @@ from torch.testing import assert_close
 import ranks
 import zpp_train
 from loops import EXACT, sgd, weights
-from models import WIDTH, Plain
+from models import WIDTH, Block, Plain
 
 # It traces forward and backward as Inductor does, and builds no kernels.
 BACK_END = "aot_eager"
@@ -80,3 +80,18 @@ def trained(before=None, after=None, stage=None, folder=None):
 def test_it_trains_and_resumes_as_the_eager_model(before, after, stage, tmp_path):
     actual = ranks.run(1, 2, trained, before, after, stage, tmp_path, backend="gloo")
     assert_close(actual, [trained()] * 2)
+
+
+def hooked_layers():
+    graphs, calls = [], []
+    torch.compiler.reset()
+    model = torch.nn.Sequential(*(Block() for _ in range(4)))
+    model[1].up.register_forward_hook(lambda *_: calls.append(1))
+    model, _ = zpp_train.prepare(model, sgd(model))
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
+    compiled(torch.ones(2, WIDTH, dtype=torch.bfloat16, requires_grad=True) + 1)
+    return len(calls), sum("linear" in graph.code for graph in graphs)
+
+
+def test_blocks_share_one_graph_unless_their_hooks_differ():
+    assert ranks.run(1, 1, hooked_layers, backend="gloo") == [(1, 2)]

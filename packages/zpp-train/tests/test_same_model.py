@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import itertools
+import logging.handlers
 
 import pytest
 import torch
@@ -91,6 +92,11 @@ def keeps_working():
     transformers = pytest.importorskip("transformers")
     model, _ = ready(Fp32Positions(), 3, precision="bf16")
     assert model(torch.randn(3, WIDTH), None).isfinite()
+
+    logging.getLogger("zpp").addHandler(log := logging.handlers.BufferingHandler(9))
+    for value in (255.3, 1001.0):
+        ready(Plain(), 2, precision="bf16")[0](torch.full((WIDTH,), value), None)
+        assert ["more than 0.5" in record.msg for record in log.buffer] == [True] * (value > 256)
 
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
     llama = transformers.LlamaModel(transformers.LlamaConfig(num_hidden_layers=1, **sizes))
@@ -194,17 +200,40 @@ def test_a_penalty_trains_as_in_one_process(penalty, stage):
     assert_close(ranks.run(1, 2, penalized, penalty, stage), [penalized(penalty)] * 2)
 
 
-def asks_for_the_gradients_of_shards():
-    model, _ = ready(Plain(), 3)
-    loss = model(torch.ones(WIDTH), None)
-    with pytest.raises(RuntimeError, match=r"gradient of blocks\.0\.norm\.weight.*stage=2"):
-        torch.autograd.grad(loss, list(model.parameters()), allow_unused=True)
-    with pytest.raises(RuntimeError, match=r"outside the model's forward.*zpp_train.gathered"):
-        on_the_weights(model, torch.ones(WIDTH), None).backward()
+def only_some_inputs(stage=None):
+    torch.manual_seed(0)
+    model, x = Plain(), torch.randn(3, WIDTH)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    if stage is not None:
+        model, optimizer = ready(model, stage)
+    loss = model(x, None)
+    returned = torch.autograd.grad(loss, list(model.blocks[0].parameters()), retain_graph=True)
+    loss.backward(inputs=[*model.blocks[1].parameters(), model.head.bias])
+    optimizer.step()
+    return returned, weights(model)
 
 
-def test_gradients_and_penalties_of_shards_are_refused():
-    ranks.run(1, 2, asks_for_the_gradients_of_shards)
+def test_the_parameters_can_be_the_inputs_of_a_backward():
+    assert_close(ranks.run(1, 2, only_some_inputs, 3), [only_some_inputs()] * 2)
+
+
+def tries_what_shards_cannot_do():
+    model, x = Plain(), torch.ones(2, WIDTH, device=ranks.device())
+    old, given = list(model.parameters()), {"head.bias": x[0, :7]}
+    model, _ = ready(model, 3)
+    for message, call in {
+        "was replaced by prepare": lambda: model(x, None).backward(inputs=old),
+        "outside their unit's call.*gathered": lambda: on_the_weights(model, x, None).backward(),
+        "torch.func": lambda: torch.vmap(lambda row: model(row, None))(x),
+        "head.bias has been replaced": lambda: torch.func.functional_call(model, given, (x, None)),
+        "without set_to_none": lambda: (model(x, None).backward(), model.zero_grad(False)),
+    }.items():
+        with pytest.raises(RuntimeError, match=message):
+            call()
+
+
+def test_what_shards_cannot_do_raises_and_names_the_fix():
+    ranks.run(1, 2, tries_what_shards_cannot_do)
 
 
 class Pair(nn.Module):
@@ -357,3 +386,22 @@ def most_gathered_blocks(reentrant):
 @pytest.mark.parametrize("reentrant", [None, False, True])
 def test_backward_frees_each_block_before_it_enters_the_next(reentrant):
     assert ranks.run(1, 2, most_gathered_blocks, reentrant) == [0, 0]
+
+
+def lora_on_parameters(stage=None):
+    peft = pytest.importorskip("peft")
+    torch.manual_seed(0)
+    lora = peft.LoraConfig(target_modules=[], target_parameters=["up.weight"], r=2)
+    model, x = peft.get_peft_model(Plain(), lora), torch.randn(3, WIDTH)
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.1)
+    if stage is not None:
+        model, optimizer = ready(model, stage)
+    for _ in range(2):
+        model(x, None).backward()
+        optimizer.step()
+        model.zero_grad()
+    return weights(model)
+
+
+def test_lora_on_bare_parameters_as_of_experts_trains():
+    assert_close(ranks.run(1, 2, lora_on_parameters, 3), [lora_on_parameters()] * 2)

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 import ranks
 from loops import EXACT, SMALL, sgd, weights
 from models import Place, RandomRoutes, batch, error
-from zpp_train import Config
+from zpp_train import Config, prepare, resume, save
 from zpp_train._runtime.prepare import prepare_with
 
 
@@ -80,3 +80,27 @@ def steps_in_another_order():
 
 def test_ranks_that_step_different_models_raise():
     ranks.run(1, 2, steps_in_another_order)
+
+
+def frozen_in_turn(folder, stage=None):
+    torch.manual_seed(0)
+    models = [Part(), Part()]
+    optimizers = [sgd(model) for model in models]
+    own = range(2) if stage is None else [dist.get_rank()]
+    for at in range(2) if stage else ():
+        optimizers[at] = prepare(models[at], optimizers[at], Config(stage=stage, **EXACT))[1]
+    for step in range(5):
+        for at, model in enumerate(models):
+            model.requires_grad_(at == step % 2)
+        (sum(adversarial(*models, Place(step, 0, rank)) for rank in own) / len(own)).backward()
+        optimizers[step % 2].step()
+        models[step % 2].zero_grad()
+        if stage and step == 2:  # Its momentum must be saved, although it is frozen just now.
+            save(folder, models[1], optimizers[1])
+            resume(folder, models[1].requires_grad_(True), optimizers[1])
+    return [weights(model) for model in models]
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_whole_model_can_be_frozen_while_the_other_trains(stage, tmp_path):
+    assert_close(ranks.run(1, 2, frozen_in_turn, tmp_path, stage), [frozen_in_turn(None)] * 2)

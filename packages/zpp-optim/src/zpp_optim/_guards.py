@@ -60,6 +60,11 @@ class Absent(Unfinished):
 
     @staticmethod
     def check(name: str) -> None:
+        if name in ("requires_grad_", "zero_"):
+            raise RuntimeError(
+                "zpp keeps this gradient outside .grad, so it cannot be zeroed there; call "
+                "zero_grad() without set_to_none=False"
+            )
         if name not in _DESCRIBING:
             raise RuntimeError(
                 f"zpp keeps this gradient outside .grad; {_FIX}. Discard gradients with "

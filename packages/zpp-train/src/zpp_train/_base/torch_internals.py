@@ -1,7 +1,7 @@
 """The private names of tensors and autograd that this package relies on."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -140,22 +140,22 @@ def is_in_backward() -> bool:
 
 
 def wrap_autograd(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-    """Replace the function that `backward` and `torch.autograd.grad` both end in."""
+    """Replace the function that `backward` and `torch.autograd.grad` both end in.
+
+    It takes the roots, their gradients, `retain_graph`, `create_graph` and the inputs.
+    """
     autograd: Any = torch.autograd
     autograd._engine_run_backward = wrap(autograd._engine_run_backward)
 
 
-def autograd_arguments(
-    gradients: object,
-    retain_graph: bool,
-    create_graph: bool,
-    inputs: Sequence[Any] = (),
-    *_: object,
-    accumulate_grad: bool,
-    **__: object,
-) -> tuple[bool, Sequence[Any]]:
-    """From those of that function: `create_graph`, and the inputs whose gradients it returns."""
-    return create_graph, () if accumulate_grad else inputs
+def is_in_transform() -> bool:
+    """Whether a transform of `torch.func` is running."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def guard_compiled_hooks() -> None:
+    """Otherwise the graph of one block would serve another, whose layers have other hooks."""
+    torch._dynamo.config.skip_nnmodule_hook_guards = False
 
 
 def is_tracing() -> bool:

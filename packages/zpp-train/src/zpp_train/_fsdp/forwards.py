@@ -18,7 +18,7 @@ from zpp_train._guards.edits import EditGuard
 from zpp_train._parameters.votes import Kind
 
 _SHARD_IN_FORWARD = (
-    "In stage 3 a unit's parameters are whole only while that unit is called, and elsewhere they "
+    "in stage 3 a unit's parameters are whole only while that unit is called, and elsewhere they "
     "are shards. Give prepare() units= that hold all that their forward uses, or choose "
     "Config(stage=2)"
 )
@@ -105,8 +105,9 @@ class Forwards:
         has_gathered = is_model or module in self._has_blocks or not self._was_gathered
         self._close(module)
         self._host.after_forward(Kind.END_FORWARD if has_gathered else None)
-        # Otherwise an edit after an evaluation would go to the gathered copy, and be lost with it.
-        if not (torch.is_grad_enabled() or self._was_gathered or self._is_generating):
+        # If no backward follows, an edit would go to the gathered copy, and be lost with it.
+        trains = torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
+        if not (trains or self._was_gathered or self._is_generating):
             self._root.release()
 
     @never_compiled
@@ -115,7 +116,7 @@ class Forwards:
         if module is not self._root.module:
             self._calls.end(self._root)
         if (error := sys.exception()) and "mixed torch.Tensor and DTensor" in str(error):
-            error.add_note(_SHARD_IN_FORWARD)
+            error.args = (f"{_SHARD_IN_FORWARD}. torch says: {error}",)
 
     def _gather_root(self) -> None:
         if not self._root.is_gathered:

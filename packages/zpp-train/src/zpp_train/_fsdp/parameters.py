@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from zpp_optim._interruptions import Damage, Interruptions
 from zpp_train._base.slots import Slot
-from zpp_train._base.torch_internals import is_in_backward, local
+from zpp_train._base.torch_internals import guard_compiled_hooks, is_in_backward, local
 from zpp_train._fsdp import internals
 from zpp_train._fsdp.calls import Calls
 from zpp_train._fsdp.forwards import Forwards
@@ -33,9 +34,9 @@ from zpp_train._parameters.replicas import Replicas
 from zpp_train._parameters.votes import Kind, Votes
 
 _LOSS_ON_SHARDS = (
-    "the loss has a term that was computed from parameters outside the model's forward, where in "
-    "stage 3 they are shards. Compute it inside `with zpp_train.gathered(model, optimizer):`, or "
-    "choose Config(stage=2)"
+    "the loss has a term that was computed from parameters outside their unit's call, where in "
+    "stage 3 they are shards. Compute it before the forward, inside "
+    "`with zpp_train.gathered(model, optimizer):`, or choose Config(stage=2)"
 )
 
 
@@ -65,6 +66,7 @@ class ShardedParameters:
         self._units = [Unit(m, names[m], mesh, values, self, offloads=offloads) for m in plan.units]
         self._votes, self._is_reached, self._has_run = votes, False, False
         self.before_gradient: Callable[[], None] = lambda: None
+        guard_compiled_hooks()
         self._track_shards()
         self._connect()
         self._calls = Calls(self._units)
@@ -161,11 +163,12 @@ class ShardedParameters:
 
     @contextmanager
     def following(self, backward: Backward, *, is_own: bool) -> Iterator[None]:
+        if any(isinstance(each, DTensor) for each in backward.inputs):
+            backward.inputs = tuple(self._used_for(backward))
         if backward.is_nested:
             with self._calls.following(backward, self._reach):
                 yield
             return
-        self._refuse_shards(backward.returned)
         self._gradients.hide()
         self._is_reached = is_own
         with ExitStack() as stack:
@@ -273,15 +276,16 @@ class ShardedParameters:
         self.edits.accept_model()
         self._pending.shards = self._trained(sharded=True)
 
-    def _refuse_shards(self, returned: Sequence[object]) -> None:
-        if shards := {tensor for tensor in returned if isinstance(tensor, DTensor)}:
-            for name, parameter in self._plan.model.named_parameters():
-                if parameter in shards:
-                    raise RuntimeError(
-                        f"torch.autograd.grad cannot give the gradient of {name}, which in stage 3 "
-                        f"is a shard and not the weight that the forward used; choose "
-                        f"Config(stage=2)"
-                    )
+    def _used_for(self, backward: Backward) -> Iterator[Any]:
+        """Its inputs. The user names shards, but the forward has used the gathered parameters."""
+        leaves = backward.leaves()
+        wholes = {s: whole for whole, s in self.shards_by_whole().items() if whole in leaves}
+        for each in backward.inputs:
+            yield wholes.get(each, each)
+            if each in wholes and each in leaves:
+                if not backward.accumulates:
+                    raise RuntimeError(_LOSS_ON_SHARDS)
+                yield each
 
     def _end_backward(self, backward: Backward, *, is_own: bool) -> None:
         self._gradients.close_all()

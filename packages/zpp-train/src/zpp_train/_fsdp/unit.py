@@ -19,6 +19,7 @@ from torch.distributed.tensor import DTensor
 from zpp_train._base.hooks import never_compiled, weakly
 from zpp_train._base.slots import Slot, find_slots, put
 from zpp_train._base.torch_internals import (
+    is_in_transform,
     local,
     own_tensors,
     sharing_parameters,
@@ -233,6 +234,7 @@ class Unit:
 
     @never_compiled
     def _before_gather(self, _: nn.Module, args: Any, kwargs: Any) -> Any:
+        self._check_call()
         self._owner.before_gather(self)
         self.mark(Whole)
         self.check_gathered(flags=torch.is_grad_enabled())
@@ -242,6 +244,19 @@ class Unit:
             with torch.inference_mode(False), torch.no_grad():
                 self.module.unshard()
         return (_Hidden((args, kwargs)),), {}
+
+    def _check_call(self) -> None:
+        if is_in_transform():
+            raise RuntimeError(
+                "the transforms of torch.func, such as vmap and grad, cannot run over the units of "
+                "stage 3; use torch.autograd.grad, or choose Config(stage=2)"
+            )
+        for member in self.members:
+            if (current := member.current) is not member.shard and current is not member.whole:
+                raise RuntimeError(
+                    f"{self._name_of(member)} has been replaced, as by functional_call, but "
+                    f"stage 3 runs a unit with its own weights only; choose Config(stage=2)"
+                )
 
     @never_compiled
     def _after_gather(self, _: nn.Module, args: Any, kwargs: Any) -> Any:

@@ -24,6 +24,10 @@ class Whole(nn.Parameter):
     def data(self, values: Tensor) -> None:
         vars(Tensor.__mro__[1])["data"].__set__(self, values)
 
+    def set_(self, *args: Any, **kwargs: Any) -> Tensor:
+        """A parametrization, as PEFT registers in each forward, sets a weight to itself."""
+        return self if len(args) == 1 and args[0] is self else super().set_(*args, **kwargs)
+
 
 class Freed(Whole):
     """FSDP2 has freed its memory, which torch would read all the same."""

@@ -127,12 +127,14 @@ class EditGuard:
         for name, shard, count in self._own_hooks:
             if gradient_hook_count(shard) > count:
                 raise ValueError(hook_is_refused(name))
+        if not any(parameter.requires_grad for _, parameter, _ in self._flags):
+            return  # A loss only passes through the model, as through a GAN's critic.
         for name, parameter, requires_grad in self._flags:
             if parameter.requires_grad != requires_grad:
                 raise RuntimeError(
                     f"requires_grad of {name} was changed after prepare(); "
                     f"unfreeze and choose adapters before it, and after freezing call "
-                    f"zpp_train.quantize_frozen"
+                    f"zpp_train.quantize_frozen. Only a whole model can be frozen for a while"
                 )
 
     def _check_load(self, module: nn.Module, *_: object) -> None:

@@ -12,16 +12,18 @@ from torch import Tensor, nn
 from zpp_optim._guards import absent_gradient
 from zpp_train._base.hooks import weakly
 
+REPLACED = (
+    "this parameter was replaced by prepare() or quantize_frozen(); take parameters from the model "
+    "afterwards"
+)
+
 
 class Retired(nn.Parameter):
     """What a parameter becomes once another has replaced it and taken its values."""
 
     @classmethod
     def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
-        raise RuntimeError(
-            "this parameter was replaced by prepare() or quantize_frozen(); take parameters from "
-            "the model afterwards"
-        )
+        raise RuntimeError(REPLACED)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return "<a parameter that zpp has replaced>"

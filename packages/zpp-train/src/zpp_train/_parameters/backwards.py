@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from zpp_train._base import torch_internals
+from zpp_train._guards.placeholders import REPLACED, Retired
 
 
 @dataclass
@@ -24,13 +25,15 @@ class Backward:
 
     Attributes:
         roots: the tensors, or gradient edges, at which it starts.
-        returned: those whose gradients `torch.autograd.grad` returns.
+        inputs: the only ones whose gradients are wanted, if any. A follower may change them.
+        accumulates: whether gradients go to `.grad`, or else are returned.
         is_nested: whether it runs inside another, as reentrant checkpointing does.
         has_met: whether this rank has waited for the others at its end.
     """
 
     roots: Sequence[Any]
-    returned: Sequence[Any]
+    inputs: tuple[Any, ...]
+    accumulates: bool
     creates_graph: bool
     is_nested: bool
     has_met: bool = False
@@ -84,11 +87,22 @@ def _wrap_autograd() -> None:
     torch_internals.wrap_autograd(lambda run: torch.compiler.disable(functools.partial(_run, run)))
 
 
-def _run(run: Callable[..., Any], roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-    creates_graph, returned = torch_internals.autograd_arguments(*args, **kwargs)
-    backward = Backward(roots, returned, creates_graph, torch_internals.is_in_backward())
+def _run(
+    run: Callable[..., Any],
+    roots: Sequence[Any],
+    gradients: object,
+    retains_graph: bool,
+    creates_graph: bool,
+    inputs: tuple[Any, ...],
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    if any(isinstance(each, Retired) for each in inputs):
+        raise RuntimeError(REPLACED)
+    is_nested = torch_internals.is_in_backward()
+    backward = Backward(roots, inputs, kwargs["accumulate_grad"], creates_graph, is_nested)
     with ExitStack() as stack:
         present = () if torch_internals.is_tracing() else followers()
         for follower in sorted(present, key=lambda each: not each.ends_last):
             stack.enter_context(follower.following(backward))
-        return run(roots, *args, **kwargs)
+        return run(roots, gradients, retains_graph, creates_graph, backward.inputs, *args, **kwargs)

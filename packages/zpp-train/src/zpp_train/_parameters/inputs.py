@@ -7,6 +7,7 @@ import copy
 import dataclasses
 import functools
 import inspect
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -18,6 +19,7 @@ from torch.nn.utils.rnn import PackedSequence
 from zpp_quant import FrozenLayer
 from zpp_train._parameters.plan import Plan
 
+_logger = logging.getLogger("zpp")
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 # These raise if their input has another dtype than their weights.
 _STRICT_LAYERS = (
@@ -34,9 +36,14 @@ def convert_inputs(
     """Hook the model, and run each `generate` method inside `generating`."""
     dtype = None if plan.dtype == torch.float32 else plan.dtype
     running: list[_Conversion] = []
+    is_first = dtype is not None
 
     def before(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
+        nonlocal is_first
         running.append(_Conversion(args, kwargs, device, dtype))
+        if not torch.compiler.is_compiling() and is_first:
+            is_first = False  # Looking at values makes the host wait.
+            running[-1].warn_of_large_values((args, kwargs))
         return running[-1].arguments
 
     def after(*_: object) -> None:
@@ -71,6 +78,19 @@ class _Conversion:
             tuple(self._converted(value) for value in args),
             {name: self._converted(value) for name, value in kwargs.items()},
         )
+
+    def warn_of_large_values(self, given: _Arguments) -> None:
+        """Time steps and positions no longer work once whole numbers are rounded."""
+        if (dtype := self._dtype) is None:
+            return
+        floats = (t.detach() for t in _tensors(given) if t.is_floating_point() and t.dim() < 3)
+        errors = ((t.to(dtype) - t).nan_to_num(posinf=0, neginf=0) for t in floats)
+        if any((error.abs() > 0.5).any() for error in errors):
+            _logger.warning(
+                "the cast to %s has moved values of the model's arguments by more than 0.5; to "
+                "keep the others as they are, cast the data yourself",
+                dtype,
+            )
 
     def write_back(self) -> None:
         """Give the caller's containers what the model has done to their copies."""

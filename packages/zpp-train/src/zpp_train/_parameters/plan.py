@@ -49,9 +49,8 @@ class Plan:
         self.index_by_slot = {slot: at for p, at in self._index.items() for slot in slots[p]}
 
     def trained(self) -> dict[int, Tensor]:
-        """The parameters that have masters and are not frozen, while no unit is gathered."""
-        found = {at: own_tensors(m).get(name) for (m, name), at in self.index_by_slot.items()}
-        return {at: p for at, p in found.items() if p is not None and p.requires_grad}
+        """The parameters that have masters, while no unit is gathered."""
+        return {at: own_tensors(m)[name] for (m, name), at in self.index_by_slot.items()}
 
     def load(
         self, loader: WeightLoader, groups: ModelGroups, layout: Layout, share: Share

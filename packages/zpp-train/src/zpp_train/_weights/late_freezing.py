@@ -39,7 +39,9 @@ def quantize_frozen(model: nn.Module, optimizer: Optimizer) -> list[str]:
             facts[f"requires_grad of {name}"] = parameter.requires_grad
 
     index_by_slot, trained = runtime.plan.index_by_slot, runtime.plan.trained()
-    stopped = {slot: index for slot, index in index_by_slot.items() if index not in trained}
+    stopped = {
+        slot: index for slot, index in index_by_slot.items() if not trained[index].requires_grad
+    }
     changed = [
         places[0]
         for tensor, places in find_slots(model.modules()).items()
