@@ -337,6 +337,46 @@ def test_a_loaded_state_goes_on_to_the_same_bits(config, precision, tmp_path):
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["checkpoint_1"]
 
 
+def load_under_other_configs(folder):
+    configs = {
+        "default": None,
+        "stage 2": Config(stage=2, precision="fp32"),
+        "stage 3": Config(precision="fp32"),
+        "bf16": Config(stage=1),
+    }
+
+    def started(name):
+        accelerator = maker(zpp_train.Accelerator)(zpp_config=configs[name])
+        model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+        model[1].weight = model[0].weight
+        model, optimizer, _ = accelerator.prepare(model, adamw(model.parameters()), network())
+        return accelerator, optimizer.zpp_optimizer
+
+    def masters(optimizer):
+        return zpp_train.full_state_dict(optimizer._prepared.model, optimizer)
+
+    saved = {}
+    for name in ("default", "stage 3"):
+        with fresh_accelerate():
+            accelerator, optimizer = started(name)
+            accelerator.save_state(folder / name)
+            saved[name] = masters(optimizer)
+    for name, source, other, message in [
+        ("stage 2", "default", "stage 3", "with stage=3, and this job has stage=2.*zpp export"),
+        ("bf16", "stage 3", "default", "precision='fp32', and this job has .*'bf16'.*model's file"),
+    ]:
+        with fresh_accelerate():
+            accelerator, optimizer = started(name)
+            with pytest.raises(ValueError, match=message):
+                accelerator.load_state(folder / other)
+            accelerator.load_state(folder / source)
+            assert_close(masters(optimizer), saved[source], rtol=0, atol=0)
+
+
+def test_a_state_loads_under_another_config_or_names_the_setting(tmp_path):
+    ranks.run(2, 1, load_under_other_configs, tmp_path)
+
+
 def refuse_arguments():
     utils = accelerate.utils
     on_each_node = utils.ProjectConfiguration(save_on_each_node=True)

@@ -1,11 +1,15 @@
 """`zpp import`, on checkpoints that the real DeepSpeed wrote."""
 
+import io
+import logging
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.testing import assert_close
 
 import ranks
@@ -117,6 +121,19 @@ def load_without_an_engine(folder, weights):
         engine.load_checkpoint(FOLDER / "stage-2")
     with pytest.raises(ValueError, match="no last_batch_iteration that fits this WarmupDecayLR"):
         engine.load_checkpoint(folder / "stage-3")
+    with pytest.raises(ValueError, match="leave out the tag to load zpp-000001"):
+        engine.load_checkpoint(folder / "stage-2", TAG)
+    with pytest.raises(ValueError, match="no optimizer state; set load_module_only=True"):
+        engine.load_checkpoint(weights)
+    for given, advice in [
+        (weights / "zpp-000001", f"load_checkpoint('{weights}', tag='zpp-000001')"),
+        (FOLDER / "stage-2" / TAG, "run `zpp import"),
+        (folder, "give tag= to load one of stage-1, stage-1-bf16"),
+    ]:
+        with mock.patch.object(logging.getLogger("zpp"), "warning") as warning:
+            assert engine.load_checkpoint(given) == (None, None)
+        assert dist.get_rank() or advice in warning.call_args.args[-1]
+    engine.load_checkpoint(weights, tag="zpp-000001", load_module_only=True)
     return extra["client_state"], alone, zpp_train.full_state_dict(model, optimizer)
 
 
@@ -188,3 +205,86 @@ def test_a_bad_file_is_named_and_nothing_is_written(file, damage, message, tmp_p
     with pytest.raises(UsageError, match=f"{Path(file).name}.*{message}"):
         zpp("import", source, tmp_path / "output")
     assert not (tmp_path / "output").exists()
+
+
+def of_rank(rank, kind="optim"):
+    return f"zero_pp_rank_{rank}_mp_rank_00_{kind}_states.pt"
+
+
+def rewrite(path, change=lambda state: None, source=None):
+    """Through a stream, so that torch records no name."""
+    state = read_pickle(source or path)
+    for key in ("loss_scaler", "zero_stage", "param_slice_mappings"):  # DeepSpeed's own objects
+        state.get("optimizer_state_dict", {}).pop(key, None)
+    change(state)
+    torch.save(state, stream := io.BytesIO())
+    path.unlink()
+    path.write_bytes(stream.getvalue())
+
+
+def swap_ranks(tag):
+    (tag / of_rank(0)).rename(tag / "aside")
+    (tag / of_rank(1)).rename(tag / of_rank(0))
+    (tag / "aside").rename(tag / of_rank(1))
+
+
+def move_weights(state):
+    for name in ("embedding.weight", "twice.0.weight", "up.weight"):
+        state["module"][name] = state["module"][name] * 1.001
+
+
+def count_steps(tag, steps):
+    for rank in range(3):
+        rewrite(tag / of_rank(rank, "model"), lambda state: state.update(global_steps=steps))
+
+
+@pytest.mark.parametrize(
+    ("name", "mix", "message"),
+    [
+        (
+            "stage-2",
+            lambda tag: shutil.copy(FOLDER / "stage-2-fp16" / TAG / MODEL, tag),
+            f"{MODEL} and .* different checkpoints",
+        ),
+        ("stage-2", lambda tag: rewrite(tag / MODEL, move_weights), f"{MODEL} are not the masters"),
+        (
+            "stage-2",
+            lambda tag: shutil.copy(tag / of_rank(0), tag / of_rank(1)),
+            f"{of_rank(1)} was saved by rank 0",
+        ),
+        (
+            "stage-2",
+            lambda tag: rewrite(tag / of_rank(1), source=tag / of_rank(0)),
+            f"not the masters in {of_rank(1)}",
+        ),
+        ("stage-3", swap_ranks, f"{of_rank(0)} was saved by rank 1"),
+        (
+            "stage-3",
+            lambda tag: rewrite(tag / of_rank(1), source=tag / of_rank(0)),
+            f"{of_rank(1)} has the same weights as {of_rank(0)}",
+        ),
+        (
+            "stage-3",
+            lambda tag: rewrite(tag / of_rank(2, "model"), source=tag / of_rank(1, "model")),
+            f"{of_rank(2, 'model')} has the same weights",
+        ),
+        ("stage-3", lambda tag: count_steps(tag, 2), "counts 2 steps and .* counts 5"),
+    ],
+)
+def test_files_of_another_checkpoint_or_rank_are_named(name, mix, message, tmp_path):
+    mix(shutil.copytree(FOLDER / name / TAG, tmp_path / "source"))
+    with pytest.raises(UsageError, match=message):
+        zpp("import", tmp_path / "source", tmp_path / "output")
+    assert not (tmp_path / "output").exists()
+
+
+def test_a_clamped_weight_passes_and_a_younger_optimizer_is_warned_of(tmp_path, capsys):
+    clamped, reset = (
+        shutil.copytree(FOLDER / name / TAG, tmp_path / name) for name in ("stage-2", "stage-3")
+    )
+    rewrite(clamped / MODEL, lambda state: state["module"].update({"up.bias": torch.zeros(6)}))
+    assert zpp("import", clamped, tmp_path / "first") == 0
+    assert "WARNING" not in capsys.readouterr().out
+    count_steps(reset, 9)
+    assert zpp("import", reset, tmp_path / "second") == 0
+    assert "unless the optimizer was reset" in capsys.readouterr().out

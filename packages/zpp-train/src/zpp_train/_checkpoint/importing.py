@@ -19,6 +19,7 @@ from zpp_train._checkpoint.format import (
 )
 from zpp_train._checkpoint.imported import IMPORTED_FROM, OR, UNNAMED
 from zpp_train._checkpoint.pickles import is_plain
+from zpp_train._checkpoint.zero_checks import check_values
 from zpp_train._checkpoint.zero_files import ModelFile, read_zero_files
 from zpp_train._checkpoint.zero_partitions import Part, each_cut_evenly, parts_of_flat
 
@@ -41,10 +42,12 @@ class Import:
 
     Attributes:
         left_out: the names of the script's own state that only its code could load.
+        doubts: signs that the files are of several checkpoints, which may also be harmless.
     """
 
     def __init__(self, source: Path, *, weights_only: bool, include_frozen: bool) -> None:
         self._models, self._files = read_zero_files(source)
+        self.doubts = check_values(self._models, self._files)
         self._model, self._weights_only = self._models[0], weights_only
         self.source = self._model.path.parent
         self._parameters: dict[str, Any] = {}

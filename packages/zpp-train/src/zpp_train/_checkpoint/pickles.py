@@ -40,6 +40,12 @@ def read_pickle(path: Path) -> Any:
         raise ValueError(f"{path} is not a file that torch can read ({error!r})") from None
 
 
+def saved_name(path: Path) -> str:
+    """The stem of the name under which torch wrote it, or "archive" if torch got no name."""
+    with zipfile.ZipFile(path) as archive:
+        return archive.namelist()[0].partition("/")[0]
+
+
 def is_plain(value: object) -> bool:
     """Whether it has no stand-in, so that a checkpoint can hold it."""
     try:

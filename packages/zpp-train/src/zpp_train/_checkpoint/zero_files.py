@@ -8,10 +8,13 @@ from typing import Any
 
 from torch import Size, Tensor
 
-from zpp_train._checkpoint.pickles import read_pickle
+from zpp_train._checkpoint.pickles import read_pickle, saved_name
 
 _MODEL, _OPTIMIZER = "mp_rank_00_model_states.pt", "mp_rank_00_optim_states.pt"
 _PARALLEL = re.compile(r"(.*mp_rank_(?!00_)\d+_|layer_\d+|expp_rank_\d+).*_states\.pt")
+_RANK = re.compile(r"zero_pp_rank_(\d+)_")
+# The parts of the config that all ranks share. Others may hold a rank's own values.
+_SECTIONS = ("zero_optimization", "fp16", "bf16", "optimizer", "scheduler", "gradient_clipping")
 # Any other key of a model's file is the script's `client_state`.
 _OWN_KEYS = """module buffer_names optimizer param_shapes frozen_param_shapes shared_params
     frozen_param_fragments lr_scheduler data_sampler random_ltd sparse_tensor_module_names
@@ -29,7 +32,7 @@ class ModelFile:
     """
 
     def __init__(self, path: Path) -> None:
-        self.path, saved = path, read_pickle(path)
+        self.path, saved = path, _read_own(path)
         with _understanding(path):
             self.module = {_bare(name): value for name, value in saved["module"].items()}
             self.buffer_names = set(map(_bare, saved["buffer_names"]))
@@ -50,6 +53,7 @@ class ModelFile:
             counters = ("global_steps", "skipped_steps", "global_samples")
             self.counters = {name: int(saved[name]) for name in counters}
             self.scheduler, self.version = saved["lr_scheduler"], str(saved["ds_version"])
+            self.config = _shared_config(saved)
             self.client_state = {k: v for k, v in saved.items() if k not in _OWN_KEYS.split()}
 
 
@@ -63,9 +67,9 @@ class OptimizerFile:
     """
 
     def __init__(self, path: Path) -> None:
-        self.path, whole = path, read_pickle(path)
+        self.path, whole = path, _read_own(path)
         with _understanding(path):
-            saved = whole["optimizer_state_dict"]
+            saved, self.config = whole["optimizer_state_dict"], _shared_config(whole)
             self.is_stage_3 = "fp32_flat_groups" in saved
             counts = saved["partition_count"]
             self.ranks, *others = map(int, set(counts) if isinstance(counts, list) else [counts])
@@ -124,9 +128,36 @@ def read_zero_files(folder: Path) -> tuple[list[ModelFile], list[OptimizerFile]]
         own = ModelFile(folder / f"zero_pp_rank_{rank}_{_MODEL}") if is_stage_3 else models[0]
         _check_pair(models[0], own, *((m.counters, m.flats, [*m.frozen]) for m in (models[0], own)))
         models.append(own)
+    files: list[ModelFile | OptimizerFile] = [*models, *optimizers]
+    for file in files:
+        _check_pair(models[0], file, models[0].config, file.config)
     lengths = len(first.masters), len(first.groups), len(first.gaps or first.groups)
     _check_pair(models[0], first, (len(models[0].flats),) * 3, lengths)
     return models, optimizers
+
+
+def _read_own(path: Path) -> Any:
+    """Its contents do not say which rank saved it, but the name that torch records in it does."""
+    saved = read_pickle(path)
+    ours, theirs = _RANK.search(path.name), _RANK.search(saved_name(path))
+    if ours and theirs and ours[1] != theirs[1]:
+        raise ValueError(
+            f"{path} was saved by rank {theirs[1]}, and then copied or renamed; fetch the file "
+            f"that rank {ours[1]} saved"
+        )
+    return saved
+
+
+def _shared_config(saved: dict[str, Any]) -> object:
+    config = saved.get("ds_config")  # It may be a file's path.
+    return [_numbers(config.get(name)) for name in _SECTIONS] if isinstance(config, dict) else None
+
+
+def _numbers(value: object) -> object:
+    """Without strings, since paths may differ from node to node."""
+    if isinstance(value, dict):
+        return {key: _numbers(each) for key, each in value.items()}
+    return value if isinstance(value, int | float) else None
 
 
 def _tag_in(folder: Path) -> Path:

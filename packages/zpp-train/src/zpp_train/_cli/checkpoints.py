@@ -47,6 +47,10 @@ def start_import(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
         print(f"  {label:<12}{text}")
     for name in found.left_out:
         print(f"  {'left out':<12}{name}, which only its own code could load")
+    for doubt in found.doubts:
+        print(f"  {'WARNING':<12}{doubt}")
+    option = ", load_module_only=True" if arguments.weights_only else ""
+    print(f"Load it with engine.load_checkpoint({str(arguments.output)!r}{option}), without a tag")
     return 0
 
 

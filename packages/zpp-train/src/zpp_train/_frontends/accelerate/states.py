@@ -5,10 +5,11 @@ from pathlib import Path
 
 from zpp_train._checkpoint.background import saves_of
 from zpp_train._checkpoint.folder import published
-from zpp_train._checkpoint.format import newest_in
+from zpp_train._checkpoint.format import Checkpoint, newest_in
 from zpp_train._checkpoint.load import Loading, paused, verified
 from zpp_train._checkpoint.save import save
-from zpp_train._frontends.accelerate.bindings import Binding
+from zpp_train._frontends.accelerate.arguments import WHOLE_MODELS
+from zpp_train._frontends.accelerate.bindings import Binding, HeldParameters
 from zpp_train._job.agreement import agreement
 
 
@@ -28,7 +29,8 @@ def check_saving(bindings: Sequence[Binding]) -> None:
 
 def save_all(folder: Path, bindings: Sequence[Binding]) -> None:
     for index, binding in enumerate(bindings):
-        save(own := _own(folder, index), binding.model, binding.optimizer, keep=1)
+        extra = {"is_held": isinstance(binding, HeldParameters)}
+        save(own := _own(folder, index), binding.model, binding.optimizer, extra=extra, keep=1)
         saves_of(binding.prepared).claims.release(own)  # Accelerate may delete it.
 
 
@@ -44,8 +46,33 @@ def checked_loadings(folder: Path, bindings: Sequence[Binding]) -> list[Loading]
                     f"there; to start from the weights alone, load them into the model"
                 )
             path = newest_in(own)
-        loadings.append(Loading(verified(path, group), optimizer, weights_only=False))
+        saved = verified(path, group)
+        with agreement():
+            _check_config(saved, binding, folder)
+        loadings.append(Loading(saved, optimizer, weights_only=False))
     return loadings
+
+
+def _check_config(saved: Checkpoint, binding: Binding, folder: Path) -> None:
+    """Accelerate numbers the files of the models that it saves, so they must be the same ones."""
+    was_held, config = saved.rank_state(0)["extra"].get("is_held"), binding.prepared.config
+    job = saved.body["job"]
+    if was_held == isinstance(binding, HeldParameters) and job["frozen"] == config.frozen:
+        return
+    names = [key for key in ("stage", "precision", "frozen") if job[key] != getattr(config, key)]
+    theirs = ", ".join(f"{name}={job[name]!r}" for name in names)
+    ours = ", ".join(f"{name}={getattr(config, name)!r}" for name in names)
+    difference = f"{theirs}, and this job has {ours}" if names else "another zpp_config"
+    weights = (
+        f"the model's file in {folder}"
+        if was_held
+        else f"what `zpp export {saved.path} NEW_FOLDER` writes"
+    )
+    raise ValueError(
+        f"{folder} was saved with {difference}. load_state() cannot change frozen, or go between "
+        f"{WHOLE_MODELS} and any other or none. Give the zpp_config that it was saved with, or "
+        f"start from the weights alone: load {weights} into the model before prepare()"
+    )
 
 
 def _own(folder: Path, index: int) -> Path:

@@ -1,6 +1,7 @@
 """An engine's checkpoints: one of `zpp_train.save` under each tag, and DeepSpeed's `latest`."""
 
 import logging
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from zpp_train._checkpoint.background import saves_of
-from zpp_train._checkpoint.folder import checked_path, foreign_entries, sync
+from zpp_train._checkpoint.folder import checked_path, is_checkpoint, published, sync
 from zpp_train._checkpoint.format import Checkpoint, newest_in, write_tensors
 from zpp_train._checkpoint.imported import UNNAMED
 from zpp_train._checkpoint.load import Loading, paused, verified
@@ -77,16 +78,15 @@ def load_checkpoint(
         facts["the tag, in a folder that all nodes must share,"] = tag
         facts["what is loaded"] = optimizer, scheduler, counters
         if tag is not None:
-            path = _checkpoint_in(root / _checked_tag(tag))
+            path = _checkpoint_in(root, _checked_tag(tag))
     if tag is None:
         if dist.get_rank() == 0:
-            others = ", ".join(foreign_entries(root)[:5])
-            hint = f"; give tag= to load one of {others}" if others else ""
+            hint = _advice_without_latest(root)
             _logger.warning("%s has no file named latest, so nothing is loaded%s", root, hint)
         return None, None
     saved, rates = verified(path, group), engine.get_lr()
     with agreement():
-        _check_engine(saved, engine, scheduler, counters)
+        _check_engine(saved, engine, optimizer, scheduler, counters)
     extra = Loading(saved, prepared, weights_only=not optimizer).run()
     for name in _COUNTERS if counters else ():
         setattr(engine, name, extra["engine"][name])
@@ -119,19 +119,51 @@ def save_weights(engine: "Engine", folder: Location, name: str, excludes_frozen:
             _replace(root / name, write)
 
 
-def _checkpoint_in(folder: Path) -> Path:
-    if any(folder.glob("*_model_states.pt")):
-        raise ValueError(
-            f"{folder} was saved by DeepSpeed; run `zpp import {folder} NEW_FOLDER`, and load that"
-        )
+def _checkpoint_in(root: Path, tag: str) -> Path:
+    if _is_deepspeeds(folder := root / tag):
+        raise ValueError(_advice_to_import(folder))
+    if not folder.exists() and (latest := root / "latest").is_file():
+        newest = latest.read_text("utf-8").strip()
+        if newest != tag:
+            raise ValueError(
+                f"there is no checkpoint in {folder}; leave out the tag to load {newest}, which "
+                f"the file latest names"
+            )
     return newest_in(folder)
 
 
-def _check_engine(saved: Checkpoint, engine: "Engine", scheduler: bool, counters: bool) -> None:
+def _advice_without_latest(root: Path) -> str:
+    if _is_deepspeeds(root):
+        return f"; {_advice_to_import(root)}"
+    if _is_zpps(root):
+        return f"; to load it, call load_checkpoint({str(root.parent)!r}, tag={root.name!r})"
+    folders = sorted(path for path in root.glob("*/") if os.access(path, os.R_OK | os.X_OK))
+    if tags := [path.name for path in folders if _is_zpps(path)]:
+        return f"; give tag= to load one of {', '.join(tags[:5])}"
+    return next((f"; {_advice_to_import(path)}" for path in folders if _is_deepspeeds(path)), "")
+
+
+def _advice_to_import(folder: Path) -> str:
+    return f"{folder} was saved by DeepSpeed; run `zpp import {folder} NEW_FOLDER`, and load that"
+
+
+def _is_deepspeeds(folder: Path) -> bool:
+    return any(folder.glob("*_model_states.pt"))
+
+
+def _is_zpps(folder: Path) -> bool:
+    return folder.is_dir() and (is_checkpoint(folder) or bool(published(folder)))
+
+
+def _check_engine(
+    saved: Checkpoint, engine: "Engine", optimizer: bool, scheduler: bool, counters: bool
+) -> None:
     extra = saved.rank_state(0)["extra"]
     path, own = saved.path, extra.get("engine")
     if own is None and counters:
         raise ValueError(f"{path} was not saved by an engine; set load_module_only=True")
+    if optimizer and saved.body["optimizer"] is None:
+        raise ValueError(f"{path} has no optimizer state; set load_module_only=True")
     if own is not None and own["format"] > _FORMAT:
         raise ValueError(f"{path} has engine format {own['format']}; upgrade zpp-train")
     if scheduler and own["scheduler_class"] == UNNAMED:
