@@ -8,7 +8,7 @@ from torch.testing import assert_close
 import ranks
 from loops import EXACT, SMALL, sgd, weights
 from models import Place, RandomRoutes, batch, error
-from zpp_train import Config, prepare, resume, save
+from zpp_train import Config, gathered, prepare, resume, save
 from zpp_train._runtime.prepare import prepare_with
 
 
@@ -96,8 +96,10 @@ def frozen_in_turn(folder, stage=None):
         optimizers[step % 2].step()
         models[step % 2].zero_grad()
         if stage and step == 2:  # Its momentum must be saved, although it is frozen just now.
+            with gathered(models[1], optimizers[1]):
+                assert models[1].stem.weight.dtype == torch.float32
             save(folder, models[1], optimizers[1])
-            resume(folder, models[1].requires_grad_(True), optimizers[1])
+            resume(folder, models[1], optimizers[1])
     return [weights(model) for model in models]
 
 

@@ -114,7 +114,7 @@ def _whole(
         if editors == () and any(mine):
             name = entries[mine.index(True)].name
             raise ValueError(f"{name} was edited, and that would be lost; give a modifier_rank")
-        for entry in (entry for entry in entries if entry.master is not None):
+        for entry in (e for e in entries if e.master is not None and e.parameter.requires_grad):
             layer, name = slots[entry.parameter][0]
             hook = functools.partial(_pass_gradient, prepared, entry.parameter)
             whole = own_tensors(layer)[name]
