@@ -71,7 +71,7 @@ class _Conversion:
         dtype: torch.dtype | None,
     ) -> None:
         # A caller who passes a tensor of that dtype has chosen the dtypes of the others too.
-        has_chosen = any(tensor.dtype == dtype for tensor in _tensors((args, kwargs)))
+        has_chosen = dtype is not None and any(t.dtype == dtype for t in _tensors((args, kwargs)))
         self._device, self._dtype = device, None if has_chosen else dtype
         self._copies: list[tuple[Any, Any, dict[Any, Any]]] = []
         self.arguments: _Arguments = (

@@ -9,7 +9,7 @@ from zpp_quant import FrozenLayer, QuantizedTensor
 from zpp_train._base.config import DTYPES, Config
 from zpp_train._base.slots import find_slots, like, put
 from zpp_train._base.torch_internals import own_tensors
-from zpp_train._hf.fp32_buffers import fp32_buffers
+from zpp_train._hf.buffers import narrowed_buffers
 from zpp_train._job.groups import ModelGroups
 from zpp_train._layouts.layout import Layout
 from zpp_train._loading.loader import WeightLoader
@@ -37,7 +37,6 @@ class Plan:
         self.model, self.units, self.config = model, list(units), config
         self.dtype = DTYPES[config.precision]
         self._special = _find_special(model)
-        self._came_narrow = any(p.dtype == self.dtype for p in model.parameters())
         trained = {parameter for parameter in optimized if parameter.requires_grad}
         # Buckets fill in the order of backward: the last block first, and the model's own last.
         *blocks, rest = units.values()
@@ -68,7 +67,7 @@ class Plan:
         home = torch.device("cpu") if self.config.offload_parameters else groups.device
         shards = Shards(ordinary, formats, share, self.dtype, home, track)
         loader.load(shards, groups, share.count)
-        slots, narrowed = find_slots(self.model.modules()), self._narrowed_buffers()
+        slots, narrowed = find_slots(self.model.modules()), narrowed_buffers(self.model, self.dtype)
         for original, values in shards.wholes.items():
             if original in self._special and values.is_floating_point():
                 values = values.float()
@@ -80,12 +79,6 @@ class Plan:
             else:
                 original.grad, original.data = None, values
         return shards.padded
-
-    def _narrowed_buffers(self) -> set[Tensor]:
-        """A model that came in half precision has the buffers that its author wants there."""
-        if self.dtype == torch.float32 or self._came_narrow:
-            return set()
-        return {b for b in self.model.buffers() if b.is_floating_point()} - fp32_buffers(self.model)
 
 
 def _find_special(model: nn.Module) -> set[Tensor]:

@@ -119,18 +119,13 @@ class HeldParameters(Binding):
     @contextmanager
     def between_steps(self) -> Iterator[None]:
         """As under DDP, a checkpoint has no gradients, and the run goes on with those it has."""
-        flags = [parameter.requires_grad for parameter in self._parameters]
         is_plain = self.prepared.config.stage == 0
         gradients = {parameter: parameter.grad for parameter in self._parameters if is_plain}
-        for parameter in self._parameters:
-            parameter.requires_grad = True
         for parameter in gradients:
             parameter.grad = None
         try:
             yield
         finally:
-            for parameter, flag in zip(self._parameters, flags, strict=True):
-                parameter.requires_grad = flag
             for parameter, gradient in gradients.items():
                 parameter.grad = gradient
 

@@ -263,14 +263,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _save_own(self, folder: str, **options: Any) -> None:
         has_base = not adapter_configs(self.model)
-        save(
-            folder,
-            uncompiled(self.model),
-            self.optimizer,
-            keep=1,
-            include_frozen=has_base,
-            **options,
-        )
+        save(folder, self.model, self.optimizer, keep=1, include_frozen=has_base, **options)
         saves_of(self.optimizer._prepared).claims.release(Path(folder))  # Its parent is claimed.
 
     def _build_accelerator_args(self, **kwargs: Any) -> Any:
@@ -286,7 +279,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self.create_scheduler(num_training_steps=max_steps)
         if checkpoint is not None:
             self.lr_scheduler.load_state_dict(
-                load(checkpoint, uncompiled(self.model), self.optimizer)["lr_scheduler"]
+                load(checkpoint, self.model, self.optimizer)["lr_scheduler"]
             )
         handler = self.callback_handler
         handler.model, handler.optimizer = self.model, self.optimizer
@@ -327,12 +320,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 )
 
     def _load_best_model(self) -> None:
-        load(
-            self.state.best_model_checkpoint,
-            uncompiled(self.model),
-            self.optimizer,
-            weights_only=True,
-        )
+        load(self.state.best_model_checkpoint, self.model, self.optimizer, weights_only=True)
 
 
 class _Outcome:

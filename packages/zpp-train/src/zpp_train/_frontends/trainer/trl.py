@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from zpp_train._base.config import Config
-from zpp_train._hf.fp32_buffers import fp32_buffers
+from zpp_train._hf.buffers import narrowed_buffers
 from zpp_train._job.failures import waiting_for
 from zpp_train._runtime.interface import Prepared
 from zpp_train._runtime.optimizer import PreparedOptimizer
@@ -80,10 +80,8 @@ def _is_from_trl(kind: type) -> bool:
 
 def _cast(reference: nn.Module, dtype: torch.dtype) -> None:
     """It keeps the buffers that `prepare` would keep."""
-    came_narrow = any(parameter.dtype == dtype for parameter in reference.parameters())
-    kept = set(reference.buffers()) if came_narrow else fp32_buffers(reference)
-    for tensor in (*reference.parameters(), *reference.buffers()):
-        if tensor.is_floating_point() and tensor not in kept:
+    for tensor in (*narrowed_buffers(reference, dtype), *reference.parameters()):
+        if tensor.is_floating_point():
             tensor.data = tensor.data.to(dtype)
 
 
