@@ -48,7 +48,7 @@ class Block:
     def __init__(self, *, hpz: bool) -> None:
         groups = _Groups(TOPOLOGY, torch.device("cpu"), None)
         self._layout = layout = WorldLayout(
-            SHAPES, Config(layout="world", hpz=hpz), groups, Sizes()
+            SHAPES, (), Config(layout="world", hpz=hpz), groups, Sizes()
         )
         self._tensors = [torch.randn(s, dtype=torch.bfloat16, requires_grad=True) for s in SHAPES]
         self._link = layout.link(self._tensors)

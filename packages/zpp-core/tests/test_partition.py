@@ -22,7 +22,7 @@ shapes = st.lists(
 
 
 @st.composite
-def jobs(draw):
+def jobs(draw, with_whole=True):
     """The partition of every rank of one job."""
     nodes, ranks_per_node = draw(st.integers(1, 4)), draw(st.integers(1, 3))
     tensors = draw(shapes)
@@ -30,6 +30,8 @@ def jobs(draw):
         "block_size": draw(st.sampled_from([32, 128])),
         "bucket_elements": draw(st.none() | st.integers(1, 3000)),
     }
+    if with_whole:
+        options["whole"] = [at for at in range(len(tensors)) if draw(st.booleans())]
     return [
         Partition(tensors, Topology(nodes, ranks_per_node, rank), **options)
         for rank in range(nodes * ranks_per_node)
@@ -73,7 +75,8 @@ def test_pieces_stay_inside_their_bucket_and_share_no_block(job):
             assert bucket.chunk_size % block_size == 0
             blocks = []
             for piece in bucket.pieces:
-                assert bucket.row_start <= piece.row_start < piece.in_row.stop <= bucket.in_row.stop
+                chunk = bucket.chunks[piece.node]
+                assert chunk.row_start <= piece.row_start < piece.in_row.stop <= chunk.in_row.stop
                 assert piece.row_start % block_size == 0
                 assert piece.tensor in bucket.tensors
                 blocks += [
@@ -85,10 +88,29 @@ def test_pieces_stay_inside_their_bucket_and_share_no_block(job):
 @given(jobs())
 def test_all_ranks_have_the_same_buckets(job):
     outlines = {
-        tuple((b.row_start, b.chunk_size, b.exact, b.tensors) for b in partition.buckets)
-        for partition in job
+        tuple((b.chunks, b.exact, b.tensors) for b in partition.buckets) for partition in job
     }
     assert len(outlines) == 1
+
+
+@given(jobs(with_whole=False))
+def test_without_whole_tensors_all_chunks_of_a_bucket_are_alike(job):
+    for bucket in job[-1].buckets:
+        assert {chunk[:2] for chunk in bucket.chunks} == {(bucket.row_start, bucket.chunk_size)}
+
+
+@given(jobs())
+def test_one_node_owns_all_shards_of_a_whole_tensor(job):
+    for partition in job:
+        assert partition.owners == job[0].owners
+        for piece in (piece for bucket in partition.buckets for piece in bucket.pieces):
+            assert piece.node == partition.owners.get(piece.tensor, piece.node)
+
+
+def test_whole_tensors_are_dealt_evenly_and_cost_no_padding():
+    shapes = [(256, 128), (128, 512), (128, 128)] * 4
+    partition = Partition(shapes, Topology(4, 2), whole=range(12), bucket_elements=50_000)
+    assert partition.row_sizes == (sum(map(math.prod, shapes)) // 8,) * 4
 
 
 def test_vectors_and_tiny_matrices_travel_exact_and_last():
@@ -117,7 +139,7 @@ def test_a_bucket_has_room_for_the_gains_of_every_chunk(job):
                 elements = range(piece.shard_start, piece.shard_start + piece.size)
                 places = [divmod(at, partition.shapes[piece.tensor][1]) for at in elements]
                 gains[piece.node] += sum(len(set(lines)) for lines in zip(*places, strict=True))
-            assert max(gains.values(), default=0) <= bucket.gradient_extra_bytes
+            assert all(n <= bucket.chunks[node].gradient_extra_bytes for node, n in gains.items())
 
 
 @given(shapes, st.integers(1, 5), st.integers(1, 3), st.sampled_from([1, 2, 4, 16]))

@@ -38,6 +38,12 @@ def adamw(model):
     return torch.optim.AdamW(groups, lr=0.01, eps=1e-4)
 
 
+def muon_and_adamw(model):
+    hidden = [p for p in model.blocks.parameters() if p.dim() == 2]
+    rest = [p for p in model.parameters() if all(p is not matrix for matrix in hidden)]
+    return [torch.optim.Muon(hidden, lr=0.02), torch.optim.AdamW(rest, lr=0.01, eps=1e-4)]
+
+
 def sgd(model):
     return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=0.01)
 
@@ -129,8 +135,9 @@ def with_plain_torch(recipe, world_size):
     """What each rank should see."""
     torch.manual_seed(0)
     model = recipe.model()
-    optimizer = recipe.optimizer(model)
-    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+    built = recipe.optimizer(model)
+    optimizers = built if isinstance(built, list) else [built]
+    schedulers = [torch.optim.lr_scheduler.ExponentialLR(each, 0.8) for each in optimizers]
     histories = [[] for _ in range(world_size)]
     for step in range(recipe.steps):
         losses = [[] for _ in range(world_size)]
@@ -141,9 +148,9 @@ def with_plain_torch(recipe, world_size):
                 losses[rank].append(loss.item())
         limit = recipe.max_grad_norm or torch.inf
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), limit).item()
-        optimizer.step()
-        scheduler.step()
-        optimizer.zero_grad()
+        for each in (*optimizers, *schedulers):
+            each.step()
+        model.zero_grad()
         for history, own in zip(histories, losses, strict=True):
             history.append({"losses": own, "norm": norm, "weights": weights(model)})
     return histories

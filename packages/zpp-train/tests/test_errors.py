@@ -80,7 +80,7 @@ MISTAKES = [
     (lambda: {"model": models.Plain().half()}, "is torch.float16, but Config.precision is 'bf16'"),
     (hooked, "head.weight has a gradient hook"),
     (aliased, "share memory but are two parameters"),
-    (lambda: {"optimizer": torch.optim.Adafactor}, "Adafactor is not an elementwise"),
+    (lambda: {"optimizer": torch.optim.LBFGS}, "LBFGS does not update each parameter"),
     (lambda: {"optimizer": torch.optim.SGD}, "the optimizer is 'AdamW' on rank 0 but 'SGD'"),
     (lambda: {"optimizer": lambda p: torch.optim.AdamW(p, lr=1)}, "lr of the optimizer's group 0"),
     (lambda: {"optimizer": lambda _: torch.optim.AdamW([torch.ones(2)])}, "not in the model"),

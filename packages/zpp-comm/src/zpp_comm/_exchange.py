@@ -9,10 +9,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from zpp_comm._groups import Groups
-from zpp_comm._messages import Encoding, always_rotates
+from zpp_comm._messages import always_rotates
 from zpp_comm._publication import Publication
 from zpp_comm._reduction import Reduction
 from zpp_comm._transfer import Meter, share
+from zpp_comm._weight_messages import WeightMessages
 from zpp_core import Partition, Piece, Traffic
 
 
@@ -40,7 +41,7 @@ class NodeExchange:
         offload: bool = False,
     ) -> None:
         always_rotates("gradients", gradients, partition.block_size)
-        rotates = always_rotates("weights", weights, partition.block_size)
+        always_rotates("weights", weights, partition.block_size)
         if dtype not in (torch.float32, torch.bfloat16, torch.float16):
             raise ValueError(f"dtype is {dtype}; it must be torch.float32, bfloat16 or float16")
         if partition.topology != groups.topology:
@@ -63,11 +64,10 @@ class NodeExchange:
         self.masters = self._split(self._row)
         self._gradients = self._split(self._reduction.own_row)
         self._copies: dict[int, Tensor] = {}
-        # A seed of its own, so that differences and gradients never share their signs.
-        encoding = Encoding(weights, partition.block_size, seed=1 << 63 if rotates else None)
-        self._publication = Publication(
-            partition, groups, self._meter, encoding, dtype, self._row, self._copies
+        messages = WeightMessages(
+            partition, groups, self._meter, weights, dtype, self._row, self._copies
         )
+        self._publication = Publication(partition, messages)
         self._is_publishing = False
         self._untracked: set[int] = set()
         self._used = [False] * len(partition.shapes)
@@ -188,6 +188,11 @@ class NodeExchange:
         """Forget this rank's gradients."""
         self._reduction.clear()
         self._used = [False] * len(self._used)
+
+    def _mark_changed(self, tensors: Iterable[int]) -> None:
+        """The next `publish` covers these too, though they had no gradient."""
+        for tensor in tensors:
+            self._used[tensor] = True
 
     def _count(self) -> None:
         self._sent.update(self._meter.take(self._partition.topology.ranks_per_node))

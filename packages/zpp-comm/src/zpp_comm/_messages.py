@@ -56,22 +56,22 @@ class WithExactTail:
 class Scatter:
     """Sends row r of `rows` by wire r to rank r, where `add_to` sums what has come, in rank order.
 
-    Exact rows travel as `dtype`. Each message has `nbytes`, and a stream of its own.
+    Exact rows travel as `dtype`. A message to rank r has `nbytes[r]`, and a stream of its own.
     """
 
     def __init__(
         self,
         group: dist.ProcessGroup,
-        rows: Tensor,
+        rows: Tensor | Sequence[Tensor],
         wires: Sequence[Wire],
-        nbytes: int,
+        nbytes: Sequence[int],
         dtype: torch.dtype,
         allocate: Allocate,
         meter: Meter,
     ) -> None:
         rank, size, peers = group.rank(), group.size(), others(group)
-        shape = len(peers), aligned(nbytes)
-        outgoing, incoming = (allocate(shape, torch.uint8)[:, :nbytes].unbind() for _ in range(2))
+        outgoing = new_messages([nbytes[peer] for peer in peers], allocate)
+        incoming = new_messages([nbytes[rank]] * len(peers), allocate)
         for message, peer in zip(outgoing, peers, strict=True):
             wires[peer].for_stream(rank * size + peer).write(message, rows[peer], dtype)
         self.transfer = Transfer(group, outgoing, incoming, meter, "gradient")
@@ -83,6 +83,12 @@ class Scatter:
         for wire, message in self._incoming:
             wire.read(message, total, self._dtype, add=True)
         self._incoming.clear()
+
+
+def new_messages(nbytes: Sequence[int], allocate: Allocate) -> Sequence[Tensor]:
+    """Aligned parts of one buffer."""
+    sizes = [size for count in nbytes for size in (count, aligned(count) - count)]
+    return allocate((sum(sizes),), torch.uint8).split_with_sizes(sizes)[::2]
 
 
 def always_rotates(name: str, format: str, block_size: int = 128) -> bool:

@@ -21,6 +21,7 @@ bucket is late for good once any rank has had a gradient for it between that end
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Sequence, Set
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -54,19 +55,18 @@ class Reduction:
     ) -> None:
         self._partition, self._groups, self._meter = partition, groups, meter
         self._nodes = partition.topology.nodes
-        self._rows = torch.zeros(
-            self._nodes, partition.row_size, dtype=torch.float32, device=device
-        )
+        sizes = partition.row_sizes
+        self._rows = torch.zeros(sum(sizes), dtype=torch.float32, device=device).split(sizes)
         self.own_row = self._rows[partition.topology.node]
         self._places: defaultdict[int, list[tuple[slice, Tensor]]] = defaultdict(list)
         self._buckets_of: defaultdict[int, list[int]] = defaultdict(list)
         for index, bucket in enumerate(partition.buckets):
             for piece in bucket.pieces:
-                place = self._rows[piece.node, piece.in_row]
+                place = self._rows[piece.node][piece.in_row]
                 self._places[piece.tensor].append((piece.in_shard, place))
             for tensor in bucket.tensors:
                 self._buckets_of[tensor].append(index)
-        self._wires = [_wires(partition, bucket, format) for bucket in partition.buckets]
+        self._wires = [bucket_wires(partition, bucket, format) for bucket in partition.buckets]
         self._left_out: Set[int] = set()
         self.applied_steps = 0
         self._in_flight: list[Scatter | None] = []
@@ -81,10 +81,10 @@ class Reduction:
     def add(self, tensor: int, gradient: Tensor) -> None:
         is_first = tensor not in self._begun
         self._begun.add(tensor)
-        if self._rows.is_cpu and not gradient.is_cpu:  # Only a lone node keeps its rows there.
+        if self.own_row.is_cpu and not gradient.is_cpu:  # Only a lone node keeps its rows there.
             self._downloads.start(tensor, gradient, functools.partial(self._add, tensor, is_first))
         else:
-            self._add(tensor, is_first, gradient.to(self._rows.device))
+            self._add(tensor, is_first, gradient.to(self.own_row.device))
         for index in self._buckets_of[tensor]:
             self._marks[index] |= _STALE * (index < len(self._in_flight)) | _LATE * self._has_ended
         if self._arrivals is not None and not self._has_ended:
@@ -177,34 +177,42 @@ class Reduction:
                 target.zero_()
         if self._nodes == 1:
             return None
-        rows, groups = self._rows[:, bucket.in_row], self._groups
-        wires, nbytes = self._seeded(index)
+        rows = [row[chunk.in_row] for row, chunk in zip(self._rows, bucket.chunks, strict=True)]
+        wires, nbytes, groups = self._seeded(index), self._wires[index].nbytes, self._groups
         return Scatter(groups.cross, rows, wires, nbytes, torch.float32, groups.empty, self._meter)
 
     def _round_alone(self, index: int) -> None:
         """A lone node has nothing to send. Whoever names a format there wants to see its effect."""
-        (wire,), nbytes = self._seeded(index)
+        (wire,), (nbytes,) = self._seeded(index), self._wires[index].nbytes
         if isinstance(wire, Balanced):
             total = self.own_row[self._partition.buckets[index].in_row]
             wire.write(message := total.new_empty(nbytes, dtype=torch.uint8), total)
             wire.read(message, total)
 
-    def _seeded(self, index: int) -> tuple[list[Wire], int]:
+    def _seeded(self, index: int) -> list[Wire]:
         """Other signs and noise for every step and bucket, so that errors do not add up."""
-        (wires, nbytes), stream = self._wires[index], self.applied_steps * len(self._wires) + index
-        return [wire.for_stream(stream) for wire in wires], nbytes
+        stream = self.applied_steps * len(self._wires) + index
+        return [wire.for_stream(stream) for wire in self._wires[index].wires]
 
 
-def _wires(partition: Partition, bucket: Bucket, format: str) -> tuple[Sequence[Wire], int]:
-    """The wire of each node's chunk, and the bytes of a message."""
-    nodes = partition.topology.nodes
+class BucketWires(NamedTuple):
+    """For each node's chunk: its wire, and the bytes of its message."""
+
+    wires: Sequence[Wire]
+    nbytes: Sequence[int]
+
+
+def bucket_wires(partition: Partition, bucket: Bucket, format: str) -> BucketWires:
     if bucket.exact or format == "exact":
-        return [Encoding()] * nodes, bucket.chunk_size * torch.float32.itemsize
-    places: list[list[tuple[int, int, int, int]]] = [[] for _ in range(nodes)]
+        nbytes = [chunk.size * torch.float32.itemsize for chunk in bucket.chunks]
+        return BucketWires([Encoding()] * len(nbytes), nbytes)
+    places: list[list[tuple[int, int, int, int]]] = [[] for _ in bucket.chunks]
     for piece in bucket.pieces:
-        start = piece.row_start - bucket.row_start
+        start = piece.row_start - bucket.chunks[piece.node].row_start
         columns = matrix_columns(partition.shapes[piece.tensor])
         places[piece.node].append((start, piece.size, columns, piece.shard_start))
     encoding = unbiased(format, partition.block_size)
-    nbytes = block_bytes(encoding, bucket.chunk_size) + bucket.gradient_extra_bytes
-    return [Balanced(encoding, Pieces(own)) for own in places], nbytes
+    nbytes = [
+        block_bytes(encoding, each.size) + each.gradient_extra_bytes for each in bucket.chunks
+    ]
+    return BucketWires([Balanced(encoding, Pieces(own)) for own in places], nbytes)

@@ -98,7 +98,8 @@ class Route:
         total = sums[self._index]
         if self._cross is not None:
             yield
-            wires, nbytes = [chunk.wire.for_stream(stream)] * self._nodes, chunk.message_bytes
+            wires = [chunk.wire.for_stream(stream)] * self._nodes
+            nbytes = [chunk.message_bytes] * self._nodes
             scatter = Scatter(
                 self._cross, sums, wires, nbytes, chunk.dtype, self.allocate, self._meter
             )

@@ -8,12 +8,17 @@ Note [Collectives on GPUs]
 After NCCL's send or receive, torch cannot reuse the tensor's whole storage until the host has seen
 the GPU finish with it, so memory grows with every unit that the host runs ahead. After a collective
 that has been waited for, the memory is free at once. So GPUs use only collectives.
+
+A GPU's tensors can also go over a gloo group, through the host's memory. Then nothing waits on the
+GPU, so such a message may be on its way for many steps.
 """
 
+import contextlib
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import torch
 import torch.distributed as dist
@@ -60,8 +65,12 @@ class Transfer:
         start: Start | None = None,
     ) -> None:
         self._outgoing, self._incoming, self._meter, self._kind = outgoing, incoming, meter, kind
-        self._stream = _stream_of(incoming)
-        is_empty = not (incoming and incoming[0].numel())
+        self._stream, self._staged = _stream_of(incoming), list[tuple[Tensor, Tensor]]()
+        if self._stream is not None and dist.get_backend(group) == "gloo":
+            on_host = {message: message.cpu() for message in set(outgoing)}
+            self._staged = [(each, torch.empty_like(each, device="cpu")) for each in incoming]
+            outgoing, incoming = [on_host[m] for m in outgoing], [m for _, m in self._staged]
+        is_empty = not incoming or (start is not None and not incoming[0].numel())
         self._works = [] if is_empty else (start or _start)(group, outgoing, incoming)
         if meter is not None:
             meter.sent_bytes[kind] += sum(message.nbytes for message in outgoing)
@@ -71,6 +80,8 @@ class Transfer:
         started = time.perf_counter_ns()
         while self._works:
             self._works.pop(0).wait()
+        while self._staged:
+            Tensor.copy_(*self._staged.pop())
         if self._meter is not None:
             self._meter.waited_nanoseconds[self._kind] += time.perf_counter_ns() - started
         if (stream := _stream_of(self._incoming)) is not None and stream != self._stream:
@@ -79,15 +90,30 @@ class Transfer:
         self._outgoing = self._incoming = ()
 
 
+class _Travelling(Protocol):
+    @property
+    def transfer(self) -> Transfer: ...
+
+
+def drain(unread: Iterable[_Travelling]) -> None:
+    """The other nodes may still need our messages when a job, or the process, ends."""
+    with contextlib.suppress(RuntimeError):  # A node that has ended needs nothing more.
+        for each in unread:
+            each.transfer.wait()
+
+
 def others(group: dist.ProcessGroup) -> list[int]:
     return [rank for rank in range(group.size()) if rank != group.rank()]
 
 
 def share(
-    group: dist.ProcessGroup, rows: Tensor, meter: Meter | None = None, kind: str = ""
+    group: dist.ProcessGroup,
+    rows: Tensor | Sequence[Tensor],
+    meter: Meter | None = None,
+    kind: str = "",
 ) -> Transfer:
     """Send this rank's row to all others, and fill in theirs."""
-    incoming = list(rows.unbind())
+    incoming = list(rows)
     mine = incoming.pop(group.rank())
     return Transfer(group, [mine] * len(incoming), incoming, meter, kind)
 
@@ -103,8 +129,8 @@ def _start(
     if incoming[0].is_cpu:
         receives, sends = (zip(side, others(group), strict=True) for side in (incoming, outgoing))
         with unprofiled():
-            works = [group.recv([message], peer, 0) for message, peer in receives]
-            return works + [group.send([message], peer, 0) for message, peer in sends]
+            works = [group.recv([each], peer, 0) for each, peer in receives if each.numel()]
+            return works + [group.send([each], peer, 0) for each, peer in sends if each.numel()]
     # See Note [Collectives on GPUs]. This rank sends itself nothing.
     rank, nothing = group.rank(), incoming[0][:0]
     outputs, inputs = ([*side[:rank], nothing, *side[rank:]] for side in (incoming, outgoing))

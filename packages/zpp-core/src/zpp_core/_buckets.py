@@ -1,13 +1,15 @@
 """Cutting the line of all shards into buckets. See Note [Rows and buckets].
 
-This is the same on every rank, and takes a time that does not grow with the nodes.
+This is the same on every rank. `zpp plan` needs it to be quick on thousands of nodes.
 """
 
+import heapq
 import math
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
+from itertools import accumulate
 
 from zpp_core._gains import matrix_columns
 from zpp_core._topology import Topology
@@ -32,7 +34,7 @@ class Slot:
 
 @dataclass(frozen=True)
 class Cut:
-    """A bucket: a chunk for each node from `start` in the line, and the slots that it touches."""
+    """A bucket: an equal chunk for each node from `start` in the line, and the slots it touches."""
 
     start: int
     chunk_size: int
@@ -40,8 +42,11 @@ class Cut:
     exact: bool
     slots: Sequence[Slot]
 
-    def extra_bytes(self, of_piece: Callable[[int, int], int]) -> int:
-        """Of the chunk that needs the most. All messages of a bucket have one size."""
+    def chunk(self, node: int) -> range:
+        return range(self.start + node * self.chunk_size, self.start + (node + 1) * self.chunk_size)
+
+    def extra_bytes(self, of_piece: Callable[[int, int], int]) -> list[int]:
+        """For each node, those of the chunk that needs the most, so that messages have one size."""
         totals: Counter[int] = Counter()
         for slot in () if self.exact else self.slots:
             low = max(slot.start - self.start, 0)
@@ -51,7 +56,28 @@ class Cut:
             for node in {first, min(first + 1, last), last}:
                 size = min(high, (node + 1) * self.chunk_size) - max(low, node * self.chunk_size)
                 totals[node] += of_piece(size, slot.columns)
-        return max(totals.values(), default=0)
+        return [max(totals.values(), default=0)] * self.nodes
+
+
+@dataclass(frozen=True)
+class WholeCut:
+    """A bucket of whole tensors. It is a line of its own, with one node's slots after another's."""
+
+    bounds: Sequence[int]
+    exact: bool
+    slots: Sequence[Slot]
+
+    def chunk(self, node: int) -> range:
+        return range(self.bounds[node], self.bounds[node + 1])
+
+    def owner(self, slot: Slot) -> int:
+        return bisect_right(self.bounds, slot.start) - 1
+
+    def extra_bytes(self, of_piece: Callable[[int, int], int]) -> list[int]:
+        totals = [0] * (len(self.bounds) - 1)
+        for slot in () if self.exact else self.slots:
+            totals[self.owner(slot)] += of_piece(slot.stop - slot.start, slot.columns)
+        return totals
 
 
 def cuts(
@@ -59,28 +85,73 @@ def cuts(
     topology: Topology,
     block_size: int,
     bucket_elements: int | None,
-) -> Iterator[Cut]:
-    """In the order of `shapes`, with the small tensors last."""
-    nodes = topology.nodes
+    whole: Set[int] = frozenset(),
+) -> Iterator[Cut | WholeCut]:
+    """In the order in which they lie in the rows."""
     if bucket_elements is None:
         share = sum(map(math.prod, shapes)) // topology.ranks_per_node // _BUCKET_COUNT
         bucket_elements = min(max(share, _MIN_BUCKET_ELEMENTS), _MAX_BUCKET_ELEMENTS)
     elif bucket_elements < 1:
         raise ValueError(f"bucket_elements is {bucket_elements}; it must be at least 1")
     for exact, alignment in ((False, block_size), (True, 1)):
-        slots, length = [], 0
+        flat, kept = dict[int, int](), dict[int, int]()
         for tensor, shape in enumerate(shapes):
             room = _round_up(largest_shard(shape, topology.ranks_per_node), alignment)
             if room and travels_exact(shape) == exact:
-                slots.append(Slot(tensor, matrix_columns(shape), length, length + room))
-                length += room
-        length = _round_up(length, nodes * alignment)
-        step = _round_up(bucket_elements, nodes * alignment)
-        for start in range(0, length, step):
-            stop = min(start + step, length)
-            first = bisect_right(slots, start, key=lambda slot: slot.stop)
-            last = bisect_left(slots, stop, key=lambda slot: slot.start)
-            yield Cut(start, (stop - start) // nodes, nodes, exact, slots[first:last])
+                (kept if tensor in whole else flat)[tensor] = room
+        multiple = topology.nodes * alignment
+        yield from _flat_cuts(_line(flat, shapes), topology.nodes, multiple, bucket_elements, exact)
+        yield from _whole_cuts(kept, shapes, topology.nodes, bucket_elements, exact)
+
+
+def deal(sizes: Mapping[int, int], hands: int) -> dict[int, int]:
+    """A hand for each key, so that the hands' sums of `sizes` are about equal."""
+    loads, dealt = [(0, hand) for hand in range(hands)], {}
+    for key in sorted(sizes, key=sizes.__getitem__, reverse=True):
+        load, dealt[key] = loads[0]
+        heapq.heapreplace(loads, (load + sizes[key], dealt[key]))
+    return dealt
+
+
+def _line(rooms: Mapping[int, int], shapes: Sequence[Sequence[int]]) -> list[Slot]:
+    return [
+        Slot(tensor, matrix_columns(shapes[tensor]), stop - rooms[tensor], stop)
+        for tensor, stop in zip(rooms, accumulate(rooms.values()), strict=True)
+    ]
+
+
+def _flat_cuts(
+    slots: Sequence[Slot], nodes: int, multiple: int, bucket_elements: int, exact: bool
+) -> Iterator[Cut]:
+    length = _round_up(slots[-1].stop if slots else 0, multiple)
+    step = _round_up(bucket_elements, multiple)
+    for start in range(0, length, step):
+        stop = min(start + step, length)
+        first = bisect_right(slots, start, key=lambda slot: slot.stop)
+        last = bisect_left(slots, stop, key=lambda slot: slot.start)
+        yield Cut(start, (stop - start) // nodes, nodes, exact, slots[first:last])
+
+
+def _whole_cuts(
+    rooms: Mapping[int, int],
+    shapes: Sequence[Sequence[int]],
+    nodes: int,
+    bucket_elements: int,
+    exact: bool,
+) -> Iterator[WholeCut]:
+    owners, members, length = deal(rooms, nodes), list[list[int]](), bucket_elements
+    for tensor, room in rooms.items():
+        if length + room > bucket_elements:
+            members.append([])
+            length = 0
+        members[-1].append(tensor)
+        length += room
+    for tensors in members:
+        sizes = [0] * nodes
+        for tensor in tensors:
+            sizes[owners[tensor]] += rooms[tensor]
+        in_order = {tensor: rooms[tensor] for tensor in sorted(tensors, key=owners.__getitem__)}
+        yield WholeCut([0, *accumulate(sizes)], exact, _line(in_order, shapes))
 
 
 def largest_shard(shape: Sequence[int], shards: int) -> int:

@@ -42,15 +42,18 @@ def predict_traffic(
 
     Widths under 16 bits also carry scales and gains. Weights of up to 3 bits are in a `rot` format.
     """
-    topology = partition.topology
-    chunks = [
-        (each.chunk_size, each.exact, each.gradient_extra_bytes, each.weight_extra_bytes)
-        for each in partition.buckets
-    ]
-    flags = len(partition.shapes) + len(partition.buckets) + 1
-    sizes = _row_bytes(chunks, partition.block_size, gradient_bits, weight_bits)
-    messages = topology.ranks_per_node * (topology.nodes - 1)
-    return Traffic(*(messages * size for size in (*sizes, flags + _MEASUREMENT_BYTES)))
+    topology, flags = partition.topology, len(partition.shapes) + len(partition.buckets) + 1
+    gradients = weights = 0
+    for node in range(topology.nodes):
+        chunks = ((b.chunks[node], b.exact) for b in partition.buckets)
+        row = ((c.size, exact, c.gradient_extra_bytes, c.weight_extra_bytes) for c, exact in chunks)
+        to_owner, from_owner = _row_bytes(row, partition.block_size, gradient_bits, weight_bits)
+        if node == topology.node:
+            weights = from_owner * (topology.nodes - 1)
+        else:
+            gradients += to_owner
+    control = (flags + _MEASUREMENT_BYTES) * (topology.nodes - 1)
+    return Traffic(*(topology.ranks_per_node * size for size in (gradients, weights, control)))
 
 
 def predict_node_traffic(
@@ -61,13 +64,13 @@ def predict_node_traffic(
     weight_bits: int = 4,
     bucket_elements: int | None = None,
 ) -> Traffic:
-    """`predict_traffic` without the control bytes, in a time that does not grow with the nodes."""
+    """`predict_traffic` without the control bytes and whole tensors, and quick on many nodes."""
     chunks = [
         (
-            cut.chunk_size,
+            len(cut.chunk(0)),
             cut.exact,
-            cut.extra_bytes(gradient_extra_bytes),
-            cut.extra_bytes(weight_extra_bytes),
+            cut.extra_bytes(gradient_extra_bytes)[0],
+            cut.extra_bytes(weight_extra_bytes)[0],
         )
         for cut in cuts(shapes, topology, _BLOCK_SIZE, bucket_elements)
     ]

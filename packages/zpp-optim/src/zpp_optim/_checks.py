@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from zpp_optim._elementwise import check_elementwise
+from zpp_optim._combined import members_of, name_of
 from zpp_optim._inner import is_wrapped
+from zpp_optim._reach import check_elementwise
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 Groups = Iterable[dict[str, Any]]
@@ -21,10 +22,10 @@ def check_optimizer(optimizer: Optimizer) -> None:
 
 
 def check_unused(optimizer: Optimizer) -> None:
-    name = type(optimizer).__name__
+    name = name_of(optimizer)
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer is a {name}; it must be a torch.optim.Optimizer")
-    if is_wrapped(optimizer):
+    if any(map(is_wrapped, members_of(optimizer))):
         raise ValueError(f"this {name} already works on master weights; create a new optimizer")
     if any(map(_has_stepped, optimizer.state.values())):
         raise ValueError(
@@ -33,7 +34,7 @@ def check_unused(optimizer: Optimizer) -> None:
         )
     parameters = parameters_of(optimizer.param_groups)
     if len(set(parameters)) < len(parameters):
-        raise ValueError(f"this {name} lists a parameter twice; list tied weights once")
+        raise ValueError(f"this {name} lists a parameter twice; list each once, tied ones too")
     if any(parameter.is_complex() for parameter in parameters):
         raise TypeError(f"this {name} holds a complex parameter; masters are real")
 

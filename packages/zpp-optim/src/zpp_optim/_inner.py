@@ -1,6 +1,7 @@
 """The user's optimizer, moved from the model's parameters onto their masters."""
 
 import copy
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,15 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from zpp_optim._elementwise import ELEMENTWISE
+from zpp_optim._combined import Combined, members_of
 from zpp_optim._fused import multiply, runs
 from zpp_optim._guards import absent_gradient
 from zpp_optim._interruptions import Damage, Interruptions
+from zpp_optim._reach import ELEMENTWISE, TENSORWISE
 from zpp_optim._torch_internals import foreach_copy, step_hooks
 from zpp_optim._transport import Streaming
 
 # These update each parameter on its own, from one evaluation of the loss.
-_SEPARABLE = (*ELEMENTWISE, optim.Adafactor, optim.Muon, optim.SparseAdam)
+_SEPARABLE = (*ELEMENTWISE, *TENSORWISE, optim.SparseAdam)
 _FUSED_ON = {
     optim.Adam: {"cpu", "cuda"},
     optim.AdamW: {"cpu", "cuda"},
@@ -33,11 +35,12 @@ _STREAMED_PARTS = 4
 class InnerOptimizer:
     """Keeps the user's object and its groups, so that schedulers made earlier keep working.
 
-    That object's methods, other than `step`, become those of `outer`.
+    That object's methods, other than `step`, become those of `outer`. So do those of each member
+    of a `Combined`.
     """
 
     def __init__(self, optimizer: optim.Optimizer, outer: optim.Optimizer) -> None:
-        self.optimizer, self._outer = optimizer, outer
+        self.optimizer, self._outer, self._members = optimizer, outer, members_of(optimizer)
         self._masters: list[Tensor] = []
         self._sizes: list[int] = []
         self._kinds: list[object] = []
@@ -45,10 +48,11 @@ class InnerOptimizer:
         self._fused_if_possible: list[int] = []
         self._groups = 0
         self._is_stepping = self._has_closure = False
-        optimizer.register_step_pre_hook(self._refuse_direct_step)
-        vars(optimizer)["zero_grad"] = self._zero_grad
-        for name in ("add_param_group", "state_dict", "load_state_dict"):
-            vars(optimizer)[name] = getattr(outer, name)
+        for member in self._members:
+            member.register_step_pre_hook(self._refuse_direct_step)
+            vars(member)["zero_grad"] = functools.partial(self._zero_grad, member)
+            for name in ("add_param_group", "state_dict", "load_state_dict"):
+                vars(member)[name] = getattr(outer, name)
 
     def original(self, method: str, *args: object) -> Any:
         return getattr(type(self.optimizer), method)(self.optimizer, *args)
@@ -59,20 +63,21 @@ class InnerOptimizer:
         torch keeps a group's `step` counters on its device if it is fused, and else on the host.
         So fusing is settled here, before any counter is made or loaded.
         """
-        optimizer, remaining = self.optimizer, iter(masters)
-        for number, group in enumerate(optimizer.param_groups[self._groups :], self._groups):
+        groups = [(member, group) for member in self._members for group in member.param_groups]
+        remaining = iter(masters)
+        for number, (member, group) in enumerate(groups[self._groups :], self._groups):
             for at, parameter in enumerate(group["params"]):
                 group["params"][at] = master = next(remaining)  # LBFGS holds this very list.
-                if state := optimizer.state.pop(parameter, None):
-                    optimizer.state[master] = {
-                        key: _initial_state(key, value, master, group)
+                if state := member.state.pop(parameter, None):
+                    member.state[master] = {
+                        key: _initial_state(key, value, parameter, master, group)
                         for key, value in state.items()
                     }
-            if _can_fuse(optimizer, group):
+            if _can_fuse(member, group):
                 group["fused"] = True
-                if not isinstance(optimizer, optim.Adam):  # SGD and CPUs have no counter to move.
+                if not isinstance(member, optim.Adam):  # SGD and CPUs have no counter to move.
                     self._fused_if_possible.append(number)
-        self._groups = len(optimizer.param_groups)
+        self._groups = len(groups)
         for master in masters:
             self._masters.append(master)
             self._sizes.append(master.numel())
@@ -88,7 +93,14 @@ class InnerOptimizer:
             for ours, theirs in zip(self.optimizer.param_groups, saved["param_groups"], strict=True)
         ]
         state = {index: _with_step_on_host(each) for index, each in saved["state"].items()}
-        self.original("load_state_dict", saved | {"param_groups": groups, "state": state})
+        if not isinstance(self.optimizer, Combined):
+            self.original("load_state_dict", saved | {"param_groups": groups, "state": state})
+            return
+        for member in self._members:
+            own, groups = groups[: len(member.param_groups)], groups[len(member.param_groups) :]
+            its_state = {at: state[at] for group in own for at in group["params"] if at in state}
+            type(member).load_state_dict(member, {"param_groups": own, "state": its_state})
+        self.optimizer.follow_groups()
 
     def takes_closure(self) -> bool:
         """Whether it may want to evaluate the loss more than once, as LBFGS does."""
@@ -105,7 +117,7 @@ class InnerOptimizer:
     ) -> None:
         """Apply `factor` times `gradients`, to about `limit` elements at a time where possible."""
         # Another class, or a hook, may count steps or look at all gradients together.
-        is_separable = type(self.optimizer) in _SEPARABLE and len(step_hooks(self.optimizer)) == 1
+        is_separable = all(type(m) in _SEPARABLE and len(step_hooks(m)) == 1 for m in self._members)
         order = stream.update_order() if stream is not None and is_separable else None
         if order is None:
             stream, order = None, range(len(self._masters))
@@ -122,7 +134,8 @@ class InnerOptimizer:
                     group = self.optimizer.param_groups[number]
                     group["fused"] = self._can_fuse_now(group)
                 interruptions.at_stake = Damage.WEIGHTS
-                self.optimizer.step()
+                for member in self._members:
+                    member.step()
                 if part is not parts[-1]:
                     self._detach(part)
                 if stream is not None:
@@ -199,9 +212,9 @@ class InnerOptimizer:
         has_state = {bool(self.optimizer.state.get(master)) for master in stepping}
         return not group.get("momentum") or len(has_state) < 2
 
-    def _zero_grad(self, set_to_none: bool = True) -> None:
+    def _zero_grad(self, member: optim.Optimizer, set_to_none: bool = True) -> None:
         if self._is_stepping:
-            self.original("zero_grad", set_to_none)
+            type(member).zero_grad(member, set_to_none)
         if self._has_closure or not self._is_stepping:
             self._outer.zero_grad(set_to_none)
 
@@ -229,12 +242,16 @@ def _with_step_on_host(state: Any) -> Any:
     return state | {"step": state["step"].cpu()} if has_step else state
 
 
-def _initial_state(key: str, value: object, master: Tensor, group: dict[str, Any]) -> object:
+def _initial_state(
+    key: str, value: object, parameter: Tensor, master: Tensor, group: dict[str, Any]
+) -> object:
     """Adagrad fills its state when it is built, with one value for all elements."""
     if not isinstance(value, Tensor):
         return value
     if key == "step":
         return value.to(master.device) if group.get("fused") else value
+    if value.shape != parameter.shape:
+        return value.to(master.device)
     values = value.reshape(-1)[: master.numel()].view(master.shape)
     return torch.empty_like(master).copy_(values)
 

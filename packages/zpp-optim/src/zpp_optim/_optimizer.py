@@ -12,12 +12,12 @@ from torch.optim import Optimizer
 from zpp_optim._agreement import optimizer_agreement
 from zpp_optim._arguments import check_count, check_flag, check_positive
 from zpp_optim._checks import check_parameters, check_unused, describe, has_fp16, parameters_of
-from zpp_optim._elementwise import check_elementwise
 from zpp_optim._inner import InnerOptimizer
 from zpp_optim._interruptions import Damage, Interruptions, Refusal
 from zpp_optim._local import LocalTransport
 from zpp_optim._measure import Measurement, measure
 from zpp_optim._parallel import ModelParallel, sharding_group
+from zpp_optim._reach import check_elementwise
 from zpp_optim._running import running
 from zpp_optim._saved import FORMAT, check_saved, describe_layout
 from zpp_optim._scalers import DynamicLossScaler, LossScaler, StaticLossScaler
@@ -77,7 +77,7 @@ class MixedPrecisionOptimizer(Optimizer):
             self._scaler = _choose_scaler(loss_scaler, self._parameters)
             self._transport = self._choose_transport(transport, stage)
             if stage or transport is not None:
-                check_elementwise(optimizer)
+                self._check_shardable(optimizer)
             facts.update(describe(optimizer.param_groups), optimizer=type(optimizer).__name__)
             facts.update(stage=stage, bucket_elements=bucket_elements)
             everywhere.update(loss_scaler=self._scaler, max_grad_norm=max_grad_norm)
@@ -99,6 +99,9 @@ class MixedPrecisionOptimizer(Optimizer):
         self._is_just_loaded = False
         # Optimizer.__init__ would build groups of its own; this sets up the rest of the base class.
         self.__setstate__(self._shared_with_inner())
+
+    def _check_shardable(self, optimizer: Optimizer) -> None:
+        check_elementwise(optimizer)
 
     def _choose_transport(self, given: Transport | None, stage: int) -> Transport:
         model_groups = self._parallel.groups

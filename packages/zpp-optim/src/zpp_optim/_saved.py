@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
+from zpp_optim._combined import name_of
 from zpp_optim._scalers import LossScaler
 
 FORMAT = 1
@@ -31,7 +32,7 @@ def describe_layout(
     ranges: list[list[list[int]]] | None,
 ) -> dict[str, Any]:
     return {
-        "optimizer": type(optimizer).__name__,
+        "optimizer": name_of(optimizer),
         "group_sizes": [len(each["params"]) for each in optimizer.param_groups],
         "shapes": list(map(list, shapes)),
         "ranks": 1 if group is None else group.size(),

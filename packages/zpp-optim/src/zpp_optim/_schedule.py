@@ -13,8 +13,8 @@ class TiedScheduler:
         name = type(scheduler).__name__
         if isinstance(scheduler, ReduceLROnPlateau):
             raise TypeError(f"{name} needs a metric, so call its step() yourself")
-        groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", None)
-        if groups is not optimizer.param_groups:
+        groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", ())
+        if not groups or not set(map(id, groups)) <= set(map(id, optimizer.param_groups)):
             raise ValueError(f"scheduler is a {name}; it must be a scheduler of this optimizer")
         self.scheduler = scheduler
         self._left_at: int | None = None

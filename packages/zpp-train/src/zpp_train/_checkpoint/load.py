@@ -239,7 +239,7 @@ class Loading:
                 for key, facts in saved["state"][entry.name].items()
             }
             for entry in self._entries
-            if entry.ranges and entry.name in saved["state"]
+            if entry.held_ranges and entry.name in saved["state"]
         }
         groups = [
             {key: value for key, value in theirs.items() if key not in _MEMBERS}
@@ -251,12 +251,14 @@ class Loading:
         return own | progress | {"state": state, "param_groups": groups}
 
     def _state_value(self, entry: Entry, key: str, facts: dict[str, Any]) -> object:
-        if "elements" in facts:
-            assert entry.master is not None
+        if "elements" in facts or "shape" in facts:
+            assert entry.held is not None
             stored = f"state/{key}/{entry.name}"
             dtype = named_dtype(self._saved.tensors[stored]["dtype"])
-            out = torch.empty(len(entry.master), dtype=dtype)
-            return self._saved.read_into(out, stored, entry.ranges)
+            out = torch.empty(facts.get("shape", entry.held.shape), dtype=dtype)
+            ranges = [(0, out.numel())] if "shape" in facts else entry.held_ranges
+            self._saved.read_into(out.view(-1), stored, ranges)
+            return out
         if "tensor" in facts:
             return torch.tensor(facts["tensor"], dtype=named_dtype(facts["dtype"]))
         return facts["value"]

@@ -50,7 +50,7 @@ class Snapshot:
                 continue
             self._add(f"masters/{entry.name}", entry.master, entry.ranges)
             if not weights_only:
-                self._add_state(entry, optimizer.state.get(entry.master, {}))
+                self._add_state(entry, optimizer.state.get(entry.held, {}))
                 if prepared.has_own_copy:
                     self._add_weights(entry)
         left_out = {
@@ -94,14 +94,17 @@ class Snapshot:
         self._add(f"weights/{entry.name}", entry.shard[low:high], ranges)
 
     def _add_state(self, entry: Entry, state: Mapping[str, object]) -> None:
-        assert entry.master is not None
-        for key, value in state.items() if entry.master.numel() else ():
-            scalars = self.scalars.setdefault(entry.name, {})
-            if isinstance(value, Tensor) and value.shape == entry.master.shape and key != "step":
-                self._add(f"state/{key}/{entry.name}", value, entry.ranges)
+        assert entry.held is not None
+        for key, value in state.items() if entry.held.numel() else ():
+            scalars, stored = self.scalars.setdefault(entry.name, {}), f"state/{key}/{entry.name}"
+            if type(value) is Tensor and value.shape == entry.held.shape and key != "step":
+                self._add(stored, value.reshape(-1), entry.held_ranges)
                 scalars[key] = {"elements": True}
-            elif isinstance(value, Tensor) and value.numel() == 1:
+            elif type(value) is Tensor and value.numel() == 1:
                 scalars[key] = {"tensor": value.tolist(), "dtype": dtype_name(value.dtype)}
+            elif type(value) is Tensor and entry.held is not entry.master:
+                self._add(stored, value.reshape(-1), [(0, value.numel())])
+                scalars[key] = {"shape": list(value.shape)}
             elif isinstance(value, int | float | str | None):
                 scalars[key] = {"value": value}
             else:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from zpp_optim._combined import name_of
 from zpp_train._base.config import DTYPES
 from zpp_train._base.torch_internals import gradient_hook_count
 from zpp_train._base.units import can_be_unit
@@ -66,7 +67,7 @@ def check_pairing(model: nn.Module, optimizer: Optimizer) -> None:
     values = (value for state in optimizer.state.values() for value in state.values())
     if any(isinstance(value, Tensor) and value.is_meta for value in values):
         raise ValueError(
-            f"{type(optimizer).__name__} has built its state on the meta device; use another "
+            f"{name_of(optimizer)} has built its state on the meta device; use another "
             f"optimizer, or a model that has its values"
         )
     if not any(parameter.requires_grad and parameter.numel() for parameter in parameters):
@@ -99,7 +100,7 @@ def describe(model: nn.Module, optimizer: Optimizer) -> Iterator[tuple[str, obje
         )
     for name, buffer in model.named_buffers():
         yield f"buffer {name}", _outline(buffer)
-    yield "the optimizer", type(optimizer).__name__
+    yield "the optimizer", name_of(optimizer)
     for index, group in enumerate(optimizer.param_groups):
         for key, value in group.items():
             if key == "params":

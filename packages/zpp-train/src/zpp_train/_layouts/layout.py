@@ -6,6 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 from zpp_comm import NodeExchange
+from zpp_comm._keepers import Keepers
 from zpp_core import Partition, Traffic
 from zpp_train._job.groups import ModelGroups
 
@@ -30,6 +31,7 @@ class Layout(Protocol):
         sharers: groups whose `node` is the ranks that together hold one copy of the weights.
         partition: which rank owns which part of each master.
         exchange: takes the sharers' mean gradients to the masters, and new weights back.
+        keepers: bring the partition's whole tensors together.
         has_own_copy: whether the weights are built from rounded differences, and so are not a cast
             of the masters.
         keeps_copies: whether gathered weights are kept, so that an edit needs `drop_copies`.
@@ -39,6 +41,7 @@ class Layout(Protocol):
     sharers: ModelGroups
     partition: Partition
     exchange: NodeExchange
+    keepers: Keepers
     has_own_copy: bool
     keeps_copies: bool
     description: str

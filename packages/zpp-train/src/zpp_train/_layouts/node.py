@@ -1,10 +1,11 @@
 """The `node` layout: each node holds a copy of the weights, and crosses the link once a step."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from torch import Tensor
 
 from zpp_comm import Groups, NodeExchange
+from zpp_comm._keepers import Keepers
 from zpp_core import Partition, Traffic
 from zpp_train._base.config import DTYPES, Config, gradient_format, weight_format
 from zpp_train._base.sizes import Sizes
@@ -34,12 +35,20 @@ class NodeLayout:
     keeps_copies = False
 
     def __init__(
-        self, shapes: Sequence[Sequence[int]], config: Config, groups: ModelGroups, sizes: Sizes
+        self,
+        shapes: Sequence[Sequence[int]],
+        whole: Collection[int],
+        config: Config,
+        groups: ModelGroups,
+        sizes: Sizes,
     ) -> None:
         topology = groups.topology
         weights, gradients = weight_format(config, topology), gradient_format(config, topology)
         self.sharers = groups
-        self.partition = Partition(shapes, topology, bucket_elements=sizes.bucket_elements)
+        self.partition = Partition(
+            shapes, topology, bucket_elements=sizes.bucket_elements, whole=whole
+        )
+        self.keepers = Keepers(self.partition, groups)
         self.exchange = NodeExchange(
             self.partition,
             groups,

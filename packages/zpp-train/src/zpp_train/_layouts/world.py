@@ -5,11 +5,14 @@ To shards, masters and votes, all ranks are one node. Only the links know of the
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 
+import torch
 from torch import Tensor
 
 from zpp_comm import NodeExchange, WorldExchange
+from zpp_comm._keepers import Keepers
 from zpp_core import Partition, Topology, Traffic
 from zpp_train._base.config import DTYPES, Config, gradient_format, hpz_size, weight_format
 from zpp_train._base.sizes import Sizes
@@ -25,7 +28,12 @@ class WorldLayout:
     has_own_copy = False
 
     def __init__(
-        self, shapes: Sequence[Sequence[int]], config: Config, groups: ModelGroups, sizes: Sizes
+        self,
+        shapes: Sequence[Sequence[int]],
+        whole: Collection[int],
+        config: Config,
+        groups: ModelGroups,
+        sizes: Sizes,
     ) -> None:
         self._topology = topology = groups.topology
         weights, gradients = weight_format(config, topology), gradient_format(config, topology)
@@ -33,8 +41,9 @@ class WorldLayout:
         self._world = WorldExchange(groups, weights=weights, gradients=gradients, hpz=hpz)
         self.sharers = groups.as_one_node()
         self.partition = Partition(
-            shapes, self.sharers.topology, bucket_elements=sizes.bucket_elements
+            shapes, self.sharers.topology, bucket_elements=sizes.bucket_elements, whole=whole
         )
+        self.keepers = Keepers(self.partition, self.sharers)
         self.exchange = NodeExchange(
             self.partition,
             self.sharers,
@@ -49,6 +58,11 @@ class WorldLayout:
         self.traffic = Traffic()
         self._vote_bytes, self._vote_seconds = 0, 0.0
         _warn_of_idle_formats(config, topology)
+        if whole and topology.nodes > 1 and topology.rank == 0:
+            _logger.warning(
+                "the optimizer needs whole tensors, which the world layout gathers across the link "
+                "in fp32, three times a step; in the node layout they cost no bytes"
+            )
 
     def link(self, parameters: Sequence[Tensor]) -> Link:
         return self._world.unit(parameters)
@@ -60,13 +74,30 @@ class WorldLayout:
             self._vote_seconds += seconds
 
     def reduce(self) -> list[Tensor | None]:
+        gradients, traffic = self.exchange.reduce(), self._world.take_traffic()
+        to_keepers, from_keepers = self._keepers_bytes(gradients)
         self.traffic = dataclasses.replace(
-            self._world.take_traffic(),
+            traffic,
+            gradient_bytes=traffic.gradient_bytes + to_keepers,
+            weight_bytes=traffic.weight_bytes + to_keepers + from_keepers,
             control_bytes=self._vote_bytes,
             control_wait_seconds=self._vote_seconds,
         )
         self._vote_bytes, self._vote_seconds = 0, 0.0
-        return self.exchange.reduce()
+        return gradients
+
+    def _keepers_bytes(self, gradients: Sequence[Tensor | None]) -> tuple[int, int]:
+        """What leaves this node in a gather of the whole tensors, and in a scatter."""
+        size, gathered, scattered = self._topology.ranks_per_node, 0, 0
+        ours = range(self._topology.node * size, (self._topology.node + 1) * size)
+        for tensor, keeper in self.keepers.keeper_of.items():
+            if gradients[tensor] is not None:
+                first, last = (self.keepers.span(tensor, rank) for rank in (ours[0], ours[-1]))
+                if keeper in ours:
+                    scattered += math.prod(self.partition.shapes[tensor]) - last.stop + first.start
+                else:
+                    gathered += last.stop - first.start
+        return gathered * torch.float32.itemsize, scattered * torch.float32.itemsize
 
     def end_step(self, *, applied: bool) -> None:
         self._world.end_step(applied=applied)

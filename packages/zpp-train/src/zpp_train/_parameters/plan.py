@@ -1,6 +1,6 @@
 """What becomes of each parameter of a model, and the loading of its values."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,7 @@ class Plan:
     Attributes:
         units: the modules that are gathered as one in stage 3, and the model last.
         shapes: for each master index, the shape by which the parameter is shared out.
+        whole: the true shape of each one that its optimizer needs whole, by master index.
         master_indices: that of each of the optimizer's parameters, or None if it is frozen.
         index_by_slot: that of each place in the model that had a trained parameter.
     """
@@ -32,6 +33,7 @@ class Plan:
         model: nn.Module,
         units: Mapping[nn.Module, Sequence[Tensor]],
         optimized: Sequence[Tensor],
+        whole: Set[Tensor],
         config: Config,
     ) -> None:
         self.model, self.units, self.config = model, list(units), config
@@ -43,6 +45,7 @@ class Plan:
         order = [p for own in (*reversed(blocks), rest) for p in reversed(own) if p in trained]
         self._index = {parameter: index for index, parameter in enumerate(order)}
         self.shapes = [(p.numel(),) if p in self._special else tuple(p.shape) for p in order]
+        self.whole = {at: p.shape for p, at in self._index.items() if p in whole}
         self.master_indices = [self._index.get(parameter) for parameter in optimized]
         slots = find_slots(model.modules())
         self.index_by_slot = {slot: at for p, at in self._index.items() for slot in slots[p]}

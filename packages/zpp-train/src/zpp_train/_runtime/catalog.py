@@ -1,5 +1,6 @@
 """Every parameter of a prepared model by name, and the parts of it that this rank holds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,8 @@ class Entry:
         shard: a flat view of this rank's weights, which begin at `start`.
         copy: which of the ranks that hold the same shard this one is, and how many they are.
         master: this rank's `ranges` end to end, or None unless the parameter is trained.
+        held: what this rank's optimizer has in the parameter's place: the master, or if it needs
+            the tensor whole, either that or an empty one.
         position: the master's place among the optimizer's parameters.
         codes: if these are the codes of a frozen weight, how to decode them.
     """
@@ -35,11 +38,21 @@ class Entry:
     copy: tuple[int, int]
     master: Tensor | None
     ranges: list[tuple[int, int]]
+    held: Tensor | None
     position: int | None
     codes: dict[str, Any] | None
 
+    @property
+    def held_ranges(self) -> list[tuple[int, int]]:
+        """Those for which this rank has the optimizer's state."""
+        if self.held is self.master:
+            return self.ranges
+        return [(0, self.held.numel())] if self.held is not None and self.held.numel() else []
 
-def catalog(plan: Plan, topology: Topology, share: Share, exchange: NodeExchange) -> list[Entry]:
+
+def catalog(
+    plan: Plan, topology: Topology, share: Share, exchange: NodeExchange, held: Sequence[Tensor]
+) -> list[Entry]:
     """Call it while no unit is gathered."""
     names: dict[Tensor, list[str]] = {}
     for name, tensor in plan.model.state_dict(keep_vars=True).items():
@@ -60,9 +73,9 @@ def catalog(plan: Plan, topology: Topology, share: Share, exchange: NodeExchange
         start, parts = 0, 1
         if isinstance(parameter, DTensor):
             start, parts = share.rows(parameter).start * parameter.shape[1:].numel(), share.count
-        held = shard, start, (topology.rank // parts, topology.world_size // parts)
-        trained: tuple[Any, Any, Any] = None, [], None
+        weights = shard, start, (topology.rank // parts, topology.world_size // parts)
+        trained: tuple[Any, Any, Any, Any] = None, [], None, None
         if (index := indices.get(parameter)) is not None:
-            trained = exchange.masters[index], exchange.ranges(index), positions[index]
-        entries.append(Entry(name, aliases, parameter, *held, *trained, codes.get(parameter)))
+            trained = exchange.masters[index], exchange.ranges(index), held[index], positions[index]
+        entries.append(Entry(name, aliases, parameter, *weights, *trained, codes.get(parameter)))
     return entries

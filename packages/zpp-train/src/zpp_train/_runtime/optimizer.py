@@ -84,6 +84,9 @@ class PreparedOptimizer(MixedPrecisionOptimizer):
         self._accumulation.follow_reset()
         super().backward(loss, retain_graph=retain_graph, scaled_gradient=scaled_gradient)
 
+    def _check_shardable(self, optimizer: Optimizer) -> None:
+        """`prepare` has, and the runtime's masters are whole where they must be."""
+
     def _adopt_edits(self) -> None:
         self._accumulation.follow_reset()
 
@@ -128,11 +131,17 @@ class PreparedOptimizer(MixedPrecisionOptimizer):
             super()._step_once()
         self._clipped = None
 
+    def _finish(self, *, publishes: bool) -> None:
+        with self._interruptions.risking(Damage.GRADIENTS, sends=True):
+            publishes = self._runtime.end_update(applied=publishes)
+        super()._finish(publishes=publishes)
+
     def _in_step(self) -> AbstractContextManager[object]:
         return leaving.in_step() if self._runtime.groups.everyone is None else nullcontext()
 
     def weight_norm(self) -> float:
         self._runtime.wait_for_forwards()
+        self._runtime.refresh_masters()
         return super().weight_norm()
 
     # The inherited pair would appear to work, but lose the nodes' copy of the weights.

@@ -9,8 +9,10 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from zpp_optim import check_optimizer
+from zpp_optim._checks import check_unused
+from zpp_optim._combined import combined
 from zpp_optim._interruptions import Interruptions
+from zpp_optim._reach import needed_whole
 from zpp_train._base.config import Config, hpz_size
 from zpp_train._base.sizes import Sizes
 from zpp_train._base.torch_internals import local, uncompiled
@@ -38,6 +40,7 @@ from zpp_train._loading.initialization import Init
 from zpp_train._loading.loader import WeightLoader
 from zpp_train._parameters.plan import Plan
 from zpp_train._parameters.votes import Votes
+from zpp_train._runtime.bitsandbytes import keep_overrides
 from zpp_train._runtime.kernels import load_kernels
 from zpp_train._runtime.optimizer import PreparedOptimizer
 from zpp_train._runtime.report import report
@@ -49,7 +52,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 def prepare(
     model: Model,
-    optimizer: Optimizer,
+    optimizer: Optimizer | Sequence[Optimizer],
     config: Config | None = None,
     *,
     units: UnitSpec | None = None,
@@ -61,6 +64,9 @@ def prepare(
     Every rank of the job must call this. It starts the process group if there is none, and moves
     the model to this rank's GPU if the job runs on GPUs. Bad input on any rank raises on all of
     them, before the model or the optimizer changes.
+
+    `optimizer` may be a list of optimizers of different parameters, such as Muon and AdamW. The one
+    that is returned has all their groups, in that order.
 
     `units` lists the modules, or module classes, whose parameters stage 3 gathers together. By
     default they are those in `_no_split_modules`, or else the repeated blocks.
@@ -75,7 +81,7 @@ def prepare(
 @waiting_for("the other ranks in prepare()")
 def prepare_with(
     model: Model,
-    optimizer: Optimizer,
+    optimizer: Optimizer | Sequence[Optimizer],
     config: Config | None,
     sizes: Sizes,
     units: UnitSpec | None = None,
@@ -97,8 +103,9 @@ def prepare_with(
         topology = joining.find_topology(config.ranks_per_node, hosts, group)
         check_model(model)
         check_hooks(model, config.stage)
-        check_optimizer(optimizer)
+        check_unused(optimizer := combined(optimizer))
         check_pairing(model, optimizer)
+        whole = needed_whole(optimizer)
         check_precision(model, config.precision)
         found = find_units(model, units)
         hpz_size(config, topology)  # which checks it
@@ -108,16 +115,19 @@ def prepare_with(
         facts["Config.timeout"] = config.timeout and float(config.timeout)
         facts["the number of ranks in a node"] = topology.ranks_per_node
         facts.update(describe(model, optimizer))
+        facts["what the optimizer needs whole"] = [p in whole for p in model.parameters()]
         facts["units"] = [name for name, module in model.named_modules() if module in found]
         facts.update(loader.facts())
 
     originals = set(model.parameters())
-    plan = Plan(model, found, optimized(optimizer), config)
+    keep_overrides(optimizer)
+    plan = Plan(model, found, optimized(optimizer), whole, config)
     groups = ModelGroups(topology, device, group)
     lease = Lease(groups)
     # Whole parameters are never gathered, so nothing of `world` applies to them.
     is_world = config.layout == "world" and config.stage == 3
-    layout: Layout = (WorldLayout if is_world else NodeLayout)(plan.shapes, config, groups, sizes)
+    kind = WorldLayout if is_world else NodeLayout
+    layout: Layout = kind(plan.shapes, plan.whole, config, groups, sizes)
     holding = ShardedParameters if config.stage == 3 else WholeParameters
     interruptions = Interruptions([dist.group.WORLD if group is None else group])
     parameters = holding(plan, loader, groups, layout, Votes(layout, lease), interruptions)

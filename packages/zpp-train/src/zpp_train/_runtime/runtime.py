@@ -19,6 +19,7 @@ from zpp_train._parameters.plan import Plan
 from zpp_train._parameters.votes import Kind
 from zpp_train._runtime.accumulation import CLIPPED, Accumulation, Phase
 from zpp_train._runtime.catalog import Entry, catalog
+from zpp_train._runtime.masters import Masters
 
 
 class Runtime:
@@ -38,11 +39,11 @@ class Runtime:
         self.has_own_copy, self.edits = layout.has_own_copy, parameters.edits
         self.changed_frozen: set[Tensor] = set()
         self.accumulation = Accumulation(plan, parameters, interruptions)
-        self._exchange = exchange = layout.exchange
-        self._may_stream = layout.sharers.topology.nodes > 1 and plan.config.overlap is not False
+        self._exchange, self._masters = layout.exchange, Masters(plan, layout)
+        self._may_stream = layout.partition.topology.nodes > 1 and plan.config.overlap is not False
+        held = self._masters.held
         self.masters = [
-            exchange.masters[0].new_empty(0) if index is None else exchange.masters[index]
-            for index in plan.master_indices
+            held[0].new_empty(0) if at is None else held[at] for at in plan.master_indices
         ]
 
     @property
@@ -77,7 +78,7 @@ class Runtime:
         is_wanted = self.config.overlap or self.accumulation.phase is Phase.LAST_BACKWARD
         self._exchange.defers = self._may_stream and is_wanted and self.parameters.can_defer()
         self.accumulation.phase = Phase.UPDATING
-        gradients = self.layout.reduce()
+        gradients = self._masters.bring(self.layout.reduce())
         every = self.config.drift_check_steps
         if every and (self._exchange.applied_steps + 1) % every == 0:
             with _refusing(Damage.GRADIENTS):
@@ -110,7 +111,7 @@ class Runtime:
         return total[:-1]
 
     def update_order(self) -> list[int] | None:
-        if not self._may_stream:
+        if not self._may_stream or self._masters.are_copies:
             return None
         places = {index: at for at, index in enumerate(self.plan.master_indices)}
         frozen = [at for at, index in enumerate(self.plan.master_indices) if index is None]
@@ -121,6 +122,13 @@ class Runtime:
     def updated(self, indices: Sequence[int]) -> None:
         found = (self.plan.master_indices[at] for at in indices)
         self._exchange.updated(index for index in found if index is not None)
+
+    @waiting_for("the other ranks' updated weights")
+    def end_update(self, *, applied: bool) -> bool:
+        """Once in every step, applied or not. Says whether there are new weights to `publish`."""
+        if applied:
+            self._masters.send_back()
+        return applied
 
     @waiting_for("the other ranks' updated weights")
     @record_function("zpp::send_weights")
@@ -147,7 +155,7 @@ class Runtime:
         """Take these master indices out of the exchange, and return their masters."""
         if indices:
             self._exchange.untrack(indices)
-        return [self._exchange.masters[index] for index in indices]
+        return [self._masters.held[index] for index in indices]
 
     def wait_for_forwards(self) -> None:
         self._refuse_if_open()
@@ -167,8 +175,13 @@ class Runtime:
         self.wait_for_forwards()
         self.parameters.release()
 
+    def refresh_masters(self) -> None:
+        """Before `masters` are read between steps. All ranks call it."""
+        self._masters.refresh(self.plan.whole)
+
     def entries(self) -> list[Entry]:
-        return catalog(self.plan, self.groups.topology, self.parameters.share, self._exchange)
+        share, held = self.parameters.share, self._masters.held
+        return catalog(self.plan, self.groups.topology, share, self._exchange, held)
 
     def shards_by_whole(self) -> Mapping[Tensor, Tensor]:
         return self.parameters.shards_by_whole()
