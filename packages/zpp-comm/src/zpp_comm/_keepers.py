@@ -5,7 +5,7 @@ straight between the shards and the whole, so nothing is packed.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import zip_longest
 
 from torch import Tensor
@@ -23,18 +23,19 @@ class Keepers:
     `keeper_of` are passed over.
 
     Attributes:
-        keeper_of: the local rank that keeps each of the whole tensors that this node owns.
+        keeper_of: the local rank that keeps each of `tensors`, which by default are the whole
+            tensors that this node owns.
         sizes: the elements of each tensor that this rank keeps.
     """
 
-    def __init__(self, partition: Partition, groups: Groups) -> None:
+    def __init__(
+        self, partition: Partition, groups: Groups, tensors: Collection[int] | None = None
+    ) -> None:
         self._groups, self._shapes, topology = groups, partition.shapes, partition.topology
         self._rank, self._ranks = topology.local_rank, topology.ranks_per_node
-        sizes = {
-            tensor: math.prod(partition.shapes[tensor])
-            for tensor, node in partition.owners.items()
-            if node == topology.node
-        }
+        if tensors is None:
+            tensors = [t for t, node in partition.owners.items() if node == topology.node]
+        sizes = {tensor: math.prod(partition.shapes[tensor]) for tensor in sorted(tensors)}
         self.keeper_of = deal(sizes, self._ranks)
         self.sizes = {t: size for t, size in sizes.items() if self.keeper_of[t] == self._rank}
 

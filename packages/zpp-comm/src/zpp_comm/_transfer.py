@@ -92,14 +92,15 @@ class Transfer:
 
 class _Travelling(Protocol):
     @property
-    def transfer(self) -> Transfer: ...
+    def transfer(self) -> Transfer | None: ...
 
 
 def drain(unread: Iterable[_Travelling]) -> None:
     """The other nodes may still need our messages when a job, or the process, ends."""
     with contextlib.suppress(RuntimeError):  # A node that has ended needs nothing more.
         for each in unread:
-            each.transfer.wait()
+            if each.transfer is not None:
+                each.transfer.wait()
 
 
 def others(group: dist.ProcessGroup) -> list[int]:

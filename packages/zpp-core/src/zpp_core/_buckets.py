@@ -86,22 +86,34 @@ def cuts(
     block_size: int,
     bucket_elements: int | None,
     whole: Set[int] = frozenset(),
+    unsplit: Set[int] = frozenset(),
 ) -> Iterator[Cut | WholeCut]:
-    """In the order in which they lie in the rows."""
+    """In the order in which they lie in the rows.
+
+    A tensor in `whole` has one owner. One in `unsplit` may have several, but lies in one bucket.
+    """
     if bucket_elements is None:
         share = sum(map(math.prod, shapes)) // topology.ranks_per_node // _BUCKET_COUNT
         bucket_elements = min(max(share, _MIN_BUCKET_ELEMENTS), _MAX_BUCKET_ELEMENTS)
     elif bucket_elements < 1:
         raise ValueError(f"bucket_elements is {bucket_elements}; it must be at least 1")
+    nodes = topology.nodes
     for exact, alignment in ((False, block_size), (True, 1)):
-        flat, kept = dict[int, int](), dict[int, int]()
+        flat, owned, joined = (dict[int, int]() for _ in range(3))
         for tensor, shape in enumerate(shapes):
             room = _round_up(largest_shard(shape, topology.ranks_per_node), alignment)
             if room and travels_exact(shape) == exact:
-                (kept if tensor in whole else flat)[tensor] = room
-        multiple = topology.nodes * alignment
-        yield from _flat_cuts(_line(flat, shapes), topology.nodes, multiple, bucket_elements, exact)
-        yield from _whole_cuts(kept, shapes, topology.nodes, bucket_elements, exact)
+                (owned if tensor in whole else joined if tensor in unsplit else flat)[tensor] = room
+        multiple, owners = nodes * alignment, deal(owned, nodes)
+        yield from _flat_cuts(_line(flat, shapes), nodes, multiple, bucket_elements, exact)
+        for batch in _batches(joined, bucket_elements):
+            yield from _flat_cuts(_line(batch, shapes), nodes, multiple, sum(batch.values()), exact)
+        for batch in _batches(owned, bucket_elements):
+            sizes = [0] * nodes
+            for tensor, room in batch.items():
+                sizes[owners[tensor]] += room
+            by_owner = {tensor: batch[tensor] for tensor in sorted(batch, key=owners.__getitem__)}
+            yield WholeCut([0, *accumulate(sizes)], exact, _line(by_owner, shapes))
 
 
 def deal(sizes: Mapping[int, int], hands: int) -> dict[int, int]:
@@ -132,26 +144,16 @@ def _flat_cuts(
         yield Cut(start, (stop - start) // nodes, nodes, exact, slots[first:last])
 
 
-def _whole_cuts(
-    rooms: Mapping[int, int],
-    shapes: Sequence[Sequence[int]],
-    nodes: int,
-    bucket_elements: int,
-    exact: bool,
-) -> Iterator[WholeCut]:
-    owners, members, length = deal(rooms, nodes), list[list[int]](), bucket_elements
+def _batches(rooms: Mapping[int, int], most: int) -> list[dict[int, int]]:
+    """Runs of tensors that have at most so much room together, or else one tensor."""
+    batches, length = list[dict[int, int]](), most
     for tensor, room in rooms.items():
-        if length + room > bucket_elements:
-            members.append([])
+        if length + room > most:
+            batches.append({})
             length = 0
-        members[-1].append(tensor)
+        batches[-1][tensor] = room
         length += room
-    for tensors in members:
-        sizes = [0] * nodes
-        for tensor in tensors:
-            sizes[owners[tensor]] += rooms[tensor]
-        in_order = {tensor: rooms[tensor] for tensor in sorted(tensors, key=owners.__getitem__)}
-        yield WholeCut([0, *accumulate(sizes)], exact, _line(in_order, shapes))
+    return batches
 
 
 def largest_shard(shape: Sequence[int], shards: int) -> int:

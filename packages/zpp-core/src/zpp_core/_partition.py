@@ -91,6 +91,8 @@ class Partition:
     the tensors that each have one node as their owner, and `owners` then names that node.
     """
 
+    _unsplit: frozenset[int] = frozenset()
+
     def __init__(
         self,
         shapes: Sequence[Sequence[int]],
@@ -112,7 +114,9 @@ class Partition:
         self.shards = tuple(self._shard(shape, topology.local_rank) for shape in self.shapes)
         buckets, self.row_sizes = [], (0,) * topology.nodes
         self.owners: dict[int, int] = {}
-        for cut in cuts(self.shapes, topology, block_size, bucket_elements, set(whole)):
+        for cut in cuts(
+            self.shapes, topology, block_size, bucket_elements, set(whole), self._unsplit
+        ):
             if isinstance(cut, WholeCut):
                 self.owners.update((slot.tensor, cut.owner(slot)) for slot in cut.slots)
             buckets.append(self._bucket(cut, self.row_sizes))

@@ -1,7 +1,7 @@
 """Several optimizers of different parameters, seen as one with all their groups."""
 
 from collections.abc import Iterator, MutableMapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -23,7 +23,9 @@ class Combined(Optimizer):
 
 
 def combined(given: Optimizer | Sequence[Optimizer]) -> Optimizer:
-    members = given if isinstance(given, list | tuple) else [given]
+    members: list[Optimizer] = (
+        list(given) if isinstance(given, list | tuple) else [cast(Any, given)]
+    )
     if not members:
         raise ValueError("the list of optimizers is empty")
     for member in members:

@@ -54,7 +54,7 @@ def check_elementwise(optimizer: optim.Optimizer) -> None:
 
 def needed_whole(optimizer: optim.Optimizer) -> set[Tensor]:
     """The parameters that cannot be updated in flat ranges. Raises if one cannot be alone."""
-    found = set()
+    found: set[Tensor] = set()
     for member in members_of(optimizer):
         refusal = (
             f"{type(member).__name__} does not update each parameter from its own dense gradient "

@@ -10,6 +10,11 @@ WIRE_FORMATS = ("auto", "exact", *WIRE_BITS)
 
 def check_formats(settings: Mapping[str, object]) -> None:
     """`settings` are arguments of `Config`."""
+    if settings.get("layout") == "world" and (steps := settings.get("local_steps")) is not None:
+        raise ValueError(
+            f"local_steps is {steps!r}, which only layout='node' supports: in 'world' a node has "
+            f"only a part of the model, so it cannot train alone"
+        )
     for name in ("weights", "gradients"):
         if settings.get("layout") == "world" and str(settings.get(name)).startswith("rot"):
             raise ValueError(

@@ -1,8 +1,10 @@
 """The settings of a job."""
 
 import copy
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeGuard
 
 import torch
 
@@ -36,8 +38,13 @@ class Config:
         offload_optimizer: keep the masters and the optimizer's state in host memory.
         offload_parameters: keep the shards of the weights there too.
         weights: the wire format of weight differences ("node") or of weights ("world"). "auto" is
-            int4 or int8, or exact on one node.
-        gradients: the wire format of rotated gradients. "auto" is int4, or exact on one node.
+            int4 or int8, rot2 with local steps, or exact on one node.
+        gradients: the wire format of rotated gradients, or with local steps of each node's change.
+            "auto" is int4, rot2 with local steps, or exact on one node.
+        local_steps: each node trains alone, and each part of the model crosses the link once in so
+            many steps. Call `optimizer.synchronize()` before you evaluate.
+        outer_lr, outer_momentum: of the Nesterov step on the nodes' mean change, with local steps.
+            None is 0.8 and 0.6.
         hpz: in "world", whether each node keeps a copy of the gathered weights until they change,
             or the number of ranks that share such a copy.
         frozen: the storage format of frozen weights. None keeps them in `precision`.
@@ -63,6 +70,9 @@ class Config:
     offload_parameters: bool = False
     weights: str = "auto"
     gradients: str = "auto"
+    local_steps: int | None = None
+    outer_lr: float | None = None
+    outer_momentum: float | None = None
     hpz: bool | int = True
     frozen: str | None = None
     frozen_embeddings: str | None = None
@@ -91,6 +101,7 @@ class Config:
             raise ValueError(f"stage is {self.stage}; offload_parameters needs stage 3")
         self._check_loss_scaler()
         self._check_hpz()
+        self._check_local_steps()
         check_storage_format("frozen", self.frozen)
         check_storage_format("frozen_embeddings", self.frozen_embeddings)
         if self.frozen is None and self.frozen_embeddings is not None:
@@ -117,6 +128,19 @@ class Config:
         if scaler is not None and self.precision != "fp16":
             raise ValueError(f"loss_scaler is {scaler!r}; only precision='fp16' scales the loss")
 
+    def _check_local_steps(self) -> None:
+        check_count("local_steps", self.local_steps)
+        if not _is_positive_or_none(self.outer_lr) or self.outer_lr == math.inf:
+            raise ValueError(
+                f"outer_lr is {self.outer_lr!r}; it must be a positive number, or None"
+            )
+        momentum = self.outer_momentum
+        if momentum is not None and not (_is_number(momentum) and 0 <= momentum < 1):
+            raise ValueError(f"outer_momentum is {momentum!r}; it must be at least 0 and below 1")
+        for name in ("outer_lr", "outer_momentum"):
+            if self.local_steps is None and getattr(self, name) is not None:
+                raise ValueError(f"{name} is {getattr(self, name)!r}; set local_steps too")
+
     def _check_hpz(self) -> None:
         if not isinstance(self.hpz, bool) and (type(self.hpz) is not int or self.hpz < 2):
             raise ValueError(
@@ -133,11 +157,12 @@ def new_loss_scaler(config: Config) -> DynamicLossScaler | StaticLossScaler:
 
 
 def weight_format(config: Config, topology: Topology) -> str:
-    return _wire_format(config.weights, "int8" if config.layout == "world" else "int4", topology)
+    default = "rot2" if config.local_steps else "int8" if config.layout == "world" else "int4"
+    return _wire_format(config.weights, default, topology)
 
 
 def gradient_format(config: Config, topology: Topology) -> str:
-    return _wire_format(config.gradients, "int4", topology)
+    return _wire_format(config.gradients, "rot2" if config.local_steps else "int4", topology)
 
 
 def hpz_size(config: Config, topology: Topology) -> int | None:
@@ -170,10 +195,12 @@ def _check_choice(name: str, value: object, allowed: Sequence[object]) -> None:
         )
 
 
+def _is_number(value: object) -> TypeGuard[float]:
+    return not isinstance(value, bool) and isinstance(value, int | float)
+
+
 def _is_positive_or_none(value: object) -> bool:
-    return value is None or (
-        not isinstance(value, bool) and isinstance(value, int | float) and value > 0
-    )
+    return value is None or (_is_number(value) and value > 0)
 
 
 def check_flag(name: str, value: object) -> bool:

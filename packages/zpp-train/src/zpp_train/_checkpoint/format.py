@@ -16,9 +16,12 @@ from torch import Tensor
 
 from zpp_train._checkpoint.folder import checksum, is_checkpoint, published, sync
 
-FORMAT = 1
+# The newest format. Only local steps need it, and all else is written in the first.
+FORMAT = 2
 MANIFEST = "manifest.json"
 RANK_STATE = "rank_state"
+# With local steps, each node has written its own values of these.
+_OF_EACH_NODE = ("masters/", "state/", "arrived/")
 Ranges = list[tuple[int, int]]
 
 
@@ -67,7 +70,8 @@ def write_tensors(
 
 
 def write_manifest(folder: Path, body: Mapping[str, Any]) -> None:
-    whole = {"zpp_checkpoint": FORMAT, "crc32": _crc32(body, FORMAT), "body": body}
+    format = _format_of(body)
+    whole = {"zpp_checkpoint": format, "crc32": _crc32(body, format), "body": body}
     (folder / MANIFEST).write_text(json.dumps(whole, separators=(",", ":")), "ascii")
     sync(folder / MANIFEST)
 
@@ -98,16 +102,18 @@ class Checkpoint:
         except (ValueError, KeyError, TypeError, RecursionError):
             raise self._damaged(f"{MANIFEST} is cut or is no manifest") from None
         # If the checksum is that of a known format, a higher number is damage.
-        is_known = self.crc32 == _crc32(self.body, FORMAT)
+        expected = _format_of(self.body)
+        is_known = self.crc32 == _crc32(self.body, expected)
         if type(self.format) is int and self.format > FORMAT and not is_known:
             raise ValueError(
                 f"{path} has format {self.format}, and this zpp reads up to {FORMAT}; upgrade zpp"
             )
-        if self.format != FORMAT or not is_known:
+        if self.format != expected or not is_known:
             raise self._damaged(f"{MANIFEST} does not match its checksum")
         self.parameters: dict[str, Any] = self.body["parameters"]
         self.tensors: dict[str, Any] = self.body["tensors"]
         self.ranks = len(self.body["files"])
+        self.local_steps: dict[str, Any] | None = self.body.get("local_steps")
 
     @property
     def kind(self) -> object:
@@ -132,17 +138,31 @@ class Checkpoint:
             if any(max(start, low) < min(stop, high) for low, high in ranges):
                 self._file(rank)
 
-    def read_into(self, out: Tensor, key: str, ranges: Ranges) -> Tensor:
-        """Fill the flat `out` with these ranges of a flattened tensor, end to end."""
-        at = 0
+    def read_into(self, out: Tensor, key: str, ranges: Ranges, node: int | None = None) -> Tensor:
+        """Fill the flat `out` with these ranges of a flattened tensor, end to end.
+
+        Where each node has saved its own values, they are those of `node`, or else the nodes' mean.
+        """
+        pieces, at = self.tensors[key]["pieces"], 0
+        if self.local_steps and key.startswith(_OF_EACH_NODE):
+            if node is None:
+                return out.copy_(self._mean(len(out), key, ranges))
+            pieces = [p for p in pieces if p[2] // self.body["job"]["ranks_per_node"] == node]
         for low, high in ranges:
-            for start, stop, rank, offset in self.tensors[key]["pieces"]:
+            for start, stop, rank, offset in pieces:
                 if (first := max(start, low)) < (last := min(stop, high)):
                     stored = slice(offset + first - start, offset + last - start)
                     part = out[at + first - low : at + last - low]
                     part.copy_(self._file(rank).get_slice(key)[stored])
             at += high - low
         return out
+
+    def _mean(self, size: int, key: str, ranges: Ranges) -> Tensor:
+        """In float64, so that the mean of equal values has their bits."""
+        nodes, total = self.body["job"]["nodes"], torch.zeros(size, dtype=torch.float64)
+        for node in range(nodes):
+            total += self.read_into(torch.zeros(size, dtype=torch.float32), key, ranges, node)
+        return total.div_(nodes).float()
 
     def weights_key(self, name: str) -> str | None:
         """Where a parameter's best values are."""
@@ -186,6 +206,10 @@ class Checkpoint:
 
     def _damaged(self, problem: str) -> DamagedError:
         return DamagedError(f"{self.path} is damaged: {problem}")
+
+
+def _format_of(body: object) -> int:
+    return 2 if isinstance(body, Mapping) and "local_steps" in body else 1
 
 
 def _crc32(body: object, format: int) -> int:

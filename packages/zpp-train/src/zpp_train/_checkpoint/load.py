@@ -15,6 +15,7 @@ from zpp_train._checkpoint.background import saves_of
 from zpp_train._checkpoint.folder import checked_path, foreign_entries, is_checkpoint, published
 from zpp_train._checkpoint.format import Checkpoint, DamagedError, Ranges, named_dtype, newest_in
 from zpp_train._checkpoint.imported import fit_imported
+from zpp_train._checkpoint.outer import OuterLoading
 from zpp_train._checkpoint.rank_state import (
     buffers_of,
     set_model_state,
@@ -119,13 +120,22 @@ def verified(path: Path, group: dist.ProcessGroup | None) -> Checkpoint:
 
 
 class Loading:
-    """Building it checks all that can be checked, and changes nothing."""
+    """Building it checks all that can be checked, and changes nothing.
+
+    A checkpoint of local steps has each node's own state. Local steps on as many nodes go on from
+    exactly that. Any other job gets the mean of the weights, and one node's optimizer state.
+    """
 
     def __init__(self, saved: Checkpoint, optimizer: PreparedOptimizer, weights_only: bool) -> None:
         self._saved, self._optimizer, self._weights_only = saved, optimizer, weights_only
         self._prepared = optimizer._prepared
         group = self._prepared.groups.everyone
         self._has_same_ranks = saved.ranks == dist.get_world_size(group)
+        outer = None if weights_only else self._prepared.outer
+        topology = self._prepared.groups.topology
+        nodes = len(saved.local_steps["nodes"]) if saved.local_steps else 1
+        self._weights_node = topology.node if outer and topology.nodes == nodes else None
+        self._state_node = topology.node % nodes if outer else 0
         with agreement(group) as facts:
             facts["the checkpoint, in a folder that all nodes must share,"] = saved.crc32
             self._prepared.edits.check_structure()
@@ -138,6 +148,8 @@ class Loading:
             for _, key, ranges in self._reads:
                 saved.open(key, ranges)
             self._state = None if weights_only else self._optimizer_state()
+            node = self._weights_node
+            self._outer = OuterLoading(saved, outer, self._entries, node) if outer else None
             left_out = {name for name in saved.parameters if saved.weights_key(name) is None}
             own_parts = own_traits(self._entries, left_out)
         if left_out:
@@ -157,13 +169,16 @@ class Loading:
         else:
             self._optimizer._set_own_state(self._state)
         for out, key, ranges in self._reads:
-            self._saved.read_into(out, key, ranges)
+            self._saved.read_into(out, key, ranges, self._weights_node)
         for entry in self._entries:
             facts = self._saved.parameters[entry.name]
             if entry.master is None and (facts.get("changed") or facts["group"] is not None):
                 self._prepared.changed_frozen.add(entry.parameter)
         set_model_state(self._prepared.model, self._own)
         self._prepared.accept_edits()
+        if self._outer is not None:
+            self._outer.run()
+            self._prepared.settle()
         if self._has_same_ranks and not self._weights_only:
             set_random_state(self._own["random"], self._prepared.groups.device)
         # A save on a faster rank could otherwise delete these files.
@@ -232,7 +247,10 @@ class Loading:
         yield entry.shard, key, [(entry.start, entry.start + len(entry.shard))]
 
     def _optimizer_state(self) -> dict[str, Any]:
-        saved, own = self._saved.body["optimizer"], self._optimizer._own_state()
+        body, own = self._saved.body, self._optimizer._own_state()
+        saved = body["optimizer"] | {"applied_steps": body["applied_steps"]}
+        if self._saved.local_steps:
+            saved = self._saved.local_steps["nodes"][self._state_node]
         state = {
             entry.position: {
                 key: self._state_value(entry, key, facts)
@@ -246,8 +264,7 @@ class Loading:
             | {key: ours[key] for key in _MEMBERS if key in ours}
             for ours, theirs in zip(own["param_groups"], self._own["param_groups"], strict=True)
         ]
-        progress = {"applied_steps": self._saved.body["applied_steps"]}
-        progress["loss_scaler"] = saved["loss_scaler"]
+        progress = {key: saved[key] for key in ("applied_steps", "loss_scaler")}
         return own | progress | {"state": state, "param_groups": groups}
 
     def _state_value(self, entry: Entry, key: str, facts: dict[str, Any]) -> object:
@@ -257,7 +274,7 @@ class Loading:
             dtype = named_dtype(self._saved.tensors[stored]["dtype"])
             out = torch.empty(facts.get("shape", entry.held.shape), dtype=dtype)
             ranges = [(0, out.numel())] if "shape" in facts else entry.held_ranges
-            self._saved.read_into(out.view(-1), stored, ranges)
+            self._saved.read_into(out.view(-1), stored, ranges, self._state_node)
             return out
         if "tensor" in facts:
             return torch.tensor(facts["tensor"], dtype=named_dtype(facts["dtype"]))

@@ -23,6 +23,7 @@ from zpp_train._hf import base_traits
 from zpp_train._hf.tensor_files import Location
 from zpp_train._job.agreement import agreement, from_all_ranks
 from zpp_train._job.failures import waiting_for
+from zpp_train._runtime.interface import STEP_COUNT
 from zpp_train._runtime.optimizer import checked_pair
 
 _logger = logging.getLogger("zpp")
@@ -78,9 +79,12 @@ def save(
                 "this step has gradients, which a checkpoint does not hold; save after step()"
             )
         prepared.edits.check_weights()
-        snapshot = Snapshot(optimizer, extra, **flags)
         facts["keep"] = keep
         facts["whether the last save in the background failed"] = has_failed
+        facts[STEP_COUNT] = prepared.outer and prepared.outer.steps
+    prepared.settle()
+    with agreement(group):
+        snapshot = Snapshot(optimizer, extra, **flags)
     prepared.check_drift()
     wait_for_folder(root)
     saves.claims.take(root, group)
@@ -134,8 +138,11 @@ def _write(
             finally:
                 snapshot.tensors.clear()
             file = {"bytes": path.stat().st_size, "crc32": folders.checksum(path)}
-        snapshot.body["diverged"] = is_ruined = any(from_all_ranks(is_ruined, group))
-        if keep is not None and (is_ruined or snapshot.has_overflowed):
+        ruined, overflowed = zip(
+            *from_all_ranks((is_ruined, snapshot.has_overflowed), group), strict=True
+        )
+        snapshot.body["diverged"] = any(ruined)
+        if keep is not None and any(ruined + overflowed):
             keep = None
             if is_first:
                 _logger.warning(
@@ -143,7 +150,7 @@ def _write(
                     "gradient is not finite"
                 )
         reports: list[Any] = [None] * dist.get_world_size(group)
-        report = file, snapshot.index, snapshot.scalars, snapshot.left_out
+        report = file, snapshot.index, snapshot.scalars, snapshot.progress, snapshot.left_out
         dist.gather_object(report, reports if is_first else None, group=group, group_dst=0)
         with agreement(group):
             if is_first:
@@ -171,16 +178,20 @@ def _delete_old(newest: Path, keep: int, damaged: Set[Path]) -> None:
 
 def _manifest(body: dict[str, Any], reports: Sequence[Any]) -> dict[str, Any]:
     tensors: dict[str, Any] = {}
-    state: dict[str, Any] = {}
-    for rank, (_, index, scalars, _) in enumerate(reports):
-        state |= scalars
+    # The ranks of each of these hold one set of masters and optimizer state.
+    size = body["job"]["ranks_per_node"] if "local_steps" in body else len(reports)
+    nodes = [progress | {"state": {}} for *_, progress, _ in reports[::size]]
+    for rank, (_, index, scalars, *_) in enumerate(reports):
+        nodes[rank // size]["state"] |= scalars
         for key, (dtype, ranges) in index.items():
             pieces, offset = tensors.setdefault(key, {"dtype": dtype, "pieces": []})["pieces"], 0
             for start, stop in ranges:
                 pieces += [[start, stop, rank, offset]] if start < stop else []
                 offset += stop - start
     if body["optimizer"] is not None:
-        body["optimizer"]["state"] = state
+        body["optimizer"]["state"] = nodes[0]["state"]
+    if "local_steps" in body:
+        body["local_steps"]["nodes"] = nodes
     for name, traits in base_traits.joined(left_out for *_, left_out in reports).items():
         body["parameters"][name]["base"] = traits
     return body | {"tensors": tensors, "files": [file for file, *_ in reports]}

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from zpp_train._checkpoint.format import RANK_STATE, Ranges, dtype_name, pack, unpack
+from zpp_train._checkpoint.outer import outer_tensors
 from zpp_train._checkpoint.rank_state import model_state, random_state
 from zpp_train._hf import base_traits, export_facts
 from zpp_train._runtime.catalog import Entry
@@ -22,6 +23,7 @@ class Snapshot:
         tensors: what this rank's file will hold.
         index: the dtype of each of them, and the ranges of the whole tensor that it has.
         scalars: for each parameter that this rank updates, the state that is not per element.
+        progress: this node's count of applied steps, and its loss scaler.
         left_out: this rank's part of the traits of each frozen parameter that is not saved.
         body: the manifest, without what the ranks' files add to it.
     """
@@ -44,7 +46,7 @@ class Snapshot:
         self.scalars: dict[str, dict[str, Any]] = {}
         entries, saved = prepared.entries(), optimizer._own_state()
         for entry in entries:
-            if entry.master is None:
+            if entry.master is None or entry.held is None:
                 if include_frozen or entry.parameter in prepared.changed_frozen:
                     self._add_weights(entry)
                 continue
@@ -53,6 +55,8 @@ class Snapshot:
                 self._add_state(entry, optimizer.state.get(entry.held, {}))
                 if prepared.has_own_copy:
                     self._add_weights(entry)
+                for part in outer_tensors(prepared.outer, entry) if prepared.outer else ():
+                    self._add(*part)
         left_out = {
             entry.name
             for entry in entries
@@ -65,7 +69,8 @@ class Snapshot:
         _check_loadable(own)
         self.tensors[RANK_STATE] = pack(own)
         state = {"class": saved["layout"]["optimizer"], "loss_scaler": saved["loss_scaler"]}
-        self.body = {
+        self.progress = {key: saved[key] for key in ("applied_steps", "loss_scaler")}
+        self.body: dict[str, Any] = {
             "applied_steps": saved["applied_steps"],
             "job": {
                 "nodes": prepared.groups.topology.nodes,
@@ -77,6 +82,9 @@ class Snapshot:
             "extra": sorted(extra),
             "hugging_face": export_facts.describe(prepared.model),
         }
+        if (outer := prepared.outer) is not None:
+            self.body["job"]["local_steps"] = prepared.config.local_steps
+            self.body["local_steps"] = {"steps": outer.steps, "is_agreed": outer.is_agreed}
 
     def is_ruined(self) -> bool:
         """A master is NaN or +inf, or a batch norm's variance. Other infinities may be meant."""

@@ -1,16 +1,18 @@
 """Comparing the ranks that should hold the same weights."""
 
-from torch import nn
+from collections.abc import Mapping
+
+import torch.distributed as dist
+from torch import Tensor
 
 from zpp_train._base.fingerprints import checksums
-from zpp_train._base.torch_internals import local
 from zpp_train._job.agreement import from_all_ranks
 from zpp_train._job.failures import waiting_for
 from zpp_train._job.groups import ModelGroups
 
 
 @waiting_for("the other nodes' checksums")
-def check_drift(model: nn.Module, groups: ModelGroups, shard_count: int) -> None:
+def check_drift(shards: Mapping[str, Tensor], groups: ModelGroups, shard_count: int) -> None:
     """Ranks that are equal modulo `shard_count` hold the same part of each parameter.
 
     Each copy is built step by step, so a difference would never heal.
@@ -18,7 +20,6 @@ def check_drift(model: nn.Module, groups: ModelGroups, shard_count: int) -> None
     topology = groups.topology
     if topology.world_size == shard_count:
         return
-    shards = {name: local(parameter) for name, parameter in model.named_parameters()}
     sums = checksums(shard.contiguous() for shard in shards.values())
     digests = from_all_ranks(hash(tuple(sums)), groups.everyone)
     for rank, digest in enumerate(digests):
@@ -27,8 +28,9 @@ def check_drift(model: nn.Module, groups: ModelGroups, shard_count: int) -> None
             by_rank = from_all_ranks(mine, groups.everyone)
             found = zip(shards, by_rank[first], by_rank[rank], strict=True)
             name = next(name for name, ours, theirs in found if ours != theirs)
+            numbers = from_all_ranks(dist.get_rank(), groups.everyone)
             raise RuntimeError(
-                f"the copies of the model have drifted apart: ranks {first} and {rank} hold "
-                f"different values of {name}. An edit on only some ranks, or faulty hardware, does "
-                f"that; load the last checkpoint"
+                f"the copies of the model have drifted apart: ranks {numbers[first]} and "
+                f"{numbers[rank]} hold different values of {name}. An edit on only some ranks, or "
+                f"faulty hardware, does that; load the last checkpoint"
             )

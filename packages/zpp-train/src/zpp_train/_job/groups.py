@@ -1,5 +1,6 @@
 """The process groups of one prepared model, which end when nothing can use them any more."""
 
+import copy
 import itertools
 import weakref
 from collections.abc import Iterable
@@ -39,6 +40,25 @@ class ModelGroups(Groups):
         topology = Topology(1, self.topology.world_size, self.topology.rank)
         self._derived.append(groups := _OneNode(topology, self.device, self.everyone))
         return groups
+
+    def own_node(self) -> "ModelGroups":
+        """This node's ranks, seen as a whole job."""
+        topology, view = self.topology, self._view()
+        view.topology = Topology(1, topology.ranks_per_node, topology.local_rank)
+        view.cross = self._mine_of(torch.arange(topology.world_size)[:, None], "gloo")
+        view.everyone = self.node
+        return view
+
+    def between_hosts(self) -> "ModelGroups":
+        """The same, but what crosses the link goes through the hosts, and keeps no GPU waiting."""
+        view, ranks = self._view(), torch.arange(self.topology.world_size)
+        view.cross = self._mine_of(ranks.view(self.topology.nodes, -1).t(), "gloo")
+        return view
+
+    def _view(self) -> "ModelGroups":
+        self._derived.append(view := copy.copy(self))
+        view._derived, view._meshes, view._made = [], [], []
+        return view
 
     def connect_pairs(self) -> None:
         """All ranks call it before the first `mean_in_node`."""

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from zpp_comm import NodeExchange
 from zpp_comm._keepers import Keepers
+from zpp_comm._outer import OuterExchange
 from zpp_core import Partition, Traffic
 from zpp_train._job.groups import ModelGroups
 
@@ -29,6 +30,8 @@ class Layout(Protocol):
 
     Attributes:
         sharers: groups whose `node` is the ranks that together hold one copy of the weights.
+        together: the ranks that average their gradients, and take or skip each step together.
+        outer: with local steps, what joins the nodes. `exchange` then stays inside this one.
         partition: which rank owns which part of each master.
         exchange: takes the sharers' mean gradients to the masters, and new weights back.
         keepers: bring the partition's whole tensors together.
@@ -39,6 +42,8 @@ class Layout(Protocol):
     """
 
     sharers: ModelGroups
+    together: ModelGroups
+    outer: OuterExchange | None
     partition: Partition
     exchange: NodeExchange
     keepers: Keepers

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from zpp_comm import Groups, NodeExchange
 from zpp_comm._keepers import Keepers
+from zpp_comm._outer import OuterExchange
 from zpp_core import Partition, Traffic
 from zpp_train._base.config import DTYPES, Config, gradient_format, weight_format
 from zpp_train._base.sizes import Sizes
@@ -33,6 +34,7 @@ class NodeLayout:
     """A `Layout`. Only its exchange crosses between nodes, and it keeps nothing between steps."""
 
     keeps_copies = False
+    outer: OuterExchange | None = None
 
     def __init__(
         self,
@@ -44,7 +46,7 @@ class NodeLayout:
     ) -> None:
         topology = groups.topology
         weights, gradients = weight_format(config, topology), gradient_format(config, topology)
-        self.sharers = groups
+        self.sharers = self.together = groups
         self.partition = Partition(
             shapes, topology, bucket_elements=sizes.bucket_elements, whole=whole
         )

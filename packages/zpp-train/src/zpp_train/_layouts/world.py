@@ -13,6 +13,7 @@ from torch import Tensor
 
 from zpp_comm import NodeExchange, WorldExchange
 from zpp_comm._keepers import Keepers
+from zpp_comm._outer import OuterExchange
 from zpp_core import Partition, Topology, Traffic
 from zpp_train._base.config import DTYPES, Config, gradient_format, hpz_size, weight_format
 from zpp_train._base.sizes import Sizes
@@ -26,6 +27,7 @@ class WorldLayout:
     """A `Layout`. Its exchange sends nothing: it only adds up gradients and holds the masters."""
 
     has_own_copy = False
+    outer: OuterExchange | None = None
 
     def __init__(
         self,
@@ -39,7 +41,7 @@ class WorldLayout:
         weights, gradients = weight_format(config, topology), gradient_format(config, topology)
         hpz = hpz_size(config, topology)
         self._world = WorldExchange(groups, weights=weights, gradients=gradients, hpz=hpz)
-        self.sharers = groups.as_one_node()
+        self.sharers, self.together = groups.as_one_node(), groups
         self.partition = Partition(
             shapes, self.sharers.topology, bucket_elements=sizes.bucket_elements, whole=whole
         )

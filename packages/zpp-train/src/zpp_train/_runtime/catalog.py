@@ -26,6 +26,7 @@ class Entry:
         master: this rank's `ranges` end to end, or None unless the parameter is trained.
         held: what this rank's optimizer has in the parameter's place: the master, or if it needs
             the tensor whole, either that or an empty one.
+        index: the master index.
         position: the master's place among the optimizer's parameters.
         codes: if these are the codes of a frozen weight, how to decode them.
     """
@@ -39,6 +40,7 @@ class Entry:
     master: Tensor | None
     ranges: list[tuple[int, int]]
     held: Tensor | None
+    index: int | None
     position: int | None
     codes: dict[str, Any] | None
 
@@ -74,8 +76,9 @@ def catalog(
         if isinstance(parameter, DTensor):
             start, parts = share.rows(parameter).start * parameter.shape[1:].numel(), share.count
         weights = shard, start, (topology.rank // parts, topology.world_size // parts)
-        trained: tuple[Any, Any, Any, Any] = None, [], None, None
+        trained: tuple[Any, Any, Any, Any, Any] = None, [], None, None, None
         if (index := indices.get(parameter)) is not None:
-            trained = exchange.masters[index], exchange.ranges(index), held[index], positions[index]
+            master, ranges = exchange.masters[index], exchange.ranges(index)
+            trained = master, ranges, held[index], index, positions[index]
         entries.append(Entry(name, aliases, parameter, *weights, *trained, codes.get(parameter)))
     return entries

@@ -6,16 +6,23 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
+from zpp_comm._outer import OuterExchange
 from zpp_train._base.config import Config
 from zpp_train._guards.edits import EditGuard
 from zpp_train._job.groups import ModelGroups
 from zpp_train._runtime.catalog import Entry
 
+STEP_COUNT = "the count of steps, which with local steps every node must take, applied or not,"
+
 
 class Prepared(Protocol):
-    """All ranks call `pause`, `wait_for_forwards`, `accept_edits` and `check_drift` together.
+    """All ranks call the methods from `wait_for_forwards` to `synchronize` together, and also
+    `accept_edits` and `check_drift`.
 
     Attributes:
+        together: the ranks that take each step together, and so hold one set of masters: all of
+            `groups`, or with local steps this node's.
+        outer: with local steps, what joins the nodes.
         dtype: that of the weights that the model computes with.
         has_own_copy: whether those weights are built from rounded differences, and so are not a
             cast of the masters.
@@ -25,6 +32,8 @@ class Prepared(Protocol):
     model: nn.Module
     config: Config
     groups: ModelGroups
+    together: ModelGroups
+    outer: OuterExchange | None
     dtype: torch.dtype
     has_own_copy: bool
     edits: EditGuard
@@ -51,6 +60,12 @@ class Prepared(Protocol):
 
     def pause(self) -> None:
         """`wait_for_forwards`, and free all gathered weights."""
+
+    def settle(self) -> None:
+        """After `pause`: let all that `outer` has on its way arrive."""
+
+    def synchronize(self) -> None:
+        """Give all nodes the same weights, unless they have them."""
 
     def entries(self) -> list[Entry]:
         """Each parameter, and this rank's parts of it. Call it after `pause`."""

@@ -90,12 +90,20 @@ class PreparedOptimizer(MixedPrecisionOptimizer):
     def _adopt_edits(self) -> None:
         self._accumulation.follow_reset()
 
+    def synchronize(self) -> None:
+        """Give all nodes the same weights: with local steps, the mean of theirs.
+
+        All ranks call it, between steps, before they evaluate or read the weights. It sends as much
+        as one round. Without local steps, or if no step has come since, it does nothing.
+        """
+        self._runtime.synchronize()
+
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Clip this step's gradients to a global norm of `max_norm`, and return their norm before.
 
         All ranks call it, between the last backward and `step`. The norm is that of the mean over
         all ranks, without the loss scale. It is inf if a gradient is not finite, and `step` then
-        skips the update.
+        skips the update. With local steps, each node has its own.
         """
         limit = check_positive("max_norm", max_norm, finite=False)
         self._interruptions.check()

@@ -34,13 +34,16 @@ from zpp_train._job.agreement import agreement
 from zpp_train._job.failures import waiting_for
 from zpp_train._job.groups import Lease, ModelGroups
 from zpp_train._layouts.layout import Layout
+from zpp_train._layouts.local import LocalLayout
 from zpp_train._layouts.node import NodeLayout
 from zpp_train._layouts.world import WorldLayout
 from zpp_train._loading.initialization import Init
 from zpp_train._loading.loader import WeightLoader
 from zpp_train._parameters.plan import Plan
 from zpp_train._parameters.votes import Votes
+from zpp_train._runtime.agreed_model import follow_agreement
 from zpp_train._runtime.bitsandbytes import keep_overrides
+from zpp_train._runtime.isotropic import isotropic_matrices
 from zpp_train._runtime.kernels import load_kernels
 from zpp_train._runtime.optimizer import PreparedOptimizer
 from zpp_train._runtime.report import report
@@ -124,10 +127,7 @@ def prepare_with(
     plan = Plan(model, found, optimized(optimizer), whole, config)
     groups = ModelGroups(topology, device, group)
     lease = Lease(groups)
-    # Whole parameters are never gathered, so nothing of `world` applies to them.
-    is_world = config.layout == "world" and config.stage == 3
-    kind = WorldLayout if is_world else NodeLayout
-    layout: Layout = kind(plan.shapes, plan.whole, config, groups, sizes)
+    layout = _layout(plan, optimizer, groups, sizes)
     holding = ShardedParameters if config.stage == 3 else WholeParameters
     interruptions = Interruptions([dist.group.WORLD if group is None else group])
     parameters = holding(plan, loader, groups, layout, Votes(layout, lease), interruptions)
@@ -135,6 +135,8 @@ def prepare_with(
     prepared = PreparedOptimizer(optimizer, config, runtime)
     lease.give_to(model, (local(p) for p in model.parameters() if isinstance(p, DTensor)))
     guard_save_pretrained(model, runtime.edits)
+    if config.local_steps is not None:
+        follow_agreement(runtime)
     for parameter in originals - set(model.parameters()):
         parameter.__class__ = Retired
     if config.precision == "tf32":
@@ -143,3 +145,13 @@ def prepare_with(
     if topology.rank == 0:
         report(plan, layout, groups)
     return given, prepared
+
+
+def _layout(plan: Plan, optimizer: Optimizer, groups: ModelGroups, sizes: Sizes) -> Layout:
+    config = plan.config
+    common = plan.shapes, plan.whole, config, groups, sizes
+    if config.local_steps is not None:
+        return LocalLayout(*common, isotropic_matrices(plan, optimizer))
+    # Whole parameters are never gathered, so nothing of `world` applies to them.
+    is_world = config.layout == "world" and config.stage == 3
+    return WorldLayout(*common) if is_world else NodeLayout(*common)

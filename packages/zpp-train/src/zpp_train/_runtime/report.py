@@ -31,7 +31,7 @@ def _choices(plan: Plan, layout: Layout, groups: ModelGroups) -> Iterator[str]:
     kinds = Counter(type(unit).__name__.removeprefix("FSDP") for unit in plan.units[:-1])
     units = ", ".join([*(f"{n} × {kind}" for kind, n in kinds.items()), "the model itself"])
     yield f"units: {units}{'' if config.stage == 3 else '; their parameters stay whole'}"
-    buckets, nodes = layout.partition.buckets, layout.sharers.topology.nodes
+    buckets, nodes = layout.partition.buckets, layout.partition.topology.nodes
     largest = nodes * max(bucket.chunk_size for bucket in buckets)
     yield (
         f"buckets: {len(buckets)} of at most {largest:,} elements, "
@@ -47,7 +47,9 @@ def _idle_settings(plan: Plan, groups: ModelGroups) -> Iterator[str]:
         yield "Config.frozen has no effect yet: no large linear or embedding is frozen"
     if config.stage < 3 and not isinstance(config.hpz, bool):
         yield "Config.hpz has no effect below stage 3, where every rank holds all weights"
-    if config.stage < 3 and config.overlap:
+    if config.local_steps and config.overlap:
+        yield "Config.overlap=True adds nothing to local steps, whose messages overlap by default"
+    elif config.stage < 3 and config.overlap:
         yield "Config.overlap=True adds nothing below stage 3, where step() waits for the weights"
     if is_cpu and config.precision == "tf32":
         yield "Config.precision is 'tf32', which is plain fp32 on CPUs"

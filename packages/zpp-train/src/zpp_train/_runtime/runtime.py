@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.profiler import record_function
 
 from zpp_optim._interruptions import Damage, Interruptions, Refusal
+from zpp_train._base.torch_internals import local
 from zpp_train._guards.drift import check_drift
 from zpp_train._guards.edits import changed_after_prepare
-from zpp_train._job.agreement import from_all_ranks
+from zpp_train._job.agreement import agreement, from_all_ranks
 from zpp_train._job.failures import waiting_for
 from zpp_train._job.groups import ModelGroups
 from zpp_train._layouts.layout import Layout
@@ -19,6 +20,7 @@ from zpp_train._parameters.plan import Plan
 from zpp_train._parameters.votes import Kind
 from zpp_train._runtime.accumulation import CLIPPED, Accumulation, Phase
 from zpp_train._runtime.catalog import Entry, catalog
+from zpp_train._runtime.interface import STEP_COUNT
 from zpp_train._runtime.masters import Masters
 
 
@@ -37,6 +39,9 @@ class Runtime:
         self.plan, self.groups, self.layout, self.parameters = plan, groups, layout, parameters
         self.model, self.config, self.dtype = plan.model, plan.config, plan.dtype
         self.has_own_copy, self.edits = layout.has_own_copy, parameters.edits
+        self.together, self.outer = layout.together, layout.outer
+        if self.outer is not None:
+            self.outer.restart()
         self.changed_frozen: set[Tensor] = set()
         self.accumulation = Accumulation(plan, parameters, interruptions)
         self._exchange, self._masters = layout.exchange, Masters(plan, layout)
@@ -80,7 +85,8 @@ class Runtime:
         self.accumulation.phase = Phase.UPDATING
         gradients = self._masters.bring(self.layout.reduce())
         every = self.config.drift_check_steps
-        if every and (self._exchange.applied_steps + 1) % every == 0:
+        steps = self._exchange.applied_steps if self.outer is None else self.outer.steps
+        if every and (steps + 1) % every == 0:
             with _refusing(Damage.GRADIENTS):
                 self.check_drift()
         return [None if at is None else gradients[at] for at in self.plan.master_indices]
@@ -106,7 +112,7 @@ class Runtime:
         flag = values.new_full((1,), edited is not None)
         total = self._exchange.sum(torch.cat([values, flag])).cpu()
         if total[-1]:
-            names = from_all_ranks(edited, self.groups.everyone)
+            names = from_all_ranks(edited, self.together.everyone)
             raise Refusal(changed_after_prepare(next(filter(None, names))), Damage.GRADIENTS)
         return total[:-1]
 
@@ -128,7 +134,50 @@ class Runtime:
         """Once in every step, applied or not. Says whether there are new weights to `publish`."""
         if applied:
             self._masters.send_back()
-        return applied
+        self._advance()
+        return self._take_changes() or applied
+
+    @waiting_for("the other nodes' part of a round of local steps")
+    @record_function("zpp::outer_step")
+    def _advance(self) -> None:
+        if self.outer is not None:
+            with self.interruptions.risking(Damage.WEIGHTS, sends=True), _plain_tensors():
+                self.outer.advance()
+
+    def _take_changes(self) -> bool:
+        """Have the next `publish` cover the masters that `outer` has written, if there are any."""
+        if self.outer is None or not self.outer.changed:
+            return False
+        self._exchange._mark_changed(self.outer.changed)
+        self.outer.changed.clear()
+        return True
+
+    @waiting_for("the other nodes' part of a round of local steps")
+    def settle(self) -> None:
+        if self.outer is not None:
+            with self.interruptions.risking(Damage.WEIGHTS, sends=True), _plain_tensors():
+                self.outer.settle()
+                if self._take_changes():
+                    self.publish()
+                    self._exchange.clear()
+
+    @waiting_for("every rank to call optimizer.synchronize()")
+    def synchronize(self) -> None:
+        if self.outer is None or self.outer.is_agreed:
+            return
+        self.interruptions.check(Damage.GRADIENTS)
+        self.pause()
+        with agreement(self.groups.everyone) as facts:
+            if self.has_gradients():
+                raise ValueError(
+                    "there are gradients, and with local steps the nodes can agree on their "
+                    "weights only between steps; call optimizer.step() or zero_grad() first"
+                )
+            self.edits.check_weights()
+            facts[STEP_COUNT] = self.outer.steps
+        with self.interruptions.risking(Damage.WEIGHTS, sends=True), _plain_tensors():
+            self.outer.synchronize()
+        self.settle()
 
     @waiting_for("the other ranks' updated weights")
     @record_function("zpp::send_weights")
@@ -142,6 +191,8 @@ class Runtime:
         if self.accumulation.phase is not Phase.UPDATING:
             self._refuse_if_open()
             self.parameters.meet(Kind.PAUSE)  # Another rank may still have gradients for us.
+        if self.accumulation.phase is Phase.CLIPPED:
+            self._advance()  # Each node has its own norm, so the others may have taken this step.
         self.accumulation.clear()
         self.parameters.clear()
         self._exchange.clear()
@@ -155,6 +206,8 @@ class Runtime:
         """Take these master indices out of the exchange, and return their masters."""
         if indices:
             self._exchange.untrack(indices)
+        if self.outer is not None:
+            self.outer.leave_out(indices)
         return [self._masters.held[index] for index in indices]
 
     def wait_for_forwards(self) -> None:
@@ -188,15 +241,30 @@ class Runtime:
 
     def accept_edits(self) -> None:
         self.layout.drop_copies()
+        if self.outer is not None:
+            self.outer.restart()
         self.parameters.accept_edits()
 
     def check_drift(self) -> None:
         self.interruptions.check(Damage.GRADIENTS)
-        check_drift(self.model, self.groups, self.parameters.share.count)
+        names: dict[Tensor, str] = {p: name for name, p in self.model.named_parameters()}
+        shards = {name: local(parameter) for parameter, name in names.items()}
+        check_drift(shards, self.together, self.parameters.share.count)
+        if self.outer is not None:
+            trained = self.plan.trained().items()
+            anchors = {names[parameter]: self.outer.anchors[at] for at, parameter in trained}
+            check_drift(anchors, self.groups, self.groups.topology.ranks_per_node)
 
     def _refuse_if_open(self) -> None:
         if self.edits.is_open:
             raise Refusal("this cannot run inside zpp_train.gathered; call it after that block")
+
+
+@contextmanager
+def _plain_tensors() -> Iterator[None]:
+    """What is made here is written in later steps, whichever mode the user's code is in now."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 @contextmanager

@@ -30,7 +30,8 @@ def gathered(
 
     Every rank enters this, between steps. Trained parameters show their fp32 masters. An edit
     reaches all ranks and the masters when the block ends; of several ranks that edit a parameter,
-    the lowest wins. If the block raises on any rank, it raises on all and no edit is kept.
+    the lowest wins. If the block raises on any rank, it raises on all and no edit is kept. With
+    local steps, it first calls `optimizer.synchronize()`.
     """
     prepared = checked_pair(model, optimizer)._prepared
     with waiting_for("parameters to be gathered"):
@@ -40,6 +41,7 @@ def gathered(
                 raise ValueError("module must be the model or a module in it")
             wanted = set((model if module is None else module).parameters())
             entries = _chosen(prepared, wanted, facts, may_edit=True)
+        prepared.synchronize()
     with _whole(prepared, entries):
         yield
 
@@ -60,6 +62,7 @@ def gathered_in_place(
             wanted = {find(names[parameter]) for parameter in parameters}
             entries = _chosen(prepared, wanted, facts, may_edit=editor is not None)
             facts["modifier_rank"] = editor
+        prepared.synchronize()
     with (
         _whole(prepared, entries, editors=() if editor is None else (editor,)),
         redirected({parameter: find(names[parameter]) for parameter in parameters}),
@@ -95,7 +98,7 @@ def _whole(
     """Of the `editors`, by default all ranks, the first that edits a parameter wins."""
     model, group = prepared.model, prepared.groups.everyone
     with waiting_for("parameters to be gathered"):
-        originals = [whole_values(entry, prepared.groups) for entry in entries]
+        originals = [whole_values(entry, prepared.together) for entry in entries]
     slots = find_slots(model.modules())
     wholes = {e.parameter: whole.clone() for e, whole in zip(entries, originals, strict=True)}
     with (

@@ -38,6 +38,7 @@ def quantize_frozen(model: nn.Module, optimizer: Optimizer) -> list[str]:
         for name, parameter in model.named_parameters():
             facts[f"requires_grad of {name}"] = parameter.requires_grad
 
+    runtime.synchronize()
     index_by_slot, trained = runtime.plan.index_by_slot, runtime.plan.trained()
     stopped = {
         slot: index for slot, index in index_by_slot.items() if not trained[index].requires_grad

@@ -12,6 +12,7 @@ from zpp_quant import FrozenLayer
 from zpp_train._base.slots import find_slots, substituted
 from zpp_train._job.failures import waiting_for
 from zpp_train._job.groups import groups_of
+from zpp_train._runtime.agreed_model import synchronize
 from zpp_train._runtime.optimizer import checked_pair
 from zpp_train._weights.gathering import whole_values
 
@@ -23,7 +24,8 @@ def full_state_dict(
 
     Every rank must call this, and the others get an empty dict. Frozen codes are decoded. Without
     `include_frozen`, frozen parameters are left out, which leaves a LoRA model's adapters. Given
-    the `optimizer`, trained parameters have their fp32 masters' values.
+    the `optimizer`, trained parameters have their fp32 masters' values. With local steps, it first
+    calls `optimizer.synchronize()`.
     """
     return gather_state(model, optimizer, lambda _: include_frozen)
 
@@ -35,6 +37,7 @@ def gather_state(
 ) -> dict[str, Tensor]:
     if (groups := groups_of(model)) is None:
         raise TypeError(f"model is a {type(model).__name__} that prepare() has not returned")
+    synchronize(model)
     is_first = groups.topology.rank == 0
     result: dict[str, Tensor] = {}
     gathered: dict[Tensor, Tensor | None] = {}
@@ -45,7 +48,7 @@ def gather_state(
         prepared.pause()
         for entry in prepared.entries():
             if entry.master is not None:
-                masters = whole_values(entry, groups)
+                masters = whole_values(entry, prepared.together)
                 gathered[entry.parameter] = masters.cpu() if is_first else None
     for name, tensor in model.state_dict(keep_vars=True).items():
         if isinstance(tensor, nn.Parameter) and not (tensor.requires_grad or wants_frozen(name)):

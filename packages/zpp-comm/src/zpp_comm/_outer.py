@@ -1,0 +1,242 @@
+"""Local steps, as the network sees them.
+
+Note [Local steps]
+Each node trains its own fp32 weights. All nodes also hold one bit-identical *anchor*, and each owns
+a range of the *outer masters* and their momentum. Once in a round, at its own step, each fragment
+crosses:
+
+1. Each node sends its *change*, the anchor less its weights, to the owners. Training goes on.
+2. One leg later, an owner takes a Nesterov step on the mean change, and sends the difference
+   between its outer masters and the anchor. Every node adds that to the anchor.
+3. Another leg later, each node adds the new anchor less what it had when the fragment left. So it
+   keeps what it has learned meanwhile.
+
+Only the third of these touches the weights, and it happens at a fixed step. So the others may run
+earlier, as they do before a checkpoint, and no result depends on when a message arrives.
+"""
+
+import weakref
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from zpp_comm._crossing import Crossing
+from zpp_comm._groups import Groups
+from zpp_comm._isotropy import Isotropy
+from zpp_comm._messages import Scatter
+from zpp_comm._reduction import BUCKETS_IN_FLIGHT, bucket_wires
+from zpp_comm._transfer import Meter, drain
+from zpp_comm._weight_messages import WeightMessages
+from zpp_core import Piece, Traffic
+from zpp_core._fragments import Fragments
+
+
+class OuterSettings(NamedTuple):
+    """The formats of the two legs, the Nesterov step, and whether legs overlap with training."""
+
+    gradients: str
+    weights: str
+    lr: float
+    momentum: float
+    overlaps: bool
+
+
+class OuterExchange:
+    """See Note [Local steps]. All ranks call the methods together, starting with `restart`.
+
+    `weights` are this rank's flat fp32 shards, by tensor. The changes of the `isotropic` tensors,
+    each of which must lie in one fragment, are sent with equal singular values.
+
+    Attributes:
+        steps: the count of `advance` calls.
+        is_agreed: whether all nodes have the anchor as their weights.
+        changed: the tensors whose weights this has written. The caller empties it.
+    """
+
+    def __init__(
+        self,
+        fragments: Fragments,
+        groups: Groups,
+        weights: Sequence[Tensor],
+        isotropic: Collection[int],
+        settings: OuterSettings,
+    ) -> None:
+        self.fragments, self._groups = fragments, groups
+        self._weights, self._settings, self._meter = weights, settings, Meter()
+        self.anchors = [torch.empty_like(shard) for shard in weights]
+        self._masters, self._momentum = weights[0].new_zeros(2, fragments.row_size)
+        self._pieces: list[list[Piece]] = [[] for _ in weights]
+        for piece in (piece for bucket in fragments.buckets for piece in bucket.pieces):
+            self._pieces[piece.tensor].append(piece)
+        self._isotropy = Isotropy(fragments, groups, isotropic)
+        self._wires = [bucket_wires(fragments, b, settings.gradients) for b in fragments.buckets]
+        anchors = dict(enumerate(self.anchors))
+        self._messages = WeightMessages(
+            fragments, groups, self._meter, settings.weights, torch.float32, self._masters, anchors
+        )
+        self._is_trained = [True] * len(weights)
+        self._crossings: deque[Crossing] = deque()
+        self._sent: Any = Counter()
+        self.steps, self.is_agreed, self.changed = 0, True, set[int]()
+        weakref.finalize(self, drain, self._crossings)
+
+    @property
+    def traffic(self) -> Traffic:
+        """Since the start of the last `advance`."""
+        self._sent.update(self._meter.take(self.fragments.topology.ranks_per_node))
+        return Traffic(**self._sent)
+
+    def restart(self) -> None:
+        """All nodes have been given the same weights. The momentum stays."""
+        drain(self._crossings)
+        self._crossings.clear()
+        for tensor, (anchor, shard) in enumerate(zip(self.anchors, self._weights, strict=True)):
+            anchor.copy_(shard)
+            for piece in self._owned(tensor):
+                self._masters[piece.in_row] = shard[piece.in_shard]
+        self.is_agreed = True
+
+    def advance(self) -> None:
+        """After each step, applied or not, so that all nodes count alike."""
+        self._meter.take(0)
+        self.steps, self.is_agreed, self._sent = self.steps + 1, False, Counter()
+        leg = self.fragments.leg
+        for fragment in self.fragments.leaving(self.steps):
+            self._send(fragment, is_plain=False)
+        if not self._settings.overlaps:
+            self.settle()
+        for crossing in self._crossings:
+            if self.steps - crossing.left_at >= leg:
+                self._turn(crossing)
+        while self._crossings and self.steps - self._crossings[0].left_at >= 2 * leg:
+            self._finish_oldest()
+
+    def settle(self) -> None:
+        """Let all that is on its way arrive. It changes no weight, and no later result."""
+        for run in (self._turn, self._arrive):
+            for crossing in self._crossings:
+                run(crossing)
+
+    def synchronize(self) -> None:
+        """Give every node the mean of their weights, as nearly as the formats can send it."""
+        self.settle()
+        while self._crossings:
+            self._finish_oldest()
+        for fragment in range(len(self._wires)):
+            self._send(fragment, is_plain=True)
+            if len(self._crossings) > BUCKETS_IN_FLIGHT // 2:
+                self._turn(self._crossings[-1 - BUCKETS_IN_FLIGHT // 2])
+            if len(self._crossings) > BUCKETS_IN_FLIGHT:
+                self._finish_oldest()
+        self.settle()
+        self._crossings.clear()
+        for tensor, (anchor, shard) in enumerate(zip(self.anchors, self._weights, strict=True)):
+            if self._is_trained[tensor]:
+                shard.copy_(anchor)
+                self.changed.add(tensor)
+        self.is_agreed = True
+
+    def leave_out(self, tensors: Collection[int]) -> None:
+        """While the nodes agree: these never change again. Fragments of only such stay home."""
+        for tensor in tensors:
+            self._is_trained[tensor] = False
+
+    # What a checkpoint needs. Pieces are given in the order of their shard.
+
+    def owned_state(self, tensor: int) -> tuple[list[Piece], Tensor, Tensor]:
+        """This rank's pieces, and views of their outer masters and momentum, end to end."""
+        pieces = self._owned(tensor)
+        in_row = slice(pieces[0].row_start, pieces[-1].in_row.stop) if pieces else slice(0)
+        return pieces, self._masters[in_row], self._momentum[in_row]
+
+    def arrived(self, tensor: int) -> dict[Piece, Tensor]:
+        """After `settle`: what has still to be added to the weights."""
+        waiting = {p: values for each in self._crossings for p, values in each.values.items()}
+        return {piece: waiting[piece] for piece in self._pieces[tensor] if piece in waiting}
+
+    def resume(self, steps: int, arrived: Callable[[int], Tensor]) -> None:
+        """After `restart`. `arrived` gives what has still to be added to a tensor's shard.
+
+        It may come from other fragments, so what would not be waiting here is added at once.
+        """
+        self.steps, waiting = steps, dict[Piece, Crossing]()
+        for step in range(steps - 2 * self.fragments.leg + 1, steps + 1):
+            for fragment in self.fragments.leaving(step):
+                self._crossings.append(crossing := Crossing(fragment, step, {}))
+                waiting.update(dict.fromkeys(self.fragments.buckets[fragment].pieces, crossing))
+        for tensor in filter(self._is_trained.__getitem__, range(len(self._weights))):
+            values = arrived(tensor)
+            self.changed.add(tensor)
+            for piece in self._pieces[tensor]:
+                if piece in waiting:
+                    waiting[piece].values[piece] = values[piece.in_shard].clone()
+                else:
+                    self._weights[tensor][piece.in_shard] += values[piece.in_shard]
+
+    def _owned(self, tensor: int) -> list[Piece]:
+        return [p for p in self._pieces[tensor] if p.node == self.fragments.topology.node]
+
+    def _send(self, fragment: int, *, is_plain: bool) -> None:
+        bucket, groups = self.fragments.buckets[fragment], self._groups
+        if not (tensors := [t for t in bucket.tensors if self._is_trained[t]]):
+            return
+        pieces = [piece for piece in bucket.pieces if self._is_trained[piece.tensor]]
+        rows = groups.empty((len(bucket.chunks), bucket.chunk_size), torch.float32).zero_()
+        # A tensor's pieces follow each other in the rows, as they do in its shard.
+        changes = dict.fromkeys(tensors, rows.view(-1)[:0])
+        for tensor in {piece.tensor for piece in pieces}:
+            first, *_ = own = [piece for piece in pieces if piece.tensor == tensor]
+            part = slice(first.shard_start, own[-1].in_shard.stop)
+            start = first.node * bucket.chunk_size + first.row_start - bucket.row_start
+            changes[tensor] = rows.view(-1)[start : start + part.stop - part.start].copy_(
+                _difference(self.anchors[tensor][part], self._weights[tensor][part])
+            )
+        if not is_plain:
+            self._isotropy.apply(changes)
+        stream = (2 * self.steps + is_plain) * len(self._wires) + fragment
+        wires, nbytes = self._wires[fragment]
+        wires = [wire.for_stream(stream) for wire in wires]
+        sent = Scatter(groups.cross, rows, wires, nbytes, torch.float32, groups.empty, self._meter)
+        own_change = rows[self.fragments.topology.node].clone()
+        values = {p: self._weights[p.tensor][p.in_shard].clone() for p in pieces if not is_plain}
+        crossing = Crossing(fragment, self.steps, values, stream, is_plain, (own_change, sent))
+        self._crossings.append(crossing)
+
+    def _turn(self, crossing: Crossing) -> None:
+        """The owner's step, between the two legs."""
+        if crossing.outward is None:
+            return
+        bucket, (total, scatter) = self.fragments.buckets[crossing.fragment], crossing.outward
+        scatter.add_to(total)
+        mean = total.div_(len(bucket.chunks)).to(self._masters.device)
+        if not crossing.is_plain:
+            momentum = self._momentum[bucket.in_row].mul_(self._settings.momentum).add_(mean)
+            mean.add_(momentum, alpha=self._settings.momentum).mul_(self._settings.lr)
+        self._masters[bucket.in_row] -= mean
+        crossing.homeward = self._messages.send(bucket, self._is_trained, crossing.stream)
+        crossing.outward = None
+
+    def _arrive(self, crossing: Crossing) -> None:
+        if crossing.homeward is None:
+            return
+        crossing.homeward.transfer.wait()
+        self._messages.read(crossing.homeward)
+        crossing.homeward = None
+        for piece, before in crossing.values.items():
+            crossing.values[piece] = _difference(self.anchors[piece.tensor][piece.in_shard], before)
+
+    def _finish_oldest(self) -> None:
+        self._arrive(crossing := self._crossings[0])
+        self._crossings.popleft()
+        for piece, values in crossing.values.items():
+            self._weights[piece.tensor][piece.in_shard] += values
+        tensors = self.fragments.buckets[crossing.fragment].tensors
+        self.changed.update(filter(self._is_trained.__getitem__, tensors))
+
+
+def _difference(first: Tensor, second: Tensor) -> Tensor:
+    """A weight may be infinite on purpose, as in a mask, and then has not changed."""
+    return (first - second).masked_fill_(first == second, 0)

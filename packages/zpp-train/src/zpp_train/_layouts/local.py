@@ -1,0 +1,58 @@
+"""Local steps: each node is an exact `node` job of its own, and an outer exchange joins them."""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+
+from zpp_comm._outer import OuterExchange, OuterSettings
+from zpp_core import Traffic
+from zpp_core._fragments import Fragments
+from zpp_train._base.config import Config, gradient_format, weight_format
+from zpp_train._base.sizes import Sizes
+from zpp_train._job.groups import ModelGroups
+from zpp_train._layouts.node import NodeLayout
+
+_OUTER_LR, _OUTER_MOMENTUM = 0.8, 0.6
+
+
+class LocalLayout(NodeLayout):
+    """A `Layout`. See Note [Local steps]."""
+
+    def __init__(
+        self,
+        shapes: Sequence[Sequence[int]],
+        whole: Collection[int],
+        config: Config,
+        groups: ModelGroups,
+        sizes: Sizes,
+        isotropic: Collection[int],
+    ) -> None:
+        assert config.local_steps is not None
+        alone = dataclasses.replace(config, weights="exact", gradients="exact")
+        super().__init__(shapes, whole, alone, groups.own_node(), sizes)
+        self.sharers, topology = groups, groups.topology
+        settings = OuterSettings(
+            gradient_format(config, topology),
+            weight_format(config, topology),
+            _OUTER_LR if config.outer_lr is None else config.outer_lr,
+            _OUTER_MOMENTUM if config.outer_momentum is None else config.outer_momentum,
+            overlaps=config.overlap is not False,
+        )
+        fragments = Fragments(
+            shapes, topology, config.local_steps, isotropic, sizes.bucket_elements
+        )
+        self.outer = OuterExchange(
+            fragments, groups.between_hosts(), self.exchange.masters, isotropic, settings
+        )
+        if isotropic:
+            groups.connect_pairs()
+        self.description = (
+            f"node, with {config.local_steps} local steps. {len(fragments.buckets)} fragment(s) "
+            f"leave as {settings.gradients}, and return as {settings.weights} "
+            f"{2 * fragments.leg} step(s) later. The outer step has the rate {settings.lr} and the "
+            f"momentum {settings.momentum}, and evens out the changes of {len(isotropic)} matrices"
+        )
+
+    @property
+    def traffic(self) -> Traffic:
+        assert self.outer is not None
+        return self.outer.traffic
