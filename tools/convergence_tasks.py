@@ -1,4 +1,4 @@
-"""The five models of the convergence study, with their data. No training example comes twice."""
+"""The models of the studies of loss, with their data. No training example comes twice."""
 
 import re
 from collections import Counter
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import distribution
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,7 @@ from zpp_train._cli.train.gpt import CONTEXT, GPT
 from zpp_train._cli.train.hugging_face import download
 
 PRETRAINED = "distilbert/distilgpt2"
+SMALL_PRETRAINED = "EleutherAI/pythia-14m"
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,9 @@ def byte_windows(held_out: int) -> tuple[Tensor, Tensor]:
     return windows(tokens, CONTEXT, held_out)
 
 
-def gpt() -> Task:
+def gpt(width: int = 128) -> Task:
     """The demo of `zpp train`."""
-    return Task(GPT(128, 2), *byte_windows(512), lr=2e-3, precision="bf16")
+    return Task(GPT(width, 2), *byte_windows(512), lr=2e-3, precision="bf16")
 
 
 class Pretrained(nn.Module):
@@ -64,12 +66,30 @@ class Pretrained(nn.Module):
 
 def pretrained() -> Task:
     """Every weight is fine-tuned, on the last 400 kB of the text."""
+    model, tokens = _model_and_tokens(PRETRAINED)
+    return Task(Pretrained(model), *windows(tokens, CONTEXT, 32), lr=5e-5)
+
+
+def small_pretrained(*, lora: bool) -> Task:
+    """On the same text. The vocabulary is cut to its tokens, which saves most of the computing."""
+    from peft import LoraConfig, get_peft_model
+
+    model, tokens = _model_and_tokens(SMALL_PRETRAINED)
+    used, tokens = tokens.unique(return_inverse=True)
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        layer.weight = nn.Parameter(layer.weight.detach()[used])
+    examples = windows(tokens, CONTEXT, 128)
+    if lora:
+        model = get_peft_model(model, LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
+    return Task(Pretrained(model), *examples, lr=4e-4 if lora else 2e-5)
+
+
+def _model_and_tokens(name: str) -> tuple[Any, Tensor]:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    folder, text = download(PRETRAINED), addresses()[-400_000:].decode(errors="ignore")
+    folder, text = download(name), addresses()[-400_000:].decode(errors="ignore")
     tokens = AutoTokenizer.from_pretrained(folder)(text, verbose=False).input_ids
-    model = Pretrained(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32))
-    return Task(model, *windows(torch.tensor(tokens), CONTEXT, 32), lr=5e-5)
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), torch.tensor(tokens)
 
 
 class Convolutional(nn.Module):

@@ -44,7 +44,7 @@ class Config:
         local_steps: each node trains alone, and each part of the model crosses the link once in so
             many steps. Call `optimizer.synchronize()` before you evaluate.
         outer_lr, outer_momentum: of the Nesterov step on the nodes' mean change, with local steps.
-            None is 0.8 and 0.6.
+            None suits the optimizer and the number of nodes.
         hpz: in "world", whether each node keeps a copy of the gathered weights until they change,
             or the number of ranks that share such a copy.
         frozen: the storage format of frozen weights. None keeps them in `precision`.

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from zpp_comm._outer import OuterExchange, OuterSettings
 from zpp_core import Traffic
@@ -11,7 +12,13 @@ from zpp_train._base.sizes import Sizes
 from zpp_train._job.groups import ModelGroups
 from zpp_train._layouts.node import NodeLayout
 
-_OUTER_LR, _OUTER_MOMENTUM = 0.8, 0.6
+
+class OuterStep(NamedTuple):
+    """`isotropic` has the master indices of the matrices whose changes are evened out."""
+
+    lr: float
+    momentum: float
+    isotropic: Collection[int]
 
 
 class LocalLayout(NodeLayout):
@@ -24,17 +31,17 @@ class LocalLayout(NodeLayout):
         config: Config,
         groups: ModelGroups,
         sizes: Sizes,
-        isotropic: Collection[int],
+        step: OuterStep,
     ) -> None:
         assert config.local_steps is not None
         alone = dataclasses.replace(config, weights="exact", gradients="exact")
         super().__init__(shapes, whole, alone, groups.own_node(), sizes)
-        self.sharers, topology = groups, groups.topology
+        self.sharers, topology, isotropic = groups, groups.topology, step.isotropic
         settings = OuterSettings(
             gradient_format(config, topology),
             weight_format(config, topology),
-            _OUTER_LR if config.outer_lr is None else config.outer_lr,
-            _OUTER_MOMENTUM if config.outer_momentum is None else config.outer_momentum,
+            step.lr,
+            step.momentum,
             overlaps=config.overlap is not False,
         )
         fragments = Fragments(

@@ -43,9 +43,9 @@ from zpp_train._parameters.plan import Plan
 from zpp_train._parameters.votes import Votes
 from zpp_train._runtime.agreed_model import follow_agreement
 from zpp_train._runtime.bitsandbytes import keep_overrides
-from zpp_train._runtime.isotropic import isotropic_matrices
 from zpp_train._runtime.kernels import load_kernels
 from zpp_train._runtime.optimizer import PreparedOptimizer
+from zpp_train._runtime.outer_step import choose_outer_step
 from zpp_train._runtime.report import report
 from zpp_train._runtime.runtime import Runtime
 from zpp_train._whole.parameters import WholeParameters
@@ -151,7 +151,7 @@ def _layout(plan: Plan, optimizer: Optimizer, groups: ModelGroups, sizes: Sizes)
     config = plan.config
     common = plan.shapes, plan.whole, config, groups, sizes
     if config.local_steps is not None:
-        return LocalLayout(*common, isotropic_matrices(plan, optimizer))
+        return LocalLayout(*common, choose_outer_step(plan, optimizer, groups.topology.nodes))
     # Whole parameters are never gathered, so nothing of `world` applies to them.
     is_world = config.layout == "world" and config.stage == 3
     return WorldLayout(*common) if is_world else NodeLayout(*common)

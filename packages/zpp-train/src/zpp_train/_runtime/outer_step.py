@@ -1,0 +1,46 @@
+"""With local steps: the outer step that suits the inner optimizer. docs/local-steps.md says why."""
+
+from typing import Any, cast
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from zpp_core import travels_exact
+from zpp_optim._combined import members_of
+from zpp_train._layouts.local import OuterStep
+from zpp_train._parameters.plan import Plan
+
+# A rate and a momentum.
+_WITH_MUON, _ON_TWO_NODES, _ON_MORE_NODES = (0.5, 0.7), (0.8, 0.6), (1.0, 0.7)
+
+
+def choose_outer_step(plan: Plan, optimizer: Optimizer, nodes: int) -> OuterStep:
+    """Muon's steps are isotropic already, and the rows of a vocabulary are not alike."""
+    config, with_muon = plan.config, _updated_by_muon(optimizer)
+    lr, momentum = _WITH_MUON if with_muon else _ON_TWO_NODES if nodes <= 2 else _ON_MORE_NODES
+    others, trained = with_muon | vocabularies(plan.model), plan.trained().items()
+    return OuterStep(
+        lr if config.outer_lr is None else config.outer_lr,
+        momentum if config.outer_momentum is None else config.outer_momentum,
+        {at for at, p in trained if p not in others and not travels_exact(plan.shapes[at])},
+    )
+
+
+def _updated_by_muon(optimizer: Optimizer) -> set[Tensor]:
+    """Classes outside torch often have AdamW built in, for the groups with `use_muon=False`."""
+    return {
+        parameter
+        for member in members_of(optimizer)
+        if any("Muon" in kind.__name__ for kind in type(member).__mro__)
+        for group in member.param_groups
+        if group.get("use_muon", True)
+        for parameter in group["params"]
+    }
+
+
+def vocabularies(model: nn.Module) -> set[Tensor]:
+    """The parameters of embeddings, and of the output layers of Hugging Face's models."""
+    layers = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
+    owners = (m for m in model.modules() if hasattr(type(m), "get_output_embeddings"))
+    heads = (cast(Any, owner).get_output_embeddings() for owner in owners)
+    return {p for m in (*layers, *heads) if isinstance(m, nn.Module) for p in m.parameters()}
