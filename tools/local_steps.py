@@ -44,6 +44,7 @@ VARIANTS = {
     "torchft, outer 0.7 and 0.9": Variant("AdamW", LOCAL, torchft=(0.7, 0.9)),
     "AdamW, world": Variant("AdamW", {"layout": "world", "stage": 3}),
     "AdamW, node": Variant("AdamW"),
+    "Muon, node": Variant("Muon"),
     "AdamW, rot2": Variant("AdamW", both_ways("rot2")),
     "AdamW, rot1": Variant("AdamW", both_ways("rot1")),
 }

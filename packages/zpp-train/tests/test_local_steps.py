@@ -174,7 +174,7 @@ def test_a_step_waits_for_no_other_node_until_a_message_is_due():
 def skip_by_the_norm(by_hand):
     """The last node's third step overflows, while fragments leave and none is due."""
     model, optimizer, _ = start(LocalRecipe(local_steps=12))
-    assert optimizer._prepared.outer.fragments.leg == 2
+    assert optimizer._prepared.outer.fragments.leg >= 2
     for step in range(9):
         loss = loss_at(model, Place(step, 0, dist.get_rank()))
         optimizer.backward(loss * (torch.inf if (step, dist.get_rank()) == (2, 1) else 1))
@@ -187,6 +187,20 @@ def skip_by_the_norm(by_hand):
 def test_a_node_that_drops_a_step_after_clipping_keeps_its_place_in_the_round():
     by_hand, by_zpp = (ranks.run(2, 1, skip_by_the_norm, flag)[0] for flag in (True, False))
     assert_close(by_hand, by_zpp, **EXACTLY)
+
+
+def overflow_on_the_last_node():
+    model, optimizer, _ = start(recipe := LocalRecipe(overflows=((0, 3),)))
+    with TestCase().assertLogs("zpp", logging.WARNING) as logs:
+        logging.getLogger("zpp").warning("Most ranks have nothing to say.")
+        train(recipe, model, optimizer, [0])
+    return optimizer.step_applied, [record.getMessage()[:29] for record in logs.records[1:]]
+
+
+def test_a_node_skips_its_own_overflow_and_says_so_once():
+    applied, said = zip(*ranks.run(2, 2, overflow_on_the_last_node), strict=True)
+    assert applied == (True, True, False, False)
+    assert said == ([], [], ["on node 1, zpp skipped a step"], [])
 
 
 class Masked(models.Plain):

@@ -1,6 +1,7 @@
 """Telling the log about steps that changed nothing."""
 
 import logging
+from collections.abc import Callable
 
 import torch.distributed as dist
 
@@ -12,8 +13,11 @@ _TOO_MANY = 100
 
 
 class SkippedSteps:
+    """`say` logs a line once for all the ranks that have skipped the step together."""
+
     def __init__(self) -> None:
         self.in_a_row = 0
+        self.say: Callable[[str], None] = warn
 
     def note(self, found: Measurement, scales: tuple[float, float] | None) -> None:
         """Call it after each step. `scales` are its loss scale and the next one's, if any."""
@@ -21,11 +25,11 @@ class SkippedSteps:
         if found.is_usable:
             return
         if not found.has_gradients:
-            warn("zpp skipped a step that had no gradients; call backward before each step")
+            self.say("zpp skipped a step that had no gradients; call backward before each step")
         elif scales is None:
-            warn("zpp skipped a step because a gradient was not finite")
+            self.say("zpp skipped a step because a gradient was not finite")
         else:
-            warn(
+            self.say(
                 f"zpp skipped a step because a gradient was not finite at loss scale "
                 f"{scales[0]:g}; the next one uses {scales[1]:g}"
             )

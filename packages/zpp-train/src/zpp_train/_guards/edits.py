@@ -117,8 +117,8 @@ class EditGuard:
         held = {twins.get(p, p) for p in parameters_of(optimizer.param_groups)}
         if name := next((name for name, p, flag in self._flags if flag and p in held), None):
             raise RuntimeError(
-                f"this {type(optimizer).__name__} holds {name}, of a prepared model; build one "
-                f"optimizer for it before prepare(), and step the one that prepare() returned"
+                f"this {type(optimizer).__name__} holds {name}, of a prepared model; give all "
+                f"of its optimizers to prepare(), and step the one that prepare() returned"
             )
 
     def _check_flags(self, *_: object) -> None:

@@ -1,5 +1,7 @@
 """The optimizer that `prepare` returns."""
 
+import functools
+import logging
 import math
 import weakref
 from collections.abc import Sequence
@@ -11,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from zpp_core import Traffic
+from zpp_core import Topology, Traffic
 from zpp_optim import MixedPrecisionOptimizer
 from zpp_optim._arguments import check_positive
 from zpp_optim._interruptions import Damage
@@ -50,6 +52,8 @@ class PreparedOptimizer(MixedPrecisionOptimizer):
         self._accumulation = runtime.accumulation
         self._accumulation.discard = weakref.WeakMethod(self._discard_gradients)
         self._group_numbers = [n for n, g in enumerate(self.param_groups) for _ in g["params"]]
+        if runtime.outer is not None:
+            self._skipped.say = functools.partial(_warn_for_node, runtime.groups.topology)
         # For the whole process, since the host also adds up gradients during backward.
         if config.offload_optimizer and torch.get_num_threads() == 1:
             torch.set_num_threads(share_under_torchrun() or 1)
@@ -163,6 +167,11 @@ class PreparedOptimizer(MixedPrecisionOptimizer):
         self._discard_gradients()
         super().load_state_dict(state)
         self._runtime.set_applied_steps(state["applied_steps"])
+
+
+def _warn_for_node(topology: Topology, message: str) -> None:
+    if topology.local_rank == 0:
+        logging.getLogger("zpp").warning("on node %d, %s", topology.node, message)
 
 
 def checked_pair(model: object, optimizer: object) -> PreparedOptimizer:
