@@ -35,6 +35,7 @@ AS_SAVED = """// for the big run
 }
 """
 EXACT = {"precision": "fp32", "weights": "exact", "gradients": "exact", "max_grad_norm": 1.0}
+LOCAL = {"local_steps": 8, "outer_lr": 0.5, "outer_momentum": 0}
 
 
 def zero(**settings):
@@ -121,6 +122,11 @@ def test_a_broken_file_says_where(text, message, tmp_path):
             {"layout": "world", "gradients": "auto"},
         ),
         ({"zpp": {"timeout": 60, "frozen": "NF4"}}, {"stage": 2, "timeout": 60, "frozen": "nf4"}),
+        (zero(stage=3) | {"zpp": LOCAL}, LOCAL | {"weights": "auto", "gradients": "auto"}),
+        (
+            zero(zero_quantized_weights=False) | {"zpp": LOCAL},
+            LOCAL | {"stage": 2, "gradients": "auto"},
+        ),
         ({"zpp": {"gradients": "auto"}}, {"stage": 2, "gradients": "auto"}),
         (
             {"fp16": {"enabled": True, "loss_scale": 128}},
@@ -150,7 +156,9 @@ def test_tuning_keys_and_their_misspellings_are_listed():
     ("config", "message"),
     [
         (zero(offload_param={"device": "NVMe"}), "offload_param.device is 'NVMe'.*\"cpu\""),
-        ({"optimizer": {"type": "Lamb", "params": {"max_coeff": 1}}}, "'Lamb'.* is AdamW$"),
+        ({"optimizer": {"type": "Lamb", "params": {"max_coeff": 1}}}, "'Lamb'.* a Lamb of your"),
+        ({"optimizer": {"type": "Muon", "params": {"per_head_muon": True}}}, "lacks .*per_head"),
+        ({"zpp": {"local_steps": 0}}, "zpp.local_steps is 0; it must be a whole number"),
         ({"pipeline": {"stages": 4}}, "lacks pipeline .*stage 3"),
         ({"amp": {"enabled": "true"}}, "lacks amp .*bf16.enabled"),
         ({"gradient_allreduce_op": "sum"}, "lacks gradient_allreduce_op"),
@@ -206,7 +214,73 @@ def test_the_caller_fills_auto_and_must_agree_with_the_rest():
 
 def optimizer(kind, **params):
     config = read({"optimizer": {"type": kind, "params": params}})
-    return build_optimizer(config, [torch.nn.Parameter(torch.ones(1))])
+    model = torch.nn.Linear(2, 2)
+    return build_optimizer(config, model.parameters(), model)
+
+
+def muon_groups(model, parameters=None, **params):
+    config = read({"optimizer": {"type": "Muon", "params": params}})
+    built = build_optimizer(config, parameters or model.parameters(), model)
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    found = []
+    for member in built.members:
+        (group,) = member.param_groups
+        own = ("momentum",) if "momentum" in group else ("betas", "eps")
+        settings = (group[key] for key in ("lr", "weight_decay", *own))
+        found.append((type(member).__name__, " ".join(map(names.get, group["params"])), *settings))
+    return found
+
+
+def test_muon_has_deepspeeds_halves_defaults_and_keys():
+    layers = {"Embed": torch.nn.Conv1d(2, 2, 1, bias=False), "up": torch.nn.Linear(2, 2)}
+    model = torch.nn.ModuleDict(layers | {"lm_head": torch.nn.Linear(2, 2, bias=False)})
+    rest = "Embed.weight up.bias lm_head.weight"
+    assert muon_groups(model, ns_method="standard") == [
+        ("Muon", "up.weight", 0.02, 0, 0.95),
+        ("AdamW", rest, 3e-4, 0, (0.9, 0.95), 1e-10),
+    ]
+    shared = {"lr": 0.1, "weight_decay": 0.2, "momentum": 0.5, "eps": 0.3, "betas": [0.1, 0.2]}
+    assert muon_groups(model, **shared, adam_lr=0.4, adam_w_mode=False) == [
+        ("Muon", "up.weight", 0.1, 0.2, 0.5),
+        ("Adam", rest, 0.4, 0.2, (0.1, 0.2), 0.3),
+    ]
+    groups = [{"params": model.lm_head.weight, "lr": 0.7}]
+    groups.append({"params": model.up.parameters(), "weight_decay": 0})
+    assert [each[1:4] for each in muon_groups(model, groups, **shared, muon_lr=0.6)] == [
+        ("lm_head.weight", 0.7, 0.2),
+        ("up.weight", 0.6, 0),
+        ("up.bias", 0.1, 0),
+    ]
+    with pytest.raises(ValueError, match="nesterov is nothing to Muon"):
+        muon_groups(model, nesterov=False)
+    with pytest.raises(ValueError, match="would update weight, which has 4 dimensions"):
+        muon_groups(torch.nn.Conv2d(2, 2, 1))
+
+
+def test_a_schedule_that_overrides_muons_own_rate_is_remarked_on():
+    config = {"optimizer": {"type": "Muon", "params": {"muon_lr": 0.02, "adam_lr": 0.001}}}
+    config["scheduler"] = {"type": "WarmupLR", "params": {"warmup_max_lr": 0.001}}
+    (remark,) = remarks(read(config), 1)
+    assert "muon_lr has no effect" in remark
+
+
+@pytest.mark.parametrize(
+    ("config", "own", "message"),
+    [
+        (
+            zero(stage=3, zero_quantized_weights=True),
+            {},
+            "zero_quantized_weights chooses the world",
+        ),
+        (zero(stage=3, zero_hpz_partition_size=2), {}, "hpz_partition_size chooses the world"),
+        ({}, {"layout": "world"}, "only layout='node' supports"),
+        ({}, {"outer_momentum": 1}, "outer_momentum is 1"),
+        ({}, {"local_steps": None, "outer_lr": 1}, "set local_steps too"),
+    ],
+)
+def test_a_clash_with_local_steps_is_refused(config, own, message):
+    with pytest.raises(ValueError, match=message):
+        build_config(read(config | {"zpp": {"local_steps": 8} | own}), ranks=4)
 
 
 def test_optimizers_have_deepspeeds_defaults():

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 import ranks
 import strict
 import zpp_train
-from loops import EXACT
+from loops import EXACT, weights
 from test_hugging_face import peft, transformers
 from zpp_train import Config
 
@@ -188,6 +188,15 @@ def resumed(base, folder):
     return histories
 
 
+def synced_under_local_steps(base, folder):
+    """Each rank is a node, and the reference becomes a copy of the model."""
+    config = Config(precision="fp32", local_steps=8, ranks_per_node=1)
+    case = CASES["dpo, made reference, synced"]
+    trainer = trainer_of(base, folder, case, config, ref_model_mixup_alpha=1.0)
+    trainer.train()
+    return weights(trainer.ref_model), weights(trainer.model)
+
+
 REFUSED = {
     "use_vllm": (Config(), "needs whole weights on each rank"),
     "use_transformers_continuous_batching": (Config(), "needs whole weights on each rank"),
@@ -219,7 +228,7 @@ def import_trl():
 def everything(base, folder):
     import_trl()
     results = {name: compare(base, folder, name) for name in CASES}
-    others = (in_bf16, resumed, refusals)
+    others = (in_bf16, resumed, synced_under_local_steps, refusals)
     return results | {each: each(base, folder / each.__name__) for each in others}
 
 
@@ -248,6 +257,12 @@ def test_in_bf16_the_reference_starts_equal_to_the_model(results):
 def test_a_resumed_grpo_run_samples_and_trains_as_the_unbroken_one(results):
     unbroken, resumed_run = results[0][resumed]
     assert_close(resumed_run, unbroken, rtol=0, atol=0)
+
+
+def test_with_local_steps_every_reference_gets_the_agreed_model(results):
+    _, model = results[0][synced_under_local_steps]
+    for each in results:
+        assert_close(each[synced_under_local_steps], (model, model), rtol=0, atol=0)
 
 
 def test_options_that_cannot_work_are_refused_on_all_ranks(results):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from zpp_optim._checks import parameters_of
+from zpp_optim._combined import combined
 from zpp_train._base.config import Config
 from zpp_train._checkpoint.load import Loading
 from zpp_train._frontends.accelerate import arguments, clipping, states
@@ -82,6 +83,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                 "zpp averages gradients in the optimizer's step; pass the optimizer to "
                 "accelerator.prepare() before the first backward"
             )
+        for optimizer in self._optimizers:
+            optimizer._check_confirmed()
         # Of several optimizers, nothing says which one this backward is the last for.
         if len(bindings) == 1 and self._is_last_micro_batch:
             bindings[0].prepared.begin_last_backward()
@@ -126,13 +129,28 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             torch.nn.utils.clip_grad_value_(own, clip_value)
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
-        """In stage 3 or with frozen codes, all ranks call it, and only the main one gets values."""
+        """In stage 3 or with frozen codes, all ranks call it, and only the main one gets values.
+
+        With local steps, it first calls each optimizer's `synchronize`.
+        """
+        for optimizer in self._optimizers:
+            if optimizer._binding is not None:
+                optimizer.synchronize()
         if self._config.stage == 3 or self._config.frozen is not None:
             inner = self.unwrap_model(model, keep_torch_compile=False)
             for each in (optimizer._binding for optimizer in self._optimizers):
                 if each is not None and each.model in (model, inner):
                     return cast_state(full_state_dict(each.model, each.optimizer), each.dtypes)
         return super().get_state_dict(model, unwrap)
+
+    def unwrap_model(self, *args: Any, **kwargs: Any) -> Any:
+        self._warn_of_own_weights("an unwrapped model has")
+        return super().unwrap_model(*args, **kwargs)
+
+    def gather_for_metrics(self, *args: Any, **kwargs: Any) -> Any:
+        if not any(model.training for model in self._models):
+            self._warn_of_own_weights("an evaluation sees")
+        return super().gather_for_metrics(*args, **kwargs)
 
     def register_save_state_pre_hook(self, hook: Callable[..., None]) -> Any:
         self._refuse_hooks()
@@ -148,7 +166,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         with self._leaving_to_zpp() as bindings:
             states.check_saving(bindings)
             folder = super().save_state(*args, **kwargs)
-            states.save_all(Path(folder), bindings)
+            states.save_all(Path(folder), bindings, self.scaler)
         return folder
 
     @waiting_for("every rank to call load_state()")
@@ -166,7 +184,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             self._load_model_state_pre_hook.move_to_end(hook.id, last=False)
             super().load_state(*args, **kwargs)
             for loading, binding in zip(loadings, bindings, strict=True):
-                loading.run()
+                if (scale := loading.run().get("scaler")) and self.scaler is not None:
+                    self.scaler.load_state_dict(scale)
                 binding.accept_weights()
         for binding in bindings:
             binding.optimizer.zero_grad()
@@ -189,7 +208,11 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return next((each for each in self._optimizers if given in (each, each.optimizer)), None)
 
     def _bindings(self) -> list[Binding]:
-        return [optimizer._bound() for optimizer in self._optimizers]
+        return list(dict.fromkeys(optimizer._bound() for optimizer in self._optimizers))
+
+    def _warn_of_own_weights(self, what: str) -> None:
+        for binding in filter(None, (optimizer._binding for optimizer in self._optimizers)):
+            binding.own_weights.give(what)
 
     def _trained(self) -> set[Tensor]:
         bindings = filter(None, (optimizer._binding for optimizer in self._optimizers))
@@ -205,14 +228,27 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                 is_ours = isinstance(each, ZppOptimizer)
                 wrapper: Any = each if is_ours else ZppOptimizer(each, self._replication)
                 self._optimizers.append(wrapper)
-        for optimizer in [each for each in self._optimizers if each._binding is None]:
+        for partners in self._unbound():
             try:
-                self._bind(optimizer)
+                self._bind(partners)
             except Exception:
-                self._optimizers.remove(optimizer)
+                self._optimizers = [each for each in self._optimizers if each not in partners]
                 raise
 
-    def _bind(self, optimizer: ZppOptimizer) -> None:
+    def _unbound(self) -> list[list[ZppOptimizer]]:
+        """Each list is for one `prepare`. See Note [Partners]."""
+        unbound = [each for each in self._optimizers if each._binding is None]
+        if not arguments.takes_whole_models(self._config):
+            return [[each] for each in unbound]
+        by_model: dict[nn.Module | None, list[ZppOptimizer]] = {}
+        for each in unbound:
+            own = set(parameters_of(each.param_groups))
+            owners = (m for m in self._known_models if not own.isdisjoint(m.parameters()))
+            by_model.setdefault(next(owners, None), []).append(each)
+        return list(by_model.values())
+
+    def _bind(self, partners: list[ZppOptimizer]) -> None:
+        optimizer = combined([each.optimizer for each in partners])
         with agreement():
             if not self._trained().isdisjoint(parameters_of(optimizer.param_groups)):
                 raise ValueError(
@@ -220,8 +256,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                     "master for each; give each parameter to one optimizer"
                 )
         models, is_default = self._known_models, self._is_default
-        if binding := bind(optimizer.optimizer, models, self._config, is_default=is_default):
-            optimizer._bind(binding, self.scaler)
+        if binding := bind(optimizer, models, self._config, is_default=is_default):
+            for each in partners:
+                each._bind(binding, self.scaler, partners)
 
     def _refuse_hooks(self) -> None:
         if arguments.takes_whole_models(self._config):

@@ -7,7 +7,7 @@ gets a module that merely holds one optimizer's parameters, and the script's mod
 """
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,10 +21,12 @@ from zpp_train._base.fingerprints import Fingerprints, checksums
 from zpp_train._base.torch_internals import version
 from zpp_train._frontends.accelerate.arguments import WHOLE_MODELS, takes_whole_models
 from zpp_train._frontends.accelerate.replication import differing
+from zpp_train._frontends.own_weights import OwnWeightsWarning
 from zpp_train._guards.saving import warn_of_shards
 from zpp_train._job.agreement import agreement
 from zpp_train._job.failures import waiting_for
 from zpp_train._job.groups import groups_of
+from zpp_train._runtime.outer_step import vocabularies
 from zpp_train._runtime.prepare import prepare
 from zpp_train._weights.gathering import names_by_parameter
 
@@ -42,11 +44,17 @@ class Binding:
         self.model, self.optimizer = prepare(model, optimizer, config)
         self.prepared = self.optimizer._prepared
         self.trained = {e.name: e for e in self.prepared.entries() if e.master is not None}
+        self.own_weights = OwnWeightsWarning(self.prepared)
         warn_of_shards(model, self.prepared.edits, "accelerator.get_state_dict")
+
+    @property
+    def is_agreed(self) -> bool:
+        """Whether all nodes have the same weights, as they always do without local steps."""
+        return self.prepared.outer is None or self.prepared.outer.is_agreed
 
     def names(self) -> dict[Tensor, str]:
         """Of the model's parameters, and of the masters in the optimizer's groups."""
-        masters = {e.master: name for name, e in self.trained.items() if e.master is not None}
+        masters = {e.held: name for name, e in self.trained.items() if e.held is not None}
         return names_by_parameter(self.prepared) | masters
 
     def begin_step(self) -> None:
@@ -73,7 +81,13 @@ class Binding:
 class HeldParameters(Binding):
     """See Note [Held parameters]. `named` are the optimizer's parameters that require grad."""
 
-    def __init__(self, named: Mapping[str, Tensor], optimizer: Optimizer, config: Config) -> None:
+    def __init__(
+        self,
+        named: Mapping[str, Tensor],
+        owners: Sequence[nn.Module],
+        optimizer: Optimizer,
+        config: Config,
+    ) -> None:
         kept = set(named.values())
         self._frozen = [p for p in parameters_of(optimizer.param_groups) if p not in kept]
         groups = [dict(group) for group in optimizer.param_groups]
@@ -82,7 +96,9 @@ class HeldParameters(Binding):
                 places = [at for at, parameter in enumerate(group["params"]) if parameter in kept]
                 for key in group.keys() & {"params", "param_names"}:
                     group[key] = [group[key][at] for at in places]
-            super().__init__(_Holder(named), optimizer, config)
+            super().__init__(
+                _Holder(named, kept & vocabularies(nn.ModuleList(owners))), optimizer, config
+            )
         except Exception:
             for group, before in zip(optimizer.param_groups, groups, strict=True):
                 group.update(before)
@@ -94,6 +110,8 @@ class HeldParameters(Binding):
         self._versions = [version(parameter) for parameter in self._parameters]
         self._with_gradients: list[Tensor] = []
         self._keeps_zeros, self._edits_hash = False, 0
+        # Whether the nodes had the same weights when edits were last looked for.
+        self._was_agreed = True
 
     def begin_step(self) -> None:
         if any(parameter.grad is not None for parameter in self._frozen):
@@ -131,6 +149,7 @@ class HeldParameters(Binding):
 
     @torch.no_grad()
     def adopt_edits(self) -> None:
+        self._was_agreed = self.is_agreed
         changed, entries = set(self._fingerprints.changed()), list(self.trained.values())
         changed |= {at for at, p in enumerate(self._parameters) if version(p) != self._versions[at]}
         if not (edited := [entries[at] for at in sorted(changed)]):
@@ -142,12 +161,16 @@ class HeldParameters(Binding):
         parameters = [entry.parameter for entry in edited]
         self._edits_hash = hash((self._edits_hash, *sorted(changed), *checksums(parameters)))
         self.prepared.edits.accept_weights(parameters)
+        if self.prepared.outer is not None and self.is_agreed:
+            self.prepared.outer.restart()  # Or the edit would count as training, and get momentum.
+        self.own_weights.give("an edit counts as a part of training, and changes")
         self.accept_weights()
 
     @waiting_for("the other ranks' checksums of edited weights")
     def compare_edits(self) -> None:
         own, self._edits_hash = self._edits_hash, 0
-        if differing([own], self.prepared.groups.device):
+        groups = self.prepared.groups if self._was_agreed else self.prepared.together
+        if differing([own], groups.device, groups.everyone):
             raise RuntimeError(
                 "the ranks have changed trained weights in different ways, as by a "
                 "load_state_dict() on the main process alone, and their weights are now wrong; "
@@ -156,8 +179,9 @@ class HeldParameters(Binding):
 
 
 class _Holder(nn.Module):
-    def __init__(self, named: Mapping[str, Tensor]) -> None:
+    def __init__(self, named: Mapping[str, Tensor], of_vocabularies: Collection[Tensor]) -> None:
         super().__init__()
+        self._vocabularies = list(of_vocabularies)
         modules: dict[tuple[str, ...], nn.Module] = {(): self}
         for name, parameter in named.items():
             *path, last = name.split(".")
@@ -169,6 +193,10 @@ class _Holder(nn.Module):
 
     def forward(self) -> Any:
         """Nothing calls it, but `prepare` takes only modules that have one."""
+
+    def get_output_embeddings(self) -> nn.Module:
+        """Local steps treat a vocabulary's rows apart, and would find no embedding in here."""
+        return nn.ParameterList(self._vocabularies)
 
 
 def bind(
@@ -189,8 +217,8 @@ def bind(
     if takes_whole_models(config):
         if len(owners) != 1 or groups_of(owners[0]) is not None:
             raise ValueError(
-                f"{WHOLE_MODELS} needs one optimizer for each trained model, and one model for "
-                f"each optimizer; use precision='fp32' and a stage below 3"
+                f"{WHOLE_MODELS} needs one model for each optimizer, and all of a model's "
+                f"optimizers in one prepare(); or else use precision='fp32' and a stage below 3"
             )
         return Binding(owners[0], optimizer, config)
     with agreement():
@@ -200,4 +228,4 @@ def bind(
                 raise TypeError(f"{name} is {kind}; it must have its values, in fp32 or bf16")
     if is_default and {parameter.dtype for parameter in named.values()} == {torch.bfloat16}:
         config = dataclasses.replace(config, precision="bf16")
-    return HeldParameters(named, optimizer, config)
+    return HeldParameters(named, owners, optimizer, config)

@@ -19,7 +19,7 @@ from zpp_train._job.groups import groups_of
 
 
 class Replication:
-    """All ranks call its methods together."""
+    """All ranks, or all of a given group, call its methods together."""
 
     def __init__(self, device: torch.device, *, shares_buffers: bool) -> None:
         self._device, self._shares_buffers = device, shares_buffers
@@ -40,29 +40,33 @@ class Replication:
             self._buffers += [(model, name) for name in buffers_of(model)]
 
     @waiting_for("the other ranks' buffers")
-    def share_buffers(self) -> None:
-        """Only those that differ cross the network, which spares masks and tables."""
+    def share_buffers(self, group: dist.ProcessGroup | None = None) -> None:
+        """Those of `group`'s first rank. Only those that differ travel, which spares masks."""
         buffers = [model.get_buffer(name) for model, name in self._buffers]
-        differs = differing(checksums(buffer.contiguous() for buffer in buffers), self._device)
-        self._take_from_rank_0([buffers[at] for at in differs])
+        sums = checksums(buffer.contiguous() for buffer in buffers)
+        self._take_from_rank_0([buffers[at] for at in differing(sums, self._device, group)], group)
 
-    def _take_from_rank_0(self, tensors: Sequence[Tensor]) -> None:
+    def _take_from_rank_0(
+        self, tensors: Sequence[Tensor], group: dist.ProcessGroup | None = None
+    ) -> None:
         # Through `.data`, since a graph that has saved a buffer may still run backward.
         if not (data := [tensor.data for tensor in tensors if tensor.numel()]):
             return
         parts = [each.flatten().contiguous().view(torch.uint8).to(self._device) for each in data]
-        dist.broadcast(message := torch.cat(parts), 0)
+        dist.broadcast(message := torch.cat(parts), group=group, group_src=0)
         for each, own, part in zip(data, parts, message.split([*map(len, parts)]), strict=True):
             if 0 not in each.stride() or not torch.equal(own, part):  # copy_ refuses an expansion.
                 each.copy_(part.clone().view(each.dtype).view(each.shape))
 
 
-def differing(numbers: Sequence[int], device: torch.device) -> list[int]:
-    """The places at which not all ranks have the same int64."""
+def differing(
+    numbers: Sequence[int], device: torch.device, group: dist.ProcessGroup | None
+) -> list[int]:
+    """The places at which not all ranks of `group` have the same int64."""
     if not numbers:
         return []
     extremes = torch.tensor([numbers, [~number for number in numbers]], device=device)
-    dist.all_reduce(extremes, dist.ReduceOp.MAX)
+    dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
     return [at for at, pair in enumerate(extremes.T.tolist()) if pair[0] != ~pair[1]]
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from zpp_train._checkpoint.background import saves_of
 from zpp_train._checkpoint.folder import published
@@ -27,9 +28,11 @@ def check_saving(bindings: Sequence[Binding]) -> None:
         binding.compare_edits()
 
 
-def save_all(folder: Path, bindings: Sequence[Binding]) -> None:
+def save_all(folder: Path, bindings: Sequence[Binding], scaler: Any) -> None:
     for index, binding in enumerate(bindings):
         extra = {"is_held": isinstance(binding, HeldParameters)}
+        if scaler is not None and binding.prepared.outer is not None:
+            extra["scaler"] = scaler.state_dict()  # Each node's own. Accelerate saves rank 0's.
         save(own := _own(folder, index), binding.model, binding.optimizer, extra=extra, keep=1)
         saves_of(binding.prepared).claims.release(own)  # Accelerate may delete it.
 

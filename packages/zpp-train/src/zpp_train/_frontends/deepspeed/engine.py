@@ -4,7 +4,7 @@ import dataclasses
 import os
 import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
@@ -13,6 +13,7 @@ from zpp_train._base.config import check_count
 from zpp_train._frontends.deepspeed import saving
 from zpp_train._frontends.deepspeed.monitor import Event, Monitor
 from zpp_train._frontends.ds_config.settings import Batch
+from zpp_train._frontends.own_weights import OwnWeightsWarning
 from zpp_train._guards.saving import warn_of_shards
 from zpp_train._hf.tensor_files import Location
 from zpp_train._runtime.optimizer import PreparedOptimizer
@@ -53,6 +54,7 @@ class Engine(nn.Module):
         self._unstepped_samples = 0
         # The sum of this step's losses, for the monitor.
         self._loss: Tensor | None = None
+        self._own_weights = OwnWeightsWarning(self._prepared)
         warn_of_shards(self._prepared.model, self._prepared.edits, "engine.save_16bit_model")
         engines.add(self)
 
@@ -70,6 +72,11 @@ class Engine(nn.Module):
             return self.module(*args, **kwargs)
         finally:
             self._is_in_forward = False
+
+    def train(self, mode: bool = True) -> Self:
+        if not mode:
+            self._own_weights.give("an evaluation sees")
+        return super().train(mode)
 
     def compile(
         self,
@@ -122,7 +129,9 @@ class Engine(nn.Module):
         self.global_steps += 1
         self.global_samples += samples
         self.skipped_steps += not self._was_applied
-        if self._was_applied and self.lr_scheduler is not None:
+        # With local steps a node overflows alone, and must stay on the others' schedule.
+        is_counted = self._was_applied or self._prepared.outer is not None
+        if is_counted and self.lr_scheduler is not None:
             self.lr_scheduler.step(**lr_kwargs or {})
         if self.monitor.enabled and self.global_rank == 0:
             self.monitor.write_events(self._events(samples))
@@ -206,7 +215,7 @@ class Engine(nn.Module):
         return self.optimizer.grad_norm
 
     def was_step_applied(self) -> bool:
-        """Whether the latest `step` changed the weights."""
+        """Whether the latest `step` applied its gradients. With local steps, this node's."""
         return self._was_applied
 
     def gradient_clipping(self) -> float:

@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+from zpp_optim._combined import combined, members_of
 from zpp_train._base.config import DTYPES
 from zpp_train._base.torch_internals import uncompiled
 from zpp_train._base.units import UnitSpec
@@ -21,6 +22,7 @@ from zpp_train._frontends.deepspeed.zero_init import chosen_dtypes
 from zpp_train._frontends.ds_config import building, reader
 from zpp_train._frontends.ds_config.reader import DsConfig
 from zpp_train._frontends.ds_config.settings import batch_of, filled
+from zpp_train._frontends.schedulers import silence_order_warning
 from zpp_train._guards.inspection import check_model
 from zpp_train._hf.tensor_files import Location
 from zpp_train._job import joining
@@ -30,6 +32,7 @@ from zpp_train._loading.initialization import Init
 from zpp_train._runtime.optimizer import PreparedOptimizer
 from zpp_train._runtime.prepare import prepare
 
+_Optimizers = Optimizer | Sequence[Optimizer]
 _PORT = 29500
 _WITHOUT_ENGINE = (
     "A model that is only evaluated, such as a teacher or a reference, gets no engine: move it "
@@ -41,7 +44,7 @@ _WITHOUT_ENGINE = (
 def initialize(
     args: object = None,
     model: nn.Module | None = None,
-    optimizer: Optimizer | Callable[..., Optimizer] | None = None,
+    optimizer: _Optimizers | Callable[..., _Optimizers] | None = None,
     model_parameters: Iterable[Any] | None = None,
     training_data: Any = None,
     lr_scheduler: Any = None,
@@ -59,7 +62,8 @@ def initialize(
 ) -> tuple[Engine, PreparedOptimizer, DataLoader[Any] | None, Any]:
     """As `deepspeed.initialize`: returns the engine, the optimizer, a loader and the scheduler.
 
-    Every rank calls this. The keyword-only arguments are those of `prepare`.
+    Every rank calls this. `optimizer` may be a list of several, as in `prepare`, whose arguments
+    the keyword-only ones are.
     """
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
     ranks = dist.get_world_size()
@@ -83,6 +87,7 @@ def initialize(
         monitor = Monitor(file)
     building.report(file, ranks, has_monitors=True, optimizer=optimizer, scheduler=lr_scheduler)
     _, prepared = prepare(model, inner, settings, units=units, pretrained=pretrained, init=init)
+    silence_order_warning(inner)
     return Engine(model, prepared, scheduler, loader, batch, monitor), prepared, loader, scheduler
 
 
@@ -159,22 +164,21 @@ def _check_dtypes(model: nn.Module, precision: str, file: DsConfig) -> None:
 
 
 def _optimizer(given: Any, parameters: Any, model: nn.Module, file: DsConfig) -> Optimizer:
-    if isinstance(given, Optimizer):
-        return given
+    if isinstance(given, Optimizer | list | tuple):
+        return combined(given)
     if not _dtypes(model):
         raise ValueError(f"no parameter of the model requires grad. {_WITHOUT_ENGINE}")
     if parameters is None:
         parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if callable(given):
-        built: Optimizer = given(list(parameters))
-        return built
+        return combined(given(list(parameters)))
     if given is not None:
         raise TypeError(f"optimizer is a {type(given).__name__}; it must be a torch optimizer")
     if "optimizer.type" not in file.values:
         raise ValueError(
             f"{file.name} has no optimizer; add one there, or pass optimizer=. {_WITHOUT_ENGINE}"
         )
-    return building.build_optimizer(file, parameters)
+    return building.build_optimizer(file, parameters, uncompiled(model))
 
 
 def _scheduler(given: Any, optimizer: Optimizer, file: DsConfig) -> Any:
@@ -183,7 +187,7 @@ def _scheduler(given: Any, optimizer: Optimizer, file: DsConfig) -> Any:
     scheduler = given(optimizer) if callable(given) else given
     if not callable(getattr(scheduler, "step", None)):
         raise TypeError(f"lr_scheduler is a {type(scheduler).__name__}, which has no step()")
-    if getattr(scheduler, "optimizer", optimizer) is not optimizer:
+    if getattr(scheduler, "optimizer", optimizer) not in (optimizer, *members_of(optimizer)):
         raise ValueError(
             "lr_scheduler belongs to another optimizer; pass that one as optimizer=, or pass a "
             "function from an optimizer to its scheduler"

@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.optim import Optimizer
 
 from zpp_optim import DynamicLossScaler, StaticLossScaler
 from zpp_train._base.config import Config
+from zpp_train._frontends.ds_config.muon import build_muon
 from zpp_train._frontends.ds_config.reader import DsConfig
 from zpp_train._frontends.ds_config.schedules import Schedule
 from zpp_train._frontends.ds_config.settings import config_arguments, remarks
@@ -37,8 +39,10 @@ def build_config(config: DsConfig, ranks: int) -> Config:
         raise ValueError(f"{config.name}: {error}") from None
 
 
-def build_optimizer(config: DsConfig, parameters: Iterable[Any]) -> Optimizer:
+def build_optimizer(config: DsConfig, parameters: Iterable[Any], model: nn.Module) -> Optimizer:
     name, params = config.values["optimizer.type"], config.section("optimizer.params")
+    if name == "Muon":
+        return build_muon(config, parameters, model)
     if name in ("Adam", "AdamW"):
         name = "AdamW" if params.pop("adam_w_mode", True) else name
         if not params.pop("torch_adam", False):

@@ -26,11 +26,17 @@ def _each(names: str, parser: Parser) -> dict[str, Parser]:
     return dict.fromkeys(names.split(), parser)
 
 
-OPTIMIZERS = ("Adam", "AdamW", "SGD", "Adadelta", "Adagrad", "Adamax", "NAdam", "RAdam", "RMSprop")
+OPTIMIZERS = (
+    *("Adam", "AdamW", "Muon", "SGD"),
+    *("Adadelta", "Adagrad", "Adamax", "NAdam", "RAdam", "RMSprop"),
+)
+# Muon's, for its two halves.
+HALF_RATES = ("optimizer.params.muon_lr", "optimizer.params.adam_lr")
 _OPTIMIZER_PARAMS = (
     _each("lr eps weight_decay momentum dampening alpha rho lr_decay momentum_decay", number)
     | _each("adam_w_mode torch_adam amsgrad maximize nesterov centered", flag)
-    | {"betas": pair, "initial_accumulator_value": number}
+    | _each("initial_accumulator_value muon_lr adam_lr", number)
+    | {"betas": pair}
 )
 _START = {"last_batch_iteration": lambda value: -1 if value in (-1, "-1") else whole(0)(value)}
 _WARM_UP = _START | {"warmup_num_steps": whole(1), "warmup_type": one_of(("log", "linear"))}
@@ -51,10 +57,10 @@ _OWN = {
     "stage": whole(0, 3),
     "hpz": flag_or_size,
     **_each("count_zero_gradients overlap", flag),
-    "timeout": number,
+    **_each("timeout outer_lr outer_momentum", number),
     **_each("weights gradients", one_of(WIRE_FORMATS)),
     **_each("frozen frozen_embeddings", name),
-    **_each("drift_check_steps ranks_per_node", whole(1)),
+    **_each("drift_check_steps ranks_per_node local_steps", whole(1)),
 }
 _DEVICE = one_of(("none", "cpu"))
 _PLACE = {"output_path": "the folder above the job's", "job_name": "the job's folder"}
@@ -146,6 +152,7 @@ TUNING = {
     *_within("bf16", "loss_scale initial_scale_power loss_scale_window hysteresis min_loss_scale"),
     *_within("fp16", "auto_cast"),
     *_within("optimizer", "legacy_fusion params.fused params.foreach params.fp32_optimizer_states"),
+    "optimizer.params.ns_method",  # Both of DeepSpeed's compute the polynomial that torch's does.
     *_within("checkpoint", "tag_validation load_universal parallel_write writer"),
     *_within("data_types", "grad_accum_dtype"),
 }
@@ -183,6 +190,7 @@ LACKING: dict[str, tuple[object, str]] = {
     "checkpoint.use_node_local_storage": (False, "save to a folder that all nodes share"),
     "max_grad_norm": (False, "use gradient_clipping"),
     "optimizer.params.max_grad_norm": (False, "use gradient_clipping"),
+    "optimizer.params.per_head_muon": (False, "torch's Muon orthogonalizes whole matrices"),
     "optimizer.params.bias_correction": (True, "torch's Adam always corrects the bias"),
     **dict.fromkeys(
         _within(ZERO, "zenflow reflow"), (False, "offload_optimizer with the device cpu")
@@ -190,11 +198,15 @@ LACKING: dict[str, tuple[object, str]] = {
     f"{ZERO}.zeropp_loco_param": (False, "zero_quantized_gradients needs no error feedback here"),
 }
 
-_ONE_BIT = 'AdamW, with "zpp": {"layout": "node"} for fewer bytes'
+_ONE_BIT = 'AdamW, with "zpp": {"layout": "node"} or {"local_steps": 32} for fewer bytes'
 # The nearest thing to values that we lack.
 NEAREST = {
     "nvme": 'the device "cpu"',
-    **dict.fromkeys(("lamb", "lion", "muon", "fusedadam", "cpuadam"), "AdamW"),
+    **dict.fromkeys(("fusedadam", "cpuadam"), "AdamW"),
+    **{
+        kind.lower(): f"a {kind} of your own, such as pytorch_optimizer's, passed as the optimizer"
+        for kind in ("Lamb", "Lion")
+    },
     **dict.fromkeys(("onebitadam", "zerooneadam", "onebitlamb"), _ONE_BIT),
     "lrrangetest": 'WarmupLR with "warmup_type": "linear"',
 }

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from zpp_train._frontends.ds_config.keys import ACCUMULATION, BATCH, MICRO_BATCH, ZERO
+from zpp_train._frontends.ds_config.keys import ACCUMULATION, BATCH, HALF_RATES, MICRO_BATCH, ZERO
 from zpp_train._frontends.ds_config.reader import DsConfig
 
 
@@ -57,14 +57,22 @@ def config_arguments(config: DsConfig, ranks: int) -> dict[str, Any]:
     switches = {kind: zero.get(f"zero_quantized_{kind}") for kind in ("weights", "gradients")}
     hpz, mics = (min(zero.get(k, 0), ranks) for k in ("zero_hpz_partition_size", "mics_shard_size"))
     stage = 3 if zero.get("stage") == 3 else 2
-    is_world = not mics and (stage == 3 or hpz > 1 or any(switches.values()))
     has_layout = "layout" in own or "zpp.layout" in config.auto
+    is_local = "local_steps" in own
+    of_zeropp = [f"zero_quantized_{kind}" for kind, switch in switches.items() if switch]
+    of_zeropp += ["zero_hpz_partition_size"] * (hpz > 1)
+    is_world = not mics and bool(of_zeropp or (stage == 3 and not is_local))
+    if is_local and is_world and not has_layout:
+        raise ValueError(
+            f"{config.name}: zpp.local_steps needs the node layout, but {ZERO}.{of_zeropp[0]} "
+            f"chooses the world layout; remove ZeRO++'s keys, since local steps quantize anyway"
+        )
     layout = own.get("layout", "world" if is_world and not has_layout else "node")
     if has_layout and "stage" not in zero:
         stage = 3
     arguments = {"layout": layout, "precision": _precision(config), "stage": stage}
     for (kind, switch), format in zip(switches.items(), ("int8", "int4"), strict=True):
-        if f"zpp.{kind}" in config.auto or (has_layout and switch is None):
+        if f"zpp.{kind}" in config.auto or ((has_layout or is_local) and switch is None):
             arguments[kind] = "auto"
         else:
             arguments[kind] = "exact" if not switch else format if layout == "world" else "auto"
@@ -93,6 +101,10 @@ def remarks(config: DsConfig, ranks: int) -> list[str]:
             f"on {ranks} ranks, {BATCH} {config.values[BATCH]} leaves micro-batches of {micro}, "
             f"not {config.values[MICRO_BATCH]}; a loader of your own must use that size"
         )
+    peak = config.values.get("scheduler.params.warmup_max_lr")
+    for key in HALF_RATES:
+        if isinstance(peak, float) and config.values.get(key, peak) != peak:
+            found.append(f"{key} has no effect, because warmup_max_lr is the peak of every group")
     unused = {
         "offload_param": zero.get("offload_param.device") == "cpu" and arguments["stage"] != 3,
         "mics_shard_size": zero.get("mics_shard_size") and arguments["layout"] != "node",

@@ -9,7 +9,13 @@ import transformers
 
 from zpp_train._base.config import Config
 from zpp_train._base.files import parse_json
-from zpp_train._frontends.ds_config.keys import ACCUMULATION, BATCH, MICRO_BATCH, SCHEDULERS
+from zpp_train._frontends.ds_config.keys import (
+    ACCUMULATION,
+    BATCH,
+    HALF_RATES,
+    MICRO_BATCH,
+    SCHEDULERS,
+)
 from zpp_train._frontends.ds_config.reader import DsConfig
 from zpp_train._frontends.ds_config.settings import filled
 
@@ -146,6 +152,9 @@ def with_schedule(file: DsConfig, args: Any, steps: int) -> DsConfig:
         "warmup_num_steps": ("warmup_steps", max(1, args.get_warmup_steps(steps))),
         "total_num_steps": ("count of steps", steps),
     }
+    if file.values.keys() & HALF_RATES:  # Each group then peaks at its own rate.
+        del given["warmup_max_lr"]
+        file = dataclasses.replace(file, auto=file.auto | {"scheduler.params.warmup_max_lr"})
     taken = given.keys() & SCHEDULERS[file.values["scheduler.type"]].keys()
     return filled(file, _named({f"scheduler.params.{key}": given[key] for key in sorted(taken)}))
 

@@ -5,14 +5,16 @@ import logging
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 import transformers
 from torch import Tensor
+from torch.optim import Optimizer
 
 from zpp_core import Topology
+from zpp_optim._combined import combined
 from zpp_train._base.compiled import plain_name, unwrapped
 from zpp_train._base.config import Config
 from zpp_train._base.slots import find_slots, substituted
@@ -30,7 +32,7 @@ from zpp_train._guards.saving import warn_of_shards
 from zpp_train._hf.adapters import adapter_configs
 from zpp_train._hf.tensor_files import Location
 from zpp_train._job import joining
-from zpp_train._job.agreement import agreement
+from zpp_train._job.agreement import agreement, from_all_ranks
 from zpp_train._job.groups import groups_of
 from zpp_train._loading.initialization import Init
 from zpp_train._runtime.optimizer import MOST_SKIPPED, PreparedOptimizer
@@ -44,8 +46,15 @@ _OVERRIDDEN = (
     *("_build_accelerator_args", "_move_model_to_device", "_prepare_for_training"),
     *("_clip_grad_norm", "_get_grad_norm", "_maybe_log_save_evaluate"),
     *("_save_optimizer_and_scheduler", "_load_from_checkpoint", "_load_best_model"),
-    *("_save_checkpoint", "create_accelerator_and_postprocess"),
+    *("_save_checkpoint", "create_accelerator_and_postprocess", "_finalize_training"),
 )
+
+
+class _Health(NamedTuple):
+    """The last step's norm, and the last steps in a row whose gradients were not finite."""
+
+    grad_norm: float | None
+    failed_steps: int
 
 
 def _as_called_alone(
@@ -99,6 +108,13 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         for argument in (*positional, *named.values()):
             arguments.claim(argument)
         super().__init__(*positional, **named)
+        if isinstance(self.lr_scheduler, Optimizer):
+            raise TypeError(
+                "the second of optimizers= must be a scheduler; give several optimizers as a list, "
+                "as in optimizers=([muon, adamw], None)"
+            )
+        if isinstance(self.optimizer, list | tuple):
+            self.optimizer = combined(self.optimizer)
         if self._file is not None:
             optimizer = self.optimizer or self.optimizer_cls_and_kwargs
             own = {"optimizer": optimizer, "scheduler": self.lr_scheduler}
@@ -146,12 +162,27 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if resume_from_checkpoint is True:
             resume_from_checkpoint = newest_whole(Path(self.args.output_dir))
         output = super().train(resume_from_checkpoint, *args, **kwargs)
-        self._refuse_after(_MOST_SKIPPED_AT_THE_END)
+        self._refuse_after(_MOST_SKIPPED_AT_THE_END, self._health())
         return output
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         self._make_runnable()
         return super().evaluation_loop(*args, **kwargs)
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        """With local steps a loss is the mean over one node's labels, so no count leaves it."""
+        if self._config.local_steps is None or not self.args.average_tokens_across_devices:
+            return super().get_batch_samples(*args, **kwargs)
+        self.args.average_tokens_across_devices = False
+        try:
+            batches, count = super().get_batch_samples(*args, **kwargs)
+        finally:
+            self.args.average_tokens_across_devices = True
+        if isinstance(count, Tensor):
+            prepared = self.optimizer._prepared
+            dist.all_reduce(count, group=prepared.together.everyone)
+            count = count * prepared.groups.topology.nodes  # The loss is multiplied by all ranks.
+        return batches, count
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         is_given = self.optimizer is not None or self.optimizer_cls_and_kwargs is not None
@@ -159,7 +190,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             trained = [
                 parameter for parameter in self.model.parameters() if parameter.requires_grad
             ]
-            self.optimizer = building.build_optimizer(self._file, trained)
+            self.optimizer = building.build_optimizer(self._file, trained, uncompiled(self.model))
         return super().create_optimizer(*args, **kwargs)
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
@@ -193,14 +224,17 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
-    def _failed_steps(self) -> int:
-        """The last steps in a row whose gradients were not finite. In fp16 the scaler judges."""
-        is_scaled = self._config.precision == "fp16"
-        has_failed = not is_scaled and self.optimizer.grad_norm == math.inf
-        return int(self.optimizer._skipped.in_a_row) if has_failed else 0
+    def _health(self) -> _Health:
+        """The same on all ranks. With local steps it is the nodes' worst, and a collective."""
+        norm, is_scaled = self.optimizer.grad_norm, self._config.precision == "fp16"
+        has_failed = norm == math.inf and not is_scaled  # In fp16 the scaler judges.
+        own = _Health(norm, self.optimizer._skipped.in_a_row if has_failed else 0)
+        if self._config.local_steps is None:
+            return own
+        return max(from_all_ranks(own), key=lambda each: (each.failed_steps, each.grad_norm or 0))
 
-    def _refuse_after(self, steps: int) -> None:
-        if (failed := self._failed_steps()) >= steps:
+    def _refuse_after(self, steps: int, health: _Health) -> None:
+        if (failed := health.failed_steps) >= steps:
             raise RuntimeError(
                 f"training has diverged: no gradient has been finite since step "
                 f"{self.state.global_step - failed}. Look for a NaN or inf in the data, or start "
@@ -213,7 +247,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _make_runnable(self) -> None:
         parameters = list(self.model.parameters())
         if self.optimizer is not None or any(p.requires_grad or p.is_meta for p in parameters):
-            self._shard()
+            self._shard().synchronize()
         else:
             if self.args.should_log:
                 _logger.warning("nothing is trained, so the model is evaluated whole, as it came")
@@ -293,15 +327,23 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         """It is known only after the step."""
 
     def _maybe_log_save_evaluate(self, loss: Tensor, _: Any, *args: Any, **kwargs: Any) -> None:
-        self._refuse_after(MOST_SKIPPED)
-        if self._failed_steps() > 1:  # One may be a bad batch. A later resume must not start here.
-            self.control.should_save = False
-        super()._maybe_log_save_evaluate(loss, self.optimizer.grad_norm, *args, **kwargs)
+        control, norm = self.control, self.optimizer.grad_norm
+        all_meet = control.should_log or control.should_evaluate or control.should_save
+        if all_meet or self._config.local_steps is None:
+            norm, failed = health = self._health()
+            self._refuse_after(MOST_SKIPPED, health)
+            if failed > 1:  # One may be a bad batch. A later resume must not start here.
+                control.should_save = False
+        super()._maybe_log_save_evaluate(loss, norm, *args, **kwargs)
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        self.optimizer.synchronize()
+        return super()._finalize_training(*args, **kwargs)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         self._claims.take(Path(self._get_output_dir(trial=trial)))
         limit = self.args.save_total_limit
-        self.args.save_total_limit = None if self.optimizer.grad_norm == math.inf else limit
+        self.args.save_total_limit = None if self._health().grad_norm == math.inf else limit
         try:
             super()._save_checkpoint(model, trial)
         finally:
@@ -331,4 +373,5 @@ class _Outcome:
 
     @property
     def step_was_skipped(self) -> bool:
-        return not self._optimizer.step_applied
+        """With local steps a node overflows alone, and must stay on the others' schedule."""
+        return not self._optimizer.step_applied and self._optimizer._prepared.outer is None

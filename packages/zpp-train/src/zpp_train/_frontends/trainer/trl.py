@@ -91,6 +91,7 @@ def _sync_reference(
 ) -> None:
     """TRL's `mix` reads only `parameters()`, and gets the masters whole, one at a time."""
     prepared.pause()
+    prepared.synchronize()
     wholes = (whole_values(entry, prepared.together) for entry in prepared.entries())
     mix(SimpleNamespace(parameters=lambda: wholes), reference, alpha)
 
