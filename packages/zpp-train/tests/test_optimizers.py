@@ -239,6 +239,18 @@ def clipping_lamb(model):
     return pytorch_optimizer.Lamb(model.parameters(), pre_norm=True)
 
 
+class Gathering(torch.optim.SGD):
+    def step(self):
+        super().step()
+        dist.all_reduce(self.param_groups[0]["params"][0].data, dist.ReduceOp.MAX)
+
+
+class Assigning(torch.optim.SGD):
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data = parameter.data - parameter.grad
+
+
 def twice(model):
     return [torch.optim.SGD(model.parameters()), torch.optim.AdamW(model.head.parameters())]
 
@@ -246,6 +258,8 @@ def twice(model):
 MISTAKES = [
     (clipping_lamb, "Lamb does not .* set Config.max_grad_norm"),
     (lambda model: torch.optim.SparseAdam(model.parameters()), "SparseAdam does not update"),
+    (lambda model: Gathering(model.parameters()), "Gathering does .* sends messages itself"),
+    (lambda model: Assigning(model.parameters()), "Assigning does .* assigns to .data"),
     (twice, r"SGD \+ AdamW lists a parameter twice"),
     (lambda model: [], "the list of optimizers is empty"),
     (lambda model: [adamw(model), None], "optimizer is a NoneType"),

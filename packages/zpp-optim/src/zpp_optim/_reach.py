@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, optim
 
 from zpp_optim._combined import members_of
-from zpp_optim._torch_internals import holds_hooks
+from zpp_optim._torch_internals import WithoutMessages, holds_hooks
 
 ELEMENTWISE = (
     optim.Adadelta,
@@ -76,7 +76,8 @@ def _reach(optimizer: optim.Optimizer, group: dict[str, Any], refusal: str) -> _
     if type(optimizer) in TENSORWISE:
         return _Reach.TENSOR
     try:
-        return _tried(optimizer, group)
+        with WithoutMessages():
+            return _tried(optimizer, group)
     except Exception as error:
         raise TypeError(f"{refusal} (a trial step raised {error!r})") from error
 
@@ -111,6 +112,7 @@ def _trial(
 ) -> Tensor:
     """The weights `samples[0]` after a copy of `optimizer` has seen the others as gradients."""
     weights = [tensor.clone() for tensor in samples[0]]
+    addresses = [weight.data_ptr() for weight in weights]
     # A warm-up may have set the rate to zero, which would hide any difference.
     groups = [group | {"params": weights, "lr": 0.01}]
     stand_ins = {id(optimizer.param_groups): groups, id(optimizer.state): defaultdict(dict)}
@@ -124,4 +126,6 @@ def _trial(
         for weight, gradient in zip(weights, gradients, strict=True):
             weight.grad = gradient.clone()
         trial.step()
+        if addresses != [weight.data_ptr() for weight in weights]:
+            raise RuntimeError("it assigns to .data, and zpp sees only an update in place")
     return torch.cat([weight.flatten() for weight in weights])

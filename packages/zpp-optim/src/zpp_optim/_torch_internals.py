@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.hooks import RemovableHandle
 
 foreach_copy = torch._foreach_copy_
@@ -14,6 +15,17 @@ foreach_multiply = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
 flatten: Callable[[list[Tensor]], Tensor] = torch._utils._flatten_dense_tensors
 without_subclasses = torch._C.DisableTorchFunctionSubclass
+
+
+class WithoutMessages(TorchDispatchMode):
+    """Inside it, a collective raises before it has sent anything."""
+
+    def __torch_dispatch__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if "c10d" in func.namespace:
+            raise RuntimeError("it sends messages itself; take its class for a single device")
+        return func(*args, **kwargs or {})
 
 
 def by_device_and_dtype(tensors: list[Tensor]) -> list[list[Tensor]]:
