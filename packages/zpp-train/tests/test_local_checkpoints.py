@@ -136,3 +136,19 @@ def to_synchronous_and_back(folder, own_folder):
 def test_a_run_moves_between_local_and_synchronous_steps(saved, tmp_path):
     folder, mean, *_ = saved
     assert_close(ranks.run(2, 1, to_synchronous_and_back, folder, tmp_path), [mean] * 2, **EXACTLY)
+
+
+def rates_after_a_skip_on_one_node(folder):
+    model, optimizer, scheduler = start(recipe := LocalRecipe(overflows=((0, 1),)))
+    train(recipe, model, optimizer, range(2))
+    save(folder, model, optimizer, extra=scheduler.state_dict())
+    before = optimizer.param_groups[0]["lr"], scheduler.last_epoch
+    model, optimizer = prepared(Recipe(recipe.model))
+    extra = load(folder, model, optimizer)
+    return before, (optimizer.param_groups[0]["lr"], extra["last_epoch"])
+
+
+def test_ranks_that_now_step_together_get_one_rate_though_their_nodes_had_two(tmp_path):
+    before, after = zip(*ranks.run(2, 1, rates_after_a_skip_on_one_node, tmp_path), strict=True)
+    assert before[0] != before[1]
+    assert after == (before[0], before[0])

@@ -16,6 +16,8 @@ from zpp_core import Partition
 
 # Muon's Newton-Schulz iteration, which brings singular values to between about 0.7 and 1.2.
 _LINEAR, _CUBIC, _QUINTIC, _ITERATIONS = 3.4445, -4.775, 2.0315, 5
+# A smaller norm may have underflowed, and dividing by it would make the iteration diverge.
+_TINY = 1e-12
 
 
 class Isotropy:
@@ -39,12 +41,12 @@ def isotropic(matrix: Tensor) -> Tensor:
     """With the same singular vectors and the same norm, but nearly equal singular values."""
     if matrix.shape[0] > matrix.shape[1]:
         return isotropic(matrix.T).T
-    norm, tiny = torch.linalg.vector_norm(matrix), torch.finfo(matrix.dtype).tiny
+    norm = torch.linalg.vector_norm(matrix)
     # Many CPUs multiply bf16 matrices 5 to 50 times slower than fp32 ones.
-    result = (matrix / norm.clamp(min=tiny)).to(matrix.dtype if matrix.is_cpu else torch.bfloat16)
+    result = (matrix / norm.clamp(min=_TINY)).to(matrix.dtype if matrix.is_cpu else torch.bfloat16)
     for _ in range(_ITERATIONS):
         gram = result @ result.T
         polynomial = torch.addmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC)
         result = torch.addmm(result, polynomial, result, beta=_LINEAR)
-    result = result.to(matrix.dtype)
-    return result.mul_(norm / torch.linalg.vector_norm(result).clamp(min=tiny))
+    evened: Tensor = result.to(matrix.dtype)
+    return evened.mul_(norm / torch.linalg.vector_norm(evened).clamp(min=_TINY))

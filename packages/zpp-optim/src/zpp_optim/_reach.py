@@ -116,6 +116,8 @@ def _trial(
     # A warm-up may have set the rate to zero, which would hide any difference.
     groups = [group | {"params": weights, "lr": 0.01}]
     stand_ins = {id(optimizer.param_groups): groups, id(optimizer.state): defaultdict(dict)}
+    # bitsandbytes has these once in the process, and they hold the modules of any model.
+    stand_ins |= {id(v): v for k, v in vars(optimizer).items() if k in ("mng", "page_mng")}
     trial = object.__new__(type(optimizer))
     for key, value in vars(optimizer).items():
         if holds_hooks(key):

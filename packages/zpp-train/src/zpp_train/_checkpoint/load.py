@@ -130,12 +130,15 @@ class Loading:
         self._saved, self._optimizer, self._weights_only = saved, optimizer, weights_only
         self._prepared = optimizer._prepared
         group = self._prepared.groups.everyone
-        self._has_same_ranks = saved.ranks == dist.get_world_size(group)
         outer = None if weights_only else self._prepared.outer
         topology = self._prepared.groups.topology
         nodes = len(saved.local_steps["nodes"]) if saved.local_steps else 1
         self._weights_node = topology.node if outer and topology.nodes == nodes else None
         self._state_node = topology.node % nodes if outer else 0
+        # Nodes that have skipped different steps have different rates and schedulers.
+        counts = {node["applied_steps"] for node in (saved.local_steps or {}).get("nodes", ())}
+        would_mix = len(counts) > 1 and self._weights_node is None and not weights_only
+        self._has_same_ranks = saved.ranks == dist.get_world_size(group) and not would_mix
         with agreement(group) as facts:
             facts["the checkpoint, in a folder that all nodes must share,"] = saved.crc32
             self._prepared.edits.check_structure()
