@@ -23,6 +23,8 @@ EVERYTHING = OPTIMIZER | {"offload_parameters": True}
             (1 + 2 / 128 + 1 / 128 + 1 / 4096) / 16,
             18 / 32,
         ),
+        ({"local_steps": 1}, (6 + 12 + 4) / 8 + 8 / 32, 0),
+        ({"local_steps": 1, **OPTIMIZER}, 2 / 8, (4 + 12 + 4) / 8 + 8 / 32),
         ({"layout": "replicated"}, 16, 0),
         ({"layout": "replicated", "stage": 2}, 2 + 16 / 32, 0),
     ],
@@ -40,6 +42,7 @@ def test_bytes_for_each_parameter(settings, on_device, offloaded):
         *({"layout": "ring"}, {"stage": 4}, {"precision": "fp8"}, {"frozen": "int3"}),
         *({"weights": None}, {"moments": -1}, {"hpz": 2}, {"offload_parameters": True}),
         *({"accumulation_steps": 0}, {"frozen_shapes": [100]}, {"frozen_shapes": [(-1, 2)]}),
+        *({"local_steps": 0}, {"local_steps": 8, "layout": "world"}),
     ],
     ids=str,
 )

@@ -61,6 +61,37 @@ def test_predicted_memory_is_within_5_percent(layout):
         assert found == pytest.approx([1] * len(found), rel=0.05)
 
 
+def held_in_a_round(settings):
+    """The most before the last two steps of the second round, over the prediction."""
+    start, steps = tensor_bytes(), settings["local_steps"]
+    # In an embedding, as in a large model, the fragments are of even size.
+    model = nn.Embedding(1001, 301)
+    shapes, optimizer = [model.weight.shape], torch.optim.AdamW(model.parameters())
+    model, optimizer = prepare(model, optimizer, Config(**settings))
+    held = []
+    for step in range(2 * steps):
+        optimizer.backward(model(torch.arange(4)).float().square().mean())
+        if step >= 2 * steps - 2:
+            held.append(tensor_bytes() - start)
+        optimizer.step()
+    return max(held) / predict_memory(shapes, Topology(2, 2), **settings).total_bytes, optimizer
+
+
+def local_ratios():
+    settings = [
+        {"local_steps": 8, "accumulation_steps": 1},
+        {"local_steps": 4, "stage": 0, "precision": "fp32", "weights": "exact"},
+        {"local_steps": 2, "stage": 2},
+    ]
+    results = [held_in_a_round(each) for each in settings]
+    return [ratio for ratio, _ in results]
+
+
+def test_predicted_memory_of_local_steps_is_within_3_percent():
+    for found in ranks.run(2, 2, local_ratios, fresh=True):
+        assert found == pytest.approx([1] * len(found), rel=0.03)
+
+
 BUCKET_ELEMENTS = 1 << 16
 
 

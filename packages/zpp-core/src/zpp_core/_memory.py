@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from zpp_core._buckets import largest_shard, travels_exact
+from zpp_core._rounds import predict_round
 from zpp_core._topology import Topology
 from zpp_core._traffic import shard_bytes
 
@@ -31,7 +32,10 @@ class Memory:
         gradient_bytes: gradients, in their accumulators or in `.grad`.
         optimizer_bytes: masters and moments.
         message_bytes: gradients that have left during the last backward, and those that have come.
-        offloaded_bytes: how much of all these is in host memory.
+            With local steps, the fragments on their way instead, when they are the most.
+        offloaded_bytes: how much of the total is in host memory.
+        outer_bytes: with local steps, the anchor, and this node's range of the outer masters and
+            their momentum.
     """
 
     weight_bytes: int = 0
@@ -41,11 +45,13 @@ class Memory:
     optimizer_bytes: int = 0
     message_bytes: int = 0
     offloaded_bytes: int = 0
+    outer_bytes: int = 0
 
     @property
     def total_bytes(self) -> int:
         weights = self.weight_bytes + self.frozen_bytes + self.copy_bytes
-        return weights + self.gradient_bytes + self.optimizer_bytes + self.message_bytes
+        state = self.optimizer_bytes + self.outer_bytes
+        return weights + self.gradient_bytes + state + self.message_bytes
 
     @property
     def device_bytes(self) -> int:
@@ -67,6 +73,7 @@ def predict_memory(
     offload_optimizer: bool = False,
     offload_parameters: bool = False,
     accumulation_steps: int | None = None,
+    local_steps: int | None = None,
     moments: int = 2,
 ) -> Memory:
     """For trained tensors of `shapes`, on the rank with the largest shards.
@@ -85,6 +92,10 @@ def predict_memory(
     _check_count("moments", moments, least=0)
     if accumulation_steps is not None:
         _check_count("accumulation_steps", accumulation_steps, least=1)
+    if local_steps is not None:
+        _check_count("local_steps", local_steps, least=1)
+        if layout != "node":
+            raise ValueError(f"local_steps is {local_steps}, which only layout='node' supports")
     shapes, frozen_shapes = _listed("shapes", shapes), _listed("frozen_shapes", frozen_shapes)
     if hpz is not True and layout != "world":
         raise ValueError(f"hpz is {hpz!r}; only layout='world' has that setting")
@@ -110,7 +121,11 @@ def predict_memory(
     weight_bytes = _over_shards(shapes, parts, lambda _, count: count * width)
     frozen_bytes = _over_shards(frozen_shapes, parts, stored_frozen)
     owned, copy_bytes, message_bytes, sharers = elements, 0, 0, _hpz_size(hpz, topology)
-    if not is_world:
+    outer_bytes = waiting_bytes = 0
+    if local_steps is not None:
+        outer_bytes = _FP32_BYTES * (elements + 2 * -(-elements // nodes))
+        waiting_bytes, message_bytes = _crossing(shapes, topology, local_steps, gradients, weights)
+    elif not is_world:
         owned = -(-elements // nodes)
         if accumulation_steps is not None:
             sent = _sent("int4" if gradients == "auto" else gradients, _FP32_BYTES)
@@ -125,13 +140,40 @@ def predict_memory(
     gradient_bytes, optimizer_bytes = elements * _FP32_BYTES, owned * _FP32_BYTES * (1 + moments)
     offloaded = 0
     if offload_optimizer:
-        offloaded += optimizer_bytes + (gradient_bytes if is_world or nodes == 1 else 0)
+        are_unsent = is_world or nodes == 1 or local_steps is not None
+        offloaded += optimizer_bytes + outer_bytes + waiting_bytes + are_unsent * gradient_bytes
     if stage == 0:
         gradient_bytes += weight_bytes
     if offload_parameters:
         offloaded += weight_bytes + frozen_bytes
-    held = weight_bytes, frozen_bytes, copy_bytes, gradient_bytes, optimizer_bytes, message_bytes
-    return Memory(*held, offloaded)
+    held = weight_bytes, frozen_bytes, copy_bytes, gradient_bytes, optimizer_bytes
+    return Memory(*held, message_bytes + waiting_bytes, offloaded, outer_bytes)
+
+
+def _crossing(
+    shapes: Sequence[Shape], topology: Topology, local_steps: int, gradients: str, weights: str
+) -> tuple[int, int]:
+    """In a round's fullest step: the fragments' weights as they left, and their legs' buffers."""
+    if not any(map(math.prod, shapes)):
+        return 0, 0
+    nodes, ranks = topology.nodes, topology.ranks_per_node
+    bits = _FORMAT_BITS | {"auto": _FORMAT_BITS["rot2"], "exact": 8 * _FP32_BYTES}
+    timetable = predict_round(
+        shapes, topology, local_steps, gradient_bits=bits[gradients], weight_bits=bits[weights]
+    )
+
+    def held(step: int) -> tuple[int, int]:
+        waiting = buffers = 0
+        for fragment, is_outward in timetable.on_their_way(step):
+            waiting += _FP32_BYTES * fragment.elements
+            if is_outward:  # This node's own change, what has left, and room for what will come.
+                buffers += _FP32_BYTES * fragment.elements // nodes
+                buffers += 2 * fragment.traffic.gradient_bytes // ranks
+            else:  # A message from each node, this one too.
+                buffers += fragment.traffic.weight_bytes // ranks * nodes // max(nodes - 1, 1)
+        return waiting, buffers
+
+    return max((held(fragment.step) for fragment in timetable.departures), key=sum)
 
 
 def _replicated(

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from zpp_core._buckets import cuts, largest_shard, travels_exact
+from zpp_core._buckets import Cut, WholeCut, cuts, largest_shard, travels_exact
 from zpp_core._gains import gradient_extra_bytes, matrix_columns, weight_extra_bytes
 from zpp_core._partition import Partition
 from zpp_core._topology import Topology
@@ -65,6 +65,14 @@ def predict_node_traffic(
     bucket_elements: int | None = None,
 ) -> Traffic:
     """`predict_traffic` without the control bytes and whole tensors, and quick on many nodes."""
+    found = cuts(shapes, topology, _BLOCK_SIZE, bucket_elements)
+    return traffic_of_cuts(found, topology, gradient_bits, weight_bits)
+
+
+def traffic_of_cuts(
+    found: Iterable[Cut | WholeCut], topology: Topology, gradient_bits: int, weight_bits: int
+) -> Traffic:
+    """Of buckets whose chunks are equal, when each crosses once."""
     chunks = [
         (
             len(cut.chunk(0)),
@@ -72,7 +80,7 @@ def predict_node_traffic(
             cut.extra_bytes(gradient_extra_bytes)[0],
             cut.extra_bytes(weight_extra_bytes)[0],
         )
-        for cut in cuts(shapes, topology, _BLOCK_SIZE, bucket_elements)
+        for cut in found
     ]
     sizes = _row_bytes(chunks, _BLOCK_SIZE, gradient_bits, weight_bits)
     messages = topology.ranks_per_node * (topology.nodes - 1)
