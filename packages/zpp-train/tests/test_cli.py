@@ -1,3 +1,5 @@
+import contextlib
+import io
 import json
 import os
 import re
@@ -7,9 +9,15 @@ import time
 
 import pytest
 
+import ranks
 from commands import ZPP, members, needs_namespaces, output_of, started, two_torchruns
+from zpp_comm import _transfer
+from zpp_core import Topology
+from zpp_core._rounds import predict_round
 from zpp_train._cli import main
+from zpp_train._cli.bench import command as bench
 from zpp_train._cli.bench import network
+from zpp_train._cli.train.gpt import GPT
 from zpp_train._cli.train.text import read_text
 
 TEXT = "Größe zählt — 大小 is a line of text.\n" * 40
@@ -148,6 +156,8 @@ def test_a_text_beyond_the_limit_is_refused_unread(tmp_path):
         "train --seed x",
         "train --lr inf",
         "train --lora",
+        "train --local-steps 8 --layout world",
+        "train --optimizer lion",
         "train --frozen int8 --model m",
         "train --frozen int3 --model m --lora",
         "bench --link-mbit nan",
@@ -164,15 +174,15 @@ def test_a_bad_option_is_named(argv, capsys):
 def test_no_process_is_left_behind(how):
     with started(ZPP, "train", "--steps=100000", "--ranks-per-node=1", backend="gloo") as process:
         assert any("Training" in line for line in process.stdout)
-        ranks = set(members(process)) - {process.pid}
-        assert len(ranks) == 2
+        workers = set(members(process)) - {process.pid}
+        assert len(workers) == 2
         if how == "ctrl-c":
             os.killpg(process.pid, signal.SIGINT)
             assert process.wait() == 130
             assert members(process) == []
             assert "Traceback" not in process.stdout.read()
         else:
-            os.kill(process.pid if how == "launcher killed" else max(ranks), signal.SIGKILL)
+            os.kill(process.pid if how == "launcher killed" else max(workers), signal.SIGKILL)
             assert process.wait() != 0
             while members(process):  # the test's own timeout ends a wait in vain
                 time.sleep(0.1)
@@ -204,6 +214,41 @@ def test_the_kernel_counts_about_four_bits_a_parameter(tmp_path):
     assert figure("fully sharded", output) == pytest.approx(48 * micro_batches, rel=0.05)
     results = json.loads((tmp_path / "bench.json").read_text())["results"]
     assert [result["mbit"] for result in results] == [None] * 5 + [2000] * 5
+
+
+@pytest.mark.parametrize("options", ["--no-hsdp", "--no-hsdp --only hsdp --link-mbit 5"])
+def test_bench_says_when_it_needs_hsdp(options, monkeypatch, capsys):
+    assert run_here(monkeypatch, "bench", *options.split()) == 2
+    assert "--no-hsdp" in capsys.readouterr().err
+
+
+def bench_of_a_narrow_model(options):
+    """On loopback. In the place of the kernel's counter, it counts all that is handed to gloo."""
+    sent, start = [0], _transfer._start
+
+    def counted(group, outgoing, incoming):
+        sent[0] += sum(message.nbytes for message in outgoing)
+        return start(group, outgoing, incoming)
+
+    ranks.patch(_transfer, "_start", counted)
+    ranks.patch(network, "sent_bytes", lambda: sent[0])
+    ranks.patch(network, "throttle", lambda _: None)
+    ranks.patch(bench, "_WIDTH", 32)
+    with contextlib.redirect_stdout(output := io.StringIO()):
+        assert bench.run_rank(main.parse(["bench", *options.split()])) == 0
+    return output.getvalue()
+
+
+def test_bench_counts_whole_rounds_of_local_steps_alone(tmp_path):
+    options = f"--only local --no-hsdp --link-mbit 2 --layers 1 --json {tmp_path}/bench.json"
+    output = ranks.run(2, 1, bench_of_a_narrow_model, options, backend="gloo")[0]
+    assert "HSDP" not in output
+    assert re.search(r"of its full speed\nzpp, 32 local steps +0\.\d{3,} +\d+ +\d+%", output)
+    shapes = [parameter.shape for parameter in GPT(32, 1).parameters()]
+    a_round = predict_round(shapes, Topology(2, 1), 32, unsplit=range(2, len(shapes))).total_bytes
+    free, slow = json.loads((tmp_path / "bench.json").read_text())["results"]
+    assert free["sent_bytes"] == free["counted_bytes"] == slow["sent_bytes"]
+    assert free["sent_bytes"] == [pytest.approx(a_round / 32, rel=0.02)]
 
 
 @needs_namespaces

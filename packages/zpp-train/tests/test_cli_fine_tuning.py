@@ -89,6 +89,24 @@ def test_a_model_is_fine_tuned_and_the_result_opens(options, most_bits, folder, 
         assert (code, "--seed is 1, but was 0" in output) == (2, True), output
 
 
+def fine_tune_locally(folder, output):
+    argv = folder / "data.jsonl", "--model", folder / "model", "--context=16", "--lr=5e-3"
+    options = "--optimizer=muon", "--local-steps=4", "--steps=8"
+    return [
+        run_command(*argv, *options, "--output", output / name, *more)
+        for name, more in (("whole", ()), ("lora", ("--lora", "--lr=3e-2")))
+    ]
+
+
+def test_muon_and_local_steps_fine_tune_the_whole_model_or_adapters(folder, tmp_path):
+    for code, output in ranks.run(2, 1, fine_tune_locally, folder, tmp_path)[0]:
+        assert code == 0, output
+        assert figure("Held-out loss:", output) < 0.9 * figure("before training:", output)
+        assert 0.4 < figure(r"zpp \(counted\).* bytes", output) < 1
+    assert (tmp_path / "whole" / "model.safetensors").is_file()
+    assert (tmp_path / "lora" / "adapter_model.safetensors").is_file()
+
+
 def make_each_mistake(folder, broken):
     import huggingface_hub
 

@@ -45,10 +45,51 @@ def test_bits_and_seconds_follow_the_design(capsys):
         "zpp, node": (True, 4.19, pytest.approx(4.1875, abs=0.01)),
         "zpp, world": (True, 6.13, pytest.approx(alone + 6.13, abs=0.01)),
         "zpp, world without hpZ": (True, 10.2, pytest.approx(alone + 10.2, abs=0.01)),
+        "zpp, 8 local steps": (True, pytest.approx(2.14 / 8, abs=0.002), 3),
         "HSDP": (True, 16, 19),
         "ZeRO-3": (True, 48, 51),
     }
     assert "Recommended: Config(accumulation_steps=1)" in output
+    assert "calls for local steps" not in output
+
+
+def local_row(capsys, options):
+    run("plan", "--parameters=8B", "--compute-seconds=1", *options.split())
+    output = capsys.readouterr().out
+    ((name, row),) = (each for each in rows(output).items() if "local steps" in each[0])
+    return int(name.split()[1]), *row, output
+
+
+@pytest.mark.parametrize(("mbit", "count"), [(3000, 8), (1000, 16), (600, 32), (1, 512)])
+def test_a_slow_link_calls_for_the_fewest_local_steps_that_hide_it(mbit, count, capsys):
+    found, *_, output = local_row(capsys, f"--link-mbit={mbit}")
+    assert found == count
+    assert f"calls for local steps: Config(local_steps={count}, acc" in output
+    assert "change the algorithm, and cost some loss" in output
+
+
+@pytest.mark.parametrize(
+    ("options", "seconds"),
+    [
+        ("--link-mbit=1000 --local-steps=32", 1),
+        ("--link-mbit=100 --local-steps=32", 8 * 2.145 / 32 / 0.1),  # the link's time
+        ("--link-mbit=1000 --local-steps=2", 1 + 8 * 2.145 / 2),  # too few to overlap
+        ("--link-mbit=1e6 --local-steps=4 --delay-ms=900", 1),  # A leg has one step.
+        ("--link-mbit=1e6 --local-steps=4 --delay-ms=3000", 3),
+    ],
+)
+def test_a_local_step_takes_the_longest_of_compute_bytes_and_delay(options, seconds, capsys):
+    count, _, bits, found, _ = local_row(capsys, options)
+    assert bits == pytest.approx(2.145 / count, rel=0.01)
+    assert found == pytest.approx(seconds, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "advice"), [(25, "=16, offload_optimizer=True"), (1, "Nothing fits")]
+)
+def test_local_steps_are_recommended_only_as_they_fit(gigabytes, advice, capsys):
+    _, fits, *_, output = local_row(capsys, f"--link-mbit=1000 --memory-gb={gigabytes}")
+    assert (fits, advice in output) == (False, True)
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,8 @@ def start_export(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
             shard_bytes=arguments.shard_mb * 10**6,
         )
     print(f"Exported the {kind} of {saved.path} to {arguments.output}, in {arguments.dtype}")
+    if _has_several_models(saved):
+        print(f"It is the mean of the weights of its {saved.body['job']['nodes']} nodes.")
     return 0
 
 
@@ -89,8 +91,16 @@ def _described(saved: Checkpoint) -> Iterator[tuple[str, str]]:
     body, job = saved.body, saved.body["job"]
     size = sum(file["bytes"] for file in body["files"])
     yield "format", f"{saved.format}, {size:,} bytes in {saved.ranks} file(s)"
-    yield "steps", f"{body['applied_steps']:,} applied"
+    # With local steps, each node has its own count and its own loss scale.
+    nodes = saved.local_steps["nodes"] if saved.local_steps else [body | (body["optimizer"] or {})]
+    taken = f"{saved.local_steps['steps']:,} taken, " if saved.local_steps else ""
+    applied = _by_node([f"{node['applied_steps']:,}" for node in nodes])
+    yield "steps", f"{taken}{applied} applied"
     yield "saved on", ", ".join(f"{key}={value}" for key, value in job.items())
+    if _has_several_models(saved):
+        yield "weights", f"each of {len(nodes)} nodes has its own; an export is their mean"
+    elif saved.local_steps:
+        yield "weights", "the same on all nodes"
     scales = {p["codes"]["scales"] for p in saved.parameters.values() if "codes" in p}
     counts = {"trained": 0, "frozen": 0, "frozen and left out": 0}
     for name, facts in saved.parameters.items():
@@ -100,10 +110,23 @@ def _described(saved: Checkpoint) -> Iterator[tuple[str, str]]:
     yield "parameters", ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
     if (optimizer := body["optimizer"]) is None:
         yield "optimizer", "not saved"
+    elif optimizer["loss_scaler"].get("scale"):
+        loss_scale = _by_node([f"{node['loss_scaler']['scale']:g}" for node in nodes])
+        yield "optimizer", f"{optimizer['class']}, loss scale {loss_scale}"
     else:
-        scale = optimizer["loss_scaler"].get("scale")
-        yield "optimizer", optimizer["class"] + (f", loss scale {scale:g}" if scale else "")
+        yield "optimizer", optimizer["class"]
     yield "extra", ", ".join(body["extra"]) or "none"
+
+
+def _has_several_models(saved: Checkpoint) -> bool:
+    facts = saved.local_steps
+    return facts is not None and not facts["is_agreed"] and len(facts["nodes"]) > 1
+
+
+def _by_node(values: Sequence[str]) -> str:
+    if len(set(values)) == 1:
+        return values[0]
+    return ", ".join(f"{value} (node {node})" for node, value in enumerate(values))
 
 
 @contextmanager

@@ -23,6 +23,7 @@ _NEEDS = {
     "frozen": "lora",
     "frozen_embeddings": "frozen",
 }
+_DEMO_RATES = {"adamw": 2e-3, "muon": 1e-2}
 
 
 def main() -> int:
@@ -87,9 +88,21 @@ def _add_train(commands: Any) -> argparse.ArgumentParser:
         help="windows in a rank's micro-batch (default: 8; --model: 2)",
     )
     add(
+        "--optimizer",
+        choices=tuple(_DEMO_RATES),
+        default="adamw",
+        help="muon leaves embeddings and vectors to AdamW (default: adamw)",
+    )
+    add(
         "--lr",
         type=options.positive,
-        help="the peak rate (default: 2e-3; --model: 5e-5; --lora: 5e-4)",
+        help="the peak rate (default: 2e-3, or 1e-2 for muon; --model: 5e-5; --lora: 5e-4)",
+    )
+    add(
+        "--local-steps",
+        type=options.count,
+        metavar="STEPS",
+        help="each node trains alone, and the model crosses the link once in so many steps",
     )
     add("--layout", choices=LAYOUTS, default="node", help="(default: node)")
     add("--precision", choices=PRECISIONS, help="(default: bf16, but fp32 for --model on CPUs)")
@@ -132,9 +145,11 @@ def _complete_train(arguments: argparse.Namespace, command: argparse.ArgumentPar
     for name, needed in _NEEDS.items():
         if name in given and needed not in given:
             command.error(f"argument --{name.replace('_', '-')}: it needs --{needed}")
-    is_demo = arguments.model is None
+    if arguments.local_steps and arguments.layout != "node":
+        command.error("argument --local-steps: it needs --layout node, where a node has the model")
+    is_demo, demo_rate = arguments.model is None, _DEMO_RATES[arguments.optimizer]
     arguments.batch_size = arguments.batch_size or (8 if is_demo else 2)
-    arguments.lr = arguments.lr or (2e-3 if is_demo else 5e-4 if arguments.lora else 5e-5)
+    arguments.lr = arguments.lr or (demo_rate if is_demo else 5e-4 if arguments.lora else 5e-5)
     arguments.lora_rank = arguments.lora_rank or 8
     arguments.save_every = arguments.save_every or 100
 
@@ -207,6 +222,13 @@ def _add_plan(commands: Any) -> None:
     add("--ranks-per-node", type=options.count, default=8, help="(default: 8)")
     add("--memory-gb", type=options.positive, default=80, help="of one rank's device (default: 80)")
     add("--link-mbit", type=options.positive, default=10_000, help="of one node (default: 10000)")
+    add("--delay-ms", type=options.positive, help="of the link, each way (default: none)")
+    add(
+        "--local-steps",
+        type=options.count,
+        metavar="STEPS",
+        help="for the row of local steps (default: the fewest that hide the link)",
+    )
     add("--backend", choices=("nccl", "gloo"), default="nccl", help="(default: nccl)")
     add("--precision", choices=PRECISIONS, help="(default: bf16, or the config's)")
     add("--micro-batches", type=options.count, help="in a step (default: 1, or the config's)")
@@ -275,6 +297,7 @@ def _add_bench(commands: Any) -> None:
     add("--sweep", action="store_true", help="that speed, and 2, 4 and 16 times it")
     add("--delay-ms", type=options.positive, help="also time each link with this delay each way")
     add("--only", nargs="+", choices=options.CONTENDERS, help="these beside HSDP (default: all)")
+    add("--no-hsdp", action="store_true", help="leave HSDP out too, as on a link too slow for it")
     add("--json", type=Path, metavar="FILE", help="write all times and bytes")
     add("--plot", type=Path, metavar="FILE", help="draw step time against link speed")
 

@@ -4,6 +4,7 @@ import argparse
 import math
 
 # Of `zpp bench`.
+LOCAL_STEPS = 32
 CONTENDERS = {
     "fsdp2": "FSDP2, fully sharded",
     "fsdp2-local": "FSDP2, node-local resharding",
@@ -13,6 +14,7 @@ CONTENDERS = {
     "node": "zpp, node",
     "rot2": "zpp, node, rot2",
     "rot1": "zpp, node, rot1",
+    "local": f"zpp, {LOCAL_STEPS} local steps",
 }
 _SUFFIXES = {"K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}
 

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import math
 import os
 import statistics
 import time
@@ -14,9 +15,10 @@ from torch import Tensor
 
 from zpp_core import Topology
 from zpp_train._cli.bench import network, relay, report
-from zpp_train._cli.bench.contenders import DEEPSPEED, HSDP, Contender, contenders
+from zpp_train._cli.bench.contenders import HSDP, Contender, contenders
 from zpp_train._cli.bench.report import Link, Results, Samples
 from zpp_train._cli.launch import UsageError, launch, under_torchrun
+from zpp_train._cli.options import CONTENDERS
 from zpp_train._cli.train.gpt import CONTEXT, GPT
 from zpp_train._cli.train.text import Corpus, read_text
 from zpp_train._job.agreement import from_all_ranks
@@ -24,7 +26,7 @@ from zpp_train._job.agreement import from_all_ranks
 _WIDTH = 384
 _WINDOWS_PER_RANK = 2
 _WARM_UP_STEPS = 1  # after the one that leads every burst in
-_BURST_STEPS = 3
+_BURST_ROUNDS = 3
 _SLOWDOWN = 4
 _CALIBRATION_ROUNDS = 2
 # Times the speed of the slow link.
@@ -59,6 +61,10 @@ def _check(arguments: argparse.Namespace) -> None:
         raise UsageError("one node has no link, so takes no --link-mbit, --sweep or --delay-ms")
     if arguments.link_mbit and arguments.sweep:
         raise UsageError("--sweep chooses the speeds; give it or --link-mbit")
+    if arguments.no_hsdp and "hsdp" in (arguments.only or ()):
+        raise UsageError("--only names hsdp, which --no-hsdp leaves out")
+    if arguments.no_hsdp and arguments.nodes > 1 and not arguments.link_mbit:
+        raise UsageError("--no-hsdp needs --link-mbit, since the default speed is found with HSDP")
     if arguments.plot and not (arguments.nodes > 1 and importlib.util.find_spec("matplotlib")):
         raise UsageError("--plot needs several nodes, and `pip install matplotlib`")
     if arguments.plot and arguments.plot.suffix.lower() not in (".svg", ".png", ".pdf"):
@@ -89,15 +95,20 @@ def run_rank(arguments: argparse.Namespace) -> int:
     show(
         f"{topology.nodes} emulated node(s) of {topology.ranks_per_node} CPU rank(s), "
         f"{parameters:,} parameters in bf16, {arguments.micro_batches} micro-batch(es) of "
-        f"{_WINDOWS_PER_RANK * CONTEXT} tokens a rank, {arguments.steps} steps a figure"
+        f"{_WINDOWS_PER_RANK * CONTEXT} tokens a rank, {arguments.steps} steps a figure, "
+        f"in whole rounds"
     )
-    entrants = contenders(build, topology, arguments.micro_batches, arguments.only)
-    if DEEPSPEED not in entrants and not arguments.only:
+    wanted = {"hsdp", *(arguments.only or CONTENDERS)} - ({"hsdp"} if arguments.no_hsdp else set())
+    if "deepspeed" in wanted and not importlib.util.find_spec("deepspeed"):
+        wanted.remove("deepspeed")
         show("DeepSpeed is not installed, so it is left out.")
-    _measure(entrants, batches, [Link()], _WARM_UP_STEPS, topology)
+    entrants = contenders(build, topology, arguments.micro_batches, wanted)
+    # The others are warm after the long round that leads their burst in.
+    cold = {name: each for name, each in entrants.items() if each.round_steps == 1}
+    _measure(cold, batches, [Link()], _WARM_UP_STEPS, topology)
     speeds = sorted(set(arguments.link_mbit or ()))
     if not speeds and topology.nodes > 1:
-        slow = _calibrate(entrants[HSDP], batches, min(arguments.steps, _BURST_STEPS), topology)
+        slow = _calibrate(entrants[HSDP], batches, min(arguments.steps, _BURST_ROUNDS), topology)
         speeds = [slow * factor for factor in (1, *(_SWEEP if arguments.sweep else ()))]
     delays = (0, arguments.delay_ms) if arguments.delay_ms else (0,)
     links = [Link(mbit, delay) for mbit in (None, *speeds) for delay in delays]
@@ -120,32 +131,42 @@ def _measure(
 ) -> Results:
     """Links and contenders take turns, so that a busy moment on the host falls on all of them."""
     results = {link: {name: Samples() for name in entrants} for link in links}
-    for done in range(0, steps, _BURST_STEPS):
-        for link in links:
+    for done in range(0, steps, _BURST_ROUNDS):
+        lengths = {}
+        for name, contender in entrants.items():
+            if (left := math.ceil(steps / contender.round_steps) - done) > 0:
+                lengths[name] = (1 + min(_BURST_ROUNDS, left)) * contender.round_steps
+        for link in links if lengths else ():
             _connect(link, topology)
-            burst = [batches() for _ in range(1 + min(_BURST_STEPS, steps - done))]
-            for name, contender in entrants.items():
-                _time(name, contender, burst, results[link][name])
+            burst = [batches() for _ in range(max(lengths.values()))]
+            for name, length in lengths.items():
+                _time(name, entrants[name], burst[:length], results[link][name])
     return results
 
 
 def _time(name: str, contender: Contender, burst: list[list[Tensor]], samples: Samples) -> None:
-    """The first step is not timed. A step may leave work to the next, so each must inherit some."""
-    sent, ends = network.sent_bytes(), []
+    """`burst` is whole rounds, and the link is empty before and after it, so all its bytes count.
+
+    The first round is not timed. A round may leave work to the next, so each must inherit some.
+    """
+    sent, ends, counted = network.sent_bytes(), [], 0
     dist.barrier()
-    for batches in burst:
+    for number, batches in enumerate(burst, start=1):
         loss = contender.step(batches)
         ends.append(time.monotonic())  # One host, so one clock.
-    contender.finish()
+        if number == len(burst):
+            contender.finish()
+        counted += 0 if contender.traffic is None else contender.traffic().total_bytes
     dist.barrier()
-    reports = from_all_ranks((ends[0], ends[-1], network.sent_bytes() - sent))
+    lead = contender.round_steps
+    reports = from_all_ranks((ends[lead - 1], ends[-1], network.sent_bytes() - sent))
     if not loss.isfinite():
         raise RuntimeError(f"the loss under {name} is {loss.item()}")
     first, last, sent = map(max, zip(*reports, strict=True))
-    samples.seconds.append((last - first) / (len(burst) - 1))
+    samples.seconds.append((last - first) / (len(burst) - lead))
     samples.sent_bytes.append(sent // len(burst))
     if contender.traffic is not None:
-        samples.counted_bytes.append(contender.traffic().total_bytes)
+        samples.counted_bytes.append(counted // len(burst))
 
 
 def _calibrate(hsdp: Contender, batches: Batches, steps: int, topology: Topology) -> float:

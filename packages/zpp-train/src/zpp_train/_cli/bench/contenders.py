@@ -5,7 +5,6 @@ peers also reduce gradients in bf16, their cheapest setting.
 """
 
 import importlib
-import importlib.util
 import logging
 import warnings
 from collections.abc import Callable, Collection, Sequence
@@ -19,10 +18,10 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from zpp_core import Topology, Traffic
 from zpp_train import Config, prepare
-from zpp_train._cli.options import CONTENDERS
+from zpp_train._cli.options import CONTENDERS, LOCAL_STEPS
 from zpp_train._cli.train.gpt import GPT
 
-DEEPSPEED, HSDP = CONTENDERS["deepspeed"], CONTENDERS["hsdp"]
+HSDP = CONTENDERS["hsdp"]
 _LEARNING_RATE = 3e-4
 _MAX_GRAD_NORM = 1.0
 
@@ -31,18 +30,20 @@ _MAX_GRAD_NORM = 1.0
 class Contender:
     """`step` takes the step's micro-batches, and returns the loss of the last.
 
-    `finish` waits for what the last step has left on its way.
+    `finish` waits for what the last step has left on its way. A *round* is the `round_steps` steps
+    after which the contender's work repeats itself.
     """
 
     step: Callable[[Sequence[Tensor]], Tensor]
     traffic: Callable[[], Traffic] | None = None
     finish: Callable[[], None] = lambda: None
+    round_steps: int = 1
 
 
 def contenders(
-    build: Callable[[], GPT], topology: Topology, micro_batches: int, only: Collection[str] | None
+    build: Callable[[], GPT], topology: Topology, micro_batches: int, wanted: Collection[str]
 ) -> dict[str, Contender]:
-    """`only` has keys of `CONTENDERS`. HSDP is always there, as the measure of the others."""
+    """`wanted` has keys of `CONTENDERS`."""
     world = init_device_mesh("cpu", (topology.world_size,))
     shape = (topology.nodes, topology.ranks_per_node)
     hybrid = init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard"))
@@ -57,10 +58,8 @@ def contenders(
         "node": lambda: _zpp(build(), micro_batches),
         "rot2": lambda: _zpp(build(), micro_batches, weights="rot2", gradients="rot2"),
         "rot1": lambda: _zpp(build(), micro_batches, weights="rot1", gradients="rot1"),
+        "local": lambda: _zpp(build(), micro_batches, local_steps=LOCAL_STEPS),
     }
-    wanted = {"hsdp", *(only or makers)}
-    if not importlib.util.find_spec("deepspeed"):
-        wanted.discard("deepspeed")
     return {CONTENDERS[key]: make() for key, make in makers.items() if key in wanted}
 
 
@@ -76,7 +75,11 @@ def _zpp(model: GPT, micro_batches: int, **settings: Any) -> Contender:
         optimizer.zero_grad()
         return loss.detach()
 
-    return Contender(step, lambda: optimizer.traffic, optimizer._prepared.wait_for_forwards)
+    def finish() -> None:
+        optimizer._prepared.wait_for_forwards()
+        optimizer._prepared.settle()
+
+    return Contender(step, lambda: optimizer.traffic, finish, config.local_steps or 1)
 
 
 def _fsdp(model: Any, mesh: DeviceMesh, reshard: bool | int) -> Contender:

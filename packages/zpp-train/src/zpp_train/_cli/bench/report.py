@@ -14,8 +14,10 @@ import torch
 
 from zpp_core import Topology
 from zpp_train._cli.bench.contenders import HSDP
+from zpp_train._cli.figures import bits_text
 
 _FORMAT = 1
+_NAME_WIDTH = 29
 
 
 @dataclass(frozen=True)
@@ -47,29 +49,43 @@ def text(results: Results, parameters: int) -> str:
     for link, by_name in results.items():
         title = "Unthrottled" if link.mbit is None else f"Throttled to {link.mbit:g} Mbit/s"
         title += f", with {link.delay_ms:g} ms of delay each way" if link.delay_ms else ""
-        hsdp = by_name[HSDP].median_seconds
-        if link != Link():
-            title += f", where HSDP's step is {hsdp / free[HSDP].median_seconds:.1f} times as long"
-        row = "{:<30}{:>16}{:>12}{:>15}{:>18}".format
-        last = "round trips lost" if link.delay_ms else ""
-        lines += "", title, row("", "bits/parameter", "step (ms)", "against HSDP", last).rstrip()
-        for name, samples in by_name.items():
-            seconds, bits = samples.median_seconds, 8 * statistics.mean(samples.sent_bytes)
-            lost = 1000 * (seconds - results[Link(link.mbit)][name].median_seconds)
-            last = f"{lost / (2 * link.delay_ms):.1f}" if link.delay_ms else ""
-            figures = f"{bits / parameters:.2f}", f"{1000 * seconds:.0f}", f"{hsdp / seconds:.2f}x"
-            lines.append(row(name, *figures, last).rstrip())
+        if link != Link() and HSDP in by_name:
+            slowdown = by_name[HSDP].median_seconds / free[HSDP].median_seconds
+            title += f", where HSDP's step is {slowdown:.1f} times as long"
+        rows = {name: _figures(results, link, name, parameters) for name in by_name}
+        labels = list(next(iter(rows.values())))
+        lines += "", title, " " * _NAME_WIDTH + "".join(f"   {label}" for label in labels)
+        for name, figures in rows.items():
+            cells = (f"   {figures[label]:>{len(label)}}" for label in labels)
+            lines.append(name.ljust(_NAME_WIDTH) + "".join(cells))
     lines.append("")
     for name, samples in free.items():
         if any(samples.counted_bytes):
             runs = [by_name[name] for by_name in results.values()]
             gap = max(abs(sum(run.sent_bytes) / sum(run.counted_bytes) - 1) for run in runs)
-            bits = 8 * statistics.mean(samples.counted_bytes) / parameters
+            bits = bits_text(statistics.mean(samples.counted_bytes), parameters)
             lines.append(
-                f"Own counter of {name}: {bits:.2f} bits per parameter, within {gap:.1%} of the "
+                f"Own counter of {name}: {bits} bits per parameter, within {gap:.1%} of the "
                 f"kernel's"
             )
     return "\n".join(lines)
+
+
+def _figures(results: Results, link: Link, name: str, parameters: int) -> dict[str, str]:
+    """One row of a link's table, by the labels of its columns."""
+    seconds = results[link][name].median_seconds
+    figures = {
+        "bits/parameter": bits_text(statistics.mean(results[link][name].sent_bytes), parameters),
+        "step (ms)": f"{1000 * seconds:.0f}",
+    }
+    if HSDP in results[link]:
+        figures["against HSDP"] = f"{results[link][HSDP].median_seconds / seconds:.2f}x"
+    if link != Link():
+        figures["of its full speed"] = f"{results[Link()][name].median_seconds / seconds:.0%}"
+    if link.delay_ms:
+        lost_ms = 1000 * (seconds - results[Link(link.mbit)][name].median_seconds)
+        figures["round trips lost"] = f"{lost_ms / (2 * link.delay_ms):.1f}"
+    return figures
 
 
 def write_json(path: Path, results: Results, parameters: int, options: argparse.Namespace) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from zpp_core import Topology
 from zpp_train._base.choices import check_formats
+from zpp_train._cli.figures import bits_text
 from zpp_train._cli.launch import UsageError
 from zpp_train._cli.plan.costs import Cost, Job, hsdp, zero3, zpp
 from zpp_train._cli.plan.shapes import Model, of_count, of_hugging_face
@@ -21,6 +22,9 @@ _OFFLOADED = {"layout": "world", "hpz": False, "offload_optimizer": True}
 # The rest is left for activations.
 USABLE_SHARE = 0.8
 _TOKENS, _TFLOPS = 4096, 300
+_LOCAL_STEPS = (8, 16, 32, 64, 128, 256, 512)
+# A step of so many times its compute hides the link; a speed-up of so many is worth some loss.
+_HIDDEN, _WORTHWHILE = 1.1, 1.5
 
 
 def start(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
@@ -57,16 +61,16 @@ def _report(arguments: argparse.Namespace) -> Iterator[str]:
     tokens, tflops = arguments.tokens or _TOKENS, arguments.tflops or _TFLOPS
     estimate = 6 * model.active_parameters * tokens * micro_batches / (tflops * 1e12)
     seconds = arguments.compute_seconds or estimate
-    job = Job(
-        model, topology, precision, micro_batches, seconds, arguments.link_mbit, arguments.backend
-    )
+    link = arguments.link_mbit, arguments.backend, (arguments.delay_ms or 0) / 1000
+    job = Job(model, topology, precision, micro_batches, seconds, *link)
+    delay = f" and {arguments.delay_ms:g} ms each way" if arguments.delay_ms else ""
     origin = (
         "as given" if arguments.compute_seconds else f"for {tokens} tokens at {tflops:g} TFLOP/s"
     )
     yield (
         f"{model.parameters:,} parameters in {precision}; {topology.nodes} node(s) of "
         f"{topology.ranks_per_node} rank(s) with {arguments.memory_gb:g} GB each; "
-        f"{arguments.link_mbit:g} Mbit/s, {arguments.backend}"
+        f"{arguments.link_mbit:g} Mbit/s{delay}, {arguments.backend}"
     )
     yield f"{micro_batches} micro-batch(es) a step, {seconds:.3g} s of compute ({origin})\n"
     size = own.get("this config", {}).get("ranks_per_node", topology.ranks_per_node)
@@ -74,10 +78,25 @@ def _report(arguments: argparse.Namespace) -> Iterator[str]:
         del own["this config"]
         yield f"The config shards in groups of {size}, not in nodes, so it has no row.\n"
     costs = {name: zpp(job, each) for name, each in own.items()}
+    if has_local_row := arguments.local_steps or topology.nodes > 1:
+        count, local = _local_steps(job, arguments.local_steps)
+        costs[f"zpp, {count} local steps"] = local
     limit = USABLE_SHARE * arguments.memory_gb * 1e9
     yield from _table(costs | {"HSDP": hsdp(job), "ZeRO-3": zero3(job)}, limit, model.parameters)
     yield "\nAll are predictions. Memory is without activations; to fit, it leaves them a fifth."
-    yield _recommendation(job, {name: costs[name] for name in _OWN}, limit)
+    synchronous = {name: costs[name] for name in _OWN}
+    yield _recommendation(job, synchronous, limit)
+    fitting = [cost.seconds for cost in synchronous.values() if cost.memory_bytes <= limit]
+    if has_local_row and fitting and min(fitting) >= _WORTHWHILE * local.seconds:
+        yield _local_recommendation(job, count, local, min(fitting) / local.seconds, limit)
+
+
+def _local_steps(job: Job, given: int | None) -> tuple[int, Cost]:
+    """Longer rounds cost more loss, so by default the shortest that hides the link, if any does."""
+    for count in (given,) if given else _LOCAL_STEPS:
+        if (cost := zpp(job, {"local_steps": count})).seconds <= _HIDDEN * job.compute_seconds:
+            break
+    return count, cost
 
 
 def _model(arguments: argparse.Namespace) -> Model | None:
@@ -89,6 +108,8 @@ def _model(arguments: argparse.Namespace) -> Model | None:
         return of_count(arguments.parameters)
     if arguments.config is None:
         raise ValueError("give --parameters, --model or --config")
+    if arguments.local_steps or arguments.delay_ms:
+        raise ValueError("--local-steps and --delay-ms need --parameters or --model")
     return None
 
 
@@ -111,16 +132,15 @@ def _table(costs: dict[str, Cost], limit: float, parameters: int) -> Iterator[st
     row = "{:<24}{:>15}{:>6}{:>19}{:>16}{:>11}".format
     yield row("", "memory a rank", "fits", "a step, per node", "bits/parameter", "step (s)")
     for name, cost in costs.items():
-        fits, bits = "yes" if cost.memory_bytes <= limit else "no", 8 * cost.sent_bytes / parameters
+        fits = "yes" if cost.memory_bytes <= limit else "no"
         sizes = _size(cost.memory_bytes), fits, _size(cost.sent_bytes)
-        yield row(name, *sizes, f"{bits:.2f}", f"{cost.seconds:,.3f}")
+        yield row(name, *sizes, bits_text(cost.sent_bytes, parameters), f"{cost.seconds:,.3f}")
 
 
 def _recommendation(job: Job, costs: dict[str, Cost], limit: float) -> str:
     if fitting := [name for name, cost in costs.items() if cost.memory_bytes <= limit]:
         best = min(fitting, key=lambda name: costs[name].seconds)
-        chosen = _OWN[best] | ({} if job.precision == "bf16" else {"precision": job.precision})
-        code = _as_code(chosen | {"accumulation_steps": job.micro_batches})
+        code = _config_of(job, _OWN[best])
         return f"Recommended: {code}, the fastest that fits of zpp's with default formats."
     offloaded = zpp(job, _OFFLOADED)
     if offloaded.memory_bytes <= limit:
@@ -129,6 +149,25 @@ def _recommendation(job: Job, costs: dict[str, Cost], limit: float) -> str:
             f"{_size(offloaded.memory_bytes)} on each device."
         )
     return "Nothing fits. Add nodes, or train LoRA adapters over frozen int8 weights."
+
+
+def _local_recommendation(job: Job, count: int, cost: Cost, speed_up: float, limit: float) -> str:
+    chosen: dict[str, Any] = {"local_steps": count}
+    gain = f"{speed_up:.1f} times as fast"
+    if cost.memory_bytes > limit:
+        chosen["offload_optimizer"] = True
+        if zpp(job, chosen).memory_bytes > limit:
+            return f"Local steps would be {gain}, but do not fit: each node holds all of the state."
+        gain += ", less the time of the offload"
+    return (
+        f"This link calls for local steps: {_config_of(job, chosen)} is {gain}.\n"
+        f"They change the algorithm, and cost some loss, so compare a short run first."
+    )
+
+
+def _config_of(job: Job, chosen: dict[str, Any]) -> str:
+    precision = {} if job.precision == "bf16" else {"precision": job.precision}
+    return _as_code(chosen | precision | {"accumulation_steps": job.micro_batches})
 
 
 def _as_code(arguments: dict[str, Any]) -> str:

@@ -12,13 +12,19 @@ from zpp_core import (
     predict_world_traffic,
     predict_zero3_traffic,
 )
+from zpp_core._rounds import predict_round
 from zpp_train._base.choices import WIRE_BITS
 from zpp_train._cli.plan.shapes import Model
 
-_MEMORY_SETTINGS = "layout stage weights gradients hpz offload_optimizer offload_parameters"
+_MEMORY_SETTINGS = (
+    "layout stage weights gradients hpz offload_optimizer offload_parameters local_steps"
+)
 _BACKWARD_SHARE = 2 / 3
 # A master, two moments and a gradient, in fp32.
 _PEER_STATE_BYTES = 16
+# Round trips that a step loses to delay. All but the first are for each unit, and those of `world`
+# and ZeRO-3 also for each micro-batch.
+_NODE_TRIPS, _HSDP_TRIPS, _WORLD_TRIPS, _ZERO3_TRIPS = 2.5, 2, 7, 3
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,7 @@ class Job:
     compute_seconds: float
     link_mbit: float
     backend: str
+    delay_seconds: float = 0
 
     @property
     def bits(self) -> int:
@@ -51,6 +58,9 @@ class Job:
     def wire_seconds(self, sent_bytes: float) -> float:
         return 8 * sent_bytes / (self.link_mbit * 1e6)
 
+    def round_trip_seconds(self, count: float) -> float:
+        return 2 * count * self.delay_seconds * (self.topology.nodes > 1)
+
 
 @dataclass(frozen=True)
 class Cost:
@@ -71,6 +81,10 @@ def zpp(job: Job, settings: Mapping[str, Any]) -> Cost:
     )
     weights, gradients = (settings.get(kind, "auto") for kind in ("weights", "gradients"))
     is_sharded, is_world = settings.get("stage", 3) == 3, settings.get("layout") == "world"
+    # Whole parameters are never gathered, but the gradients of as many wait to cross the node.
+    held = memory.device_bytes + (job.gathered_bytes if is_sharded else job.gathered_bytes // 2)
+    if settings.get("local_steps") is not None:
+        return Cost(held, *_local_step(job, settings, weights, gradients))
     is_node = not (is_world and is_sharded)  # Whole parameters cross as in "node".
     if not is_node:
         traffic = _world_traffic(job, settings, weights, gradients)
@@ -91,9 +105,8 @@ def zpp(job: Job, settings: Mapping[str, Any]) -> Cost:
     if not is_node:  # The first units' weights and the last ones' gradients travel alone.
         hidden *= 1 - job.model.gathered_parameters / job.model.parameters
     seconds = job.compute_seconds + job.wire_seconds(traffic.total_bytes) - hidden
-    # Whole parameters are never gathered, but the gradients of as many wait to cross the node.
-    running = job.gathered_bytes if is_sharded else job.gathered_bytes // 2
-    return Cost(memory.device_bytes + running, traffic.total_bytes, seconds)
+    trips = _NODE_TRIPS if is_node else _WORLD_TRIPS * job.model.units * job.micro_batches
+    return Cost(held, traffic.total_bytes, seconds + job.round_trip_seconds(trips))
 
 
 def hsdp(job: Job) -> Cost:
@@ -102,8 +115,9 @@ def hsdp(job: Job) -> Cost:
     sent = 2 * (nodes - 1) / nodes * parameters * job.bits / 8
     wire = job.wire_seconds(sent)
     hidden = 0 if job.backend == "gloo" else min(job.last_backward_seconds, wire)
+    delays = job.round_trip_seconds(_HSDP_TRIPS * job.model.units)
     memory = _PEER_STATE_BYTES * parameters / job.topology.ranks_per_node + job.gathered_bytes
-    return Cost(memory, sent, job.compute_seconds + wire - hidden)
+    return Cost(memory, sent, job.compute_seconds + wire - hidden + delays)
 
 
 def zero3(job: Job) -> Cost:
@@ -113,9 +127,35 @@ def zero3(job: Job) -> Cost:
         parameters, job.topology, bits=job.bits, micro_batches=job.micro_batches
     )
     sent = ideal.total_bytes + is_gloo * ideal.gradient_bytes
-    times = job.compute_seconds, job.wire_seconds(sent)
+    delays = job.round_trip_seconds(_ZERO3_TRIPS * job.model.units * job.micro_batches)
+    times = job.compute_seconds, job.wire_seconds(sent) + delays
     memory = _PEER_STATE_BYTES * parameters / job.topology.world_size + job.gathered_bytes
     return Cost(memory, sent, sum(times) if is_gloo else max(times))
+
+
+def _local_step(
+    job: Job, settings: Mapping[str, Any], weights: str, gradients: str
+) -> tuple[float, float]:
+    """The mean bytes and seconds of a step. As under AdamW, no block's matrix is split."""
+    shapes, bits = job.model.shapes, WIRE_BITS | {"auto": WIRE_BITS["rot2"], "exact": 32}
+    timetable = predict_round(
+        shapes,
+        job.topology,
+        settings["local_steps"],
+        unsplit=[at for at in range(len(job.model.own), len(shapes)) if len(shapes[at]) > 1],
+        gradient_bits=bits[gradients],
+        weight_bits=bits[weights],
+    )
+    sent, legs = timetable.total_bytes / timetable.steps, timetable.longest_legs()
+    if not timetable.leg or settings.get("overlap") is False:  # Each step waits for its fragments.
+        delays = job.round_trip_seconds(len(legs) / timetable.steps)
+        return sent, job.compute_seconds + job.wire_seconds(sent) + delays
+    # Nodes wait for a leg that takes longer than its steps, which slows those steps down.
+    seconds = max(job.compute_seconds, job.wire_seconds(sent))
+    needed = (job.round_trip_seconds(0.5) + job.wire_seconds(size) for size in legs)
+    late = [max(0, each - timetable.leg * seconds) for each in needed]
+    # Legs that are late at the same time share their wait.
+    return sent, seconds + min(2 * sum(late) / timetable.steps, max(late) / timetable.leg)
 
 
 def _world_traffic(job: Job, settings: Mapping[str, Any], weights: str, gradients: str) -> Traffic:

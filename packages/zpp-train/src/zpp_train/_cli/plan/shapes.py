@@ -41,6 +41,10 @@ class Model:
         return self.parameters - self.idle_parameters
 
     @property
+    def units(self) -> int:
+        return self.layers + 1
+
+    @property
     def gathered_parameters(self) -> int:
         return _count(self.own) + _count(self.block)
 

@@ -9,11 +9,13 @@ import time
 from collections.abc import Sequence
 
 import torch
+from torch import nn
+from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from zpp_core import Topology, Traffic, predict_zero3_traffic
+from zpp_core import Topology
 from zpp_train import Config, prepare
 from zpp_train._base.config import DTYPES
 from zpp_train._base.torch_internals import local
@@ -21,9 +23,11 @@ from zpp_train._cli.checkpoints import check_output
 from zpp_train._cli.launch import LOOPBACK, UsageError, launch, under_torchrun
 from zpp_train._cli.train.held_out import DivergedError, Watch, evaluate
 from zpp_train._cli.train.hugging_face import download, fine_tuning
+from zpp_train._cli.train.muon import muon_and_adamw
 from zpp_train._cli.train.progress import CHECKPOINTS, Progress
 from zpp_train._cli.train.task import Task, demo
 from zpp_train._cli.train.text import read_documents, read_text
+from zpp_train._cli.train.traffic import traffic_report
 from zpp_train._job import joining, leaving
 from zpp_train._job.agreement import agreement, from_all_ranks
 from zpp_train._job.failures import LostRankError
@@ -32,6 +36,7 @@ from zpp_train._runtime.optimizer import PreparedOptimizer
 
 # These may differ between nodes, or are compared by what they lead to.
 _LOCAL_ARGUMENTS = {"start", "run_rank", "text", "model", "output", "nodes", "ranks_per_node"}
+_DRIFT_CHECK_STEPS = 100
 
 
 def start(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
@@ -76,9 +81,9 @@ def _run(arguments: argparse.Namespace, device: torch.device) -> int:
         everything = list(task.model.parameters())
         trainable = [parameter for parameter in everything if parameter.requires_grad]
         parameters, trained = (sum(p.numel() for p in some) for some in (everything, trainable))
-        adamw = torch.optim.AdamW(everything, arguments.lr, betas=(0.9, 0.95))
+        optimizers = _optimizers(task.model, arguments)
         torch.manual_seed(arguments.seed)
-        _, optimizer = prepare(task.model, adamw, config, pretrained=task.pretrained)
+        _, optimizer = prepare(task.model, optimizers, config, pretrained=task.pretrained)
         torch.manual_seed(arguments.seed + topology.rank)  # for dropout
         scheduler = LambdaLR(optimizer, lambda step: _rate(step, arguments.steps))
         optimizer.tie_scheduler(scheduler)
@@ -95,10 +100,12 @@ def _run(arguments: argparse.Namespace, device: torch.device) -> int:
         show(f"{label}: {loss:.4f} nats per {task.token_name}")
 
     share = "" if trained == parameters else f" ({trained:,} trained)"
+    local_steps = f", {config.local_steps} local steps" if config.local_steps else ""
     show(
         f"Training {task.name} of {parameters:,} parameters{share} on {len(task.corpus):,} "
         f"{task.token_name}s of text: {topology.nodes} node(s) of {topology.ranks_per_node} "
-        f"rank(s), {device.type}, {config.precision}, {config.layout} layout"
+        f"rank(s), {device.type}, {config.precision}, {config.layout} layout, "
+        f"{arguments.optimizer}{local_steps}"
     )
     if first:
         show(f"Resumed at step {first} from {progress.folder}")
@@ -111,8 +118,11 @@ def _run(arguments: argparse.Namespace, device: torch.device) -> int:
     watch = Watch(task, optimizer, arguments, topology, device)
     try:
         with logging_redirect_tqdm():
-            done = _train(task, optimizer, arguments, topology, device, first, progress, watch)
-        if done == arguments.steps:
+            sent = _train(task, optimizer, arguments, topology, device, first, progress, watch)
+        if (done := first + len(sent)) == arguments.steps:
+            last_bytes = optimizer.traffic.total_bytes
+            optimizer.synchronize()
+            agreeing_bytes = optimizer.traffic.total_bytes - last_bytes
             show_loss("Held-out loss", watch.check(done, whole=True))
             if progress:
                 progress.finish()
@@ -125,7 +135,7 @@ def _run(arguments: argparse.Namespace, device: torch.device) -> int:
         show(f"Stopped at step {done}, which is saved; the same command goes on from there")
         return 128 + signal.SIGTERM
     if first < done:
-        show(_traffic_report(optimizer.traffic, config, topology, parameters, trained))
+        show(traffic_report(sent, agreeing_bytes, config, topology, parameters, trained))
     if progress and topology.rank == 0:
         try:
             kind = progress.export(torch.float32 if arguments.lora else DTYPES[config.precision])
@@ -136,37 +146,29 @@ def _run(arguments: argparse.Namespace, device: torch.device) -> int:
     return 0
 
 
-def _traffic_report(
-    traffic: Traffic, config: Config, topology: Topology, parameters: int, trained: int
-) -> str:
-    gathered, reduced = (
-        predict_zero3_traffic(
-            count,
-            topology,
-            bits=8 * DTYPES[config.precision].itemsize,
-            micro_batches=config.accumulation_steps or 1,
-        )
-        for count in (parameters, trained)
-    )
-    zero3 = Traffic(reduced.gradient_bytes, gathered.weight_bytes)
-    named = {"zpp (counted)": traffic, "plain ZeRO-3 (predicted)": zero3}
-    lines = (_traffic_line(name, each, trained) for name, each in named.items())
-    return "\n".join(("Cross-node bytes a step, leaving each node:", *lines))
+def _optimizers(model: nn.Module, arguments: argparse.Namespace) -> list[Optimizer]:
+    if arguments.optimizer == "muon":
+        return muon_and_adamw(model, arguments.lr)
+    return [AdamW(model.parameters(), arguments.lr, betas=(0.9, 0.95))]
 
 
 def _config(arguments: argparse.Namespace, topology: Topology, device: torch.device) -> Config:
     # Many CPUs multiply bf16 matrices 5 to 50 times slower than fp32 ones. The demo avoids that.
     default = "fp32" if arguments.model is not None and device.type == "cpu" else "bf16"
+    round_steps = arguments.local_steps or 1
     return Config(
         layout=arguments.layout,
         precision=arguments.precision or default,
         weights=arguments.weights,
         gradients=arguments.gradients,
+        local_steps=arguments.local_steps,
         frozen=arguments.frozen,
         frozen_embeddings=arguments.frozen_embeddings,
         accumulation_steps=arguments.micro_batches,
         max_grad_norm=1.0,
         timeout=arguments.timeout,
+        # At the end of a round, where the nodes wait for each other anyway.
+        drift_check_steps=math.ceil(_DRIFT_CHECK_STEPS / round_steps) * round_steps,
         ranks_per_node=topology.ranks_per_node,
     )
 
@@ -201,8 +203,12 @@ def _train(
     first: int,
     progress: Progress | None,
     watch: Watch,
-) -> int:
-    """Returns the number of steps that are done, which is short of --steps after SIGTERM."""
+) -> list[int]:
+    """Returns the bytes of each step that it took. After SIGTERM, those end short of --steps.
+
+    The ranks *meet* to decide whether to save or stop: after every step, or with local steps only
+    after a round, the last step and one that is to be saved.
+    """
     steps, micro_batches = arguments.steps, arguments.micro_batches
     windows = arguments.batch_size * topology.world_size
     bar = tqdm(
@@ -214,10 +220,13 @@ def _train(
         mininterval=0.2 if sys.stderr.isatty() else 5,
     )
     task.model.train()
-    started = time.perf_counter()
+    started, sent, stops = time.perf_counter(), [], False
     with bar:
         for step in bar:
-            if progress:
+            done = step + 1
+            meets = done % (arguments.local_steps or 1) == 0 or done == steps
+            meets |= bool(progress and progress.may_save(done))
+            if progress and meets:
                 progress.begin_step()
             total = torch.zeros((), device=device)
             for _ in range(micro_batches):
@@ -226,20 +235,20 @@ def _train(
                 # The factor is 1, or NaN for an infinite loss, whose gradients may be finite.
                 optimizer.backward(loss * (1 + 0 * loss.detach()))
                 total += loss.detach()
-            watch.step(step + 1)
-            tokens = (step + 1 - first) * micro_batches * windows * task.corpus.context
+            watch.step(done)
+            tokens = (done - first) * micro_batches * windows * task.corpus.context
             speed = tokens / (time.perf_counter() - started)
             bar.set_postfix_str(f"loss {total.item():.3f}, {speed:,.0f} tokens/s", refresh=False)
-            if progress and progress.end_step(step + 1, watch.check):
-                return step + 1
-    return int(steps)
+            if meets:
+                is_applied = watch.review(done)
+                if progress:
+                    stops = progress.end_step(done, watch.check, is_applied=is_applied)
+            sent.append(optimizer.traffic.total_bytes)  # A save sends the next steps' bytes early.
+            if stops:
+                break
+    return sent
 
 
 def _rate(step: int, steps: int) -> float:
     """A warm-up over the first tenth, under a cosine that falls to a tenth."""
     return min(1, (step + 1) / (0.1 * steps)) * (0.55 + 0.45 * math.cos(math.pi * step / steps))
-
-
-def _traffic_line(name: str, traffic: Traffic, trained: int) -> str:
-    bits = 8 * traffic.total_bytes / trained
-    return f"  {name:<25}{traffic.total_bytes:>14,} bytes {bits:8.2f} bits per trained parameter"

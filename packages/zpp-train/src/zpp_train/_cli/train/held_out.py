@@ -2,6 +2,7 @@
 
 import argparse
 import math
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -9,8 +10,11 @@ import torch.distributed as dist
 from zpp_core import Topology
 from zpp_optim._scalers import MinimumScaleError
 from zpp_train._cli.train.task import Task
+from zpp_train._job.agreement import from_all_ranks
 from zpp_train._job.failures import waiting_for
 from zpp_train._runtime.optimizer import MOST_SKIPPED, PreparedOptimizer
+
+T = TypeVar("T")
 
 
 class DivergedError(Exception):
@@ -22,7 +26,10 @@ class DivergedError(Exception):
 
 
 class Watch:
-    """It decides only by what all ranks know alike, so they all stop in the same step."""
+    """It decides only by what all ranks know alike, so they all stop in the same step.
+
+    With local steps each node skips steps by itself, and the others learn of that in `review`.
+    """
 
     def __init__(
         self,
@@ -34,33 +41,53 @@ class Watch:
     ) -> None:
         self._task, self._optimizer, self._arguments = task, optimizer, arguments
         self._topology, self._device = topology, device
+        # The first sign of divergence with its step, and whether one was skipped since `review`.
+        self._sign: tuple[int, str] | None = None
+        self._has_skipped = False
 
     def step(self, steps: int) -> None:
-        """Take the optimizer's step. If that is skipped, find out whether the batch is to blame."""
+        """Take the optimizer's step, and note what `review` must know of it."""
         try:
             self._optimizer.step()
         except MinimumScaleError:
-            raise DivergedError.at(steps, "gradients are not finite at any loss scale") from None
-        if self._optimizer.step_applied:
-            return
-        self.check(steps)
+            self._sign = self._sign or (steps, "gradients are not finite at any loss scale")
+        self._has_skipped |= not self._optimizer.step_applied
         skipped = self._optimizer._skipped.in_a_row
         is_scaled = self._arguments.precision == "fp16"  # There the scaler has the last word.
         if not is_scaled and skipped == min(MOST_SKIPPED, self._arguments.steps):
             sign = f"the loss or a gradient has not been finite for {skipped} step(s)"
-            raise DivergedError.at(steps, sign)
+            self._sign = self._sign or (steps, sign)
+
+    def review(self, steps: int) -> bool:
+        """Whether every node applied the last step. After a skip, see if the weights are sound."""
+        own = self._sign, self._has_skipped, self._optimizer.step_applied
+        signs, skipped, applied = zip(*self._of_nodes(own), strict=True)
+        self._has_skipped = False
+        if any(signs):
+            raise DivergedError.at(*min(filter(None, signs)))
+        if any(skipped):
+            self.check(steps)
+        return all(applied)
 
     def check(self, steps: int, *, whole: bool = False) -> float:
-        """The loss on the held-out text, or by default on its first batch. It must be finite."""
+        """The loss on the held-out text, or by default on its first batch. It must be finite.
+
+        Each node uses its own weights, so that a check changes nothing.
+        """
         size, topology = self._arguments.batch_size, self._topology
         most = None if whole else size * topology.world_size
         loss = evaluate(self._task, self._optimizer, size, topology, self._device, most)
         self._task.model.train()
         if not math.isfinite(loss):
             raise DivergedError.at(steps, f"the held-out loss is {loss}")
-        if not math.isfinite(self._optimizer.weight_norm()):
+        if not all(map(math.isfinite, self._of_nodes(self._optimizer.weight_norm()))):
             raise DivergedError.at(steps, "a weight is not finite")
         return loss
+
+    @waiting_for("the other nodes to end their step")
+    def _of_nodes(self, value: T) -> list[T]:
+        """Without local steps, all ranks have the same value already."""
+        return from_all_ranks(value) if self._arguments.local_steps else [value]
 
 
 @waiting_for("the held-out loss")

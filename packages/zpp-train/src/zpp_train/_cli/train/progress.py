@@ -3,6 +3,7 @@
 import argparse
 import signal
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,10 @@ from zpp_train._runtime.optimizer import PreparedOptimizer
 
 CHECKPOINTS = "checkpoints"
 _KEPT = 2
-# A run goes on only with these unchanged. The topology, the formats and the length may differ.
-_SETTINGS = ("lr", "seed", "context", "lora", "lora_rank")
+# A run goes on only with these unchanged. The topology, the wire and the length may differ.
+_SETTINGS = ("optimizer", "lr", "seed", "context", "lora", "lora_rank")
+# What a run had whose checkpoints are older than the option.
+_UNSAVED = {"--optimizer": "adamw"}
 
 
 class Progress:
@@ -39,38 +42,60 @@ class Progress:
         self._run["the text's checksum"] = task.corpus.checksum()
         self._run["the base model's checksum"] = task.base_checksum
         self._is_terminated = self._is_due = False
-        self._saved_steps = 0
+        self._saved_steps, self._is_saved_agreed = 0, True
         self._vote: tuple[torch.Tensor, Any] | None = None
 
     def resume(self) -> int:
         """The number of steps that are done."""
         saves_of(self._optimizer._prepared).claims.take(self.folder)
-        extra = resume(self.folder, self._task.model, self._optimizer)
+        try:
+            extra = resume(self.folder, self._task.model, self._optimizer)
+        except ValueError:
+            if newest := self._newest_extra():  # If an option differs, that is the cause to name.
+                self._check_options(newest)
+            raise
         signal.signal(signal.SIGTERM, self._note_termination)
         if extra is None:
             return 0
-        for name, value in self._run.items():
-            if (saved := extra.get("run", {}).get(name)) != value:
-                raise ValueError(
-                    f"{name} is {value}, but was {saved} in the run that {self.folder} holds; "
-                    f"repeat that run's options, or give another --output"
-                )
+        self._check_options(extra)
         if extra["steps"] > self._arguments.steps:
             raise ValueError(f"{self.folder} is at step {extra['steps']}, which is past --steps")
         self._scheduler.load_state_dict(extra["scheduler"])
         self._task.corpus.generator.set_state(extra["corpus"])
         self._saved_steps = int(extra["steps"])
+        outer = self._optimizer._prepared.outer
+        self._is_saved_agreed = outer is None or outer.is_agreed
         return self._saved_steps
+
+    def _newest_extra(self) -> dict[str, Any] | None:
+        with suppress(ValueError, OSError):
+            saved = Checkpoint(newest_in(self.folder))
+            saved.verify([0])
+            return dict(saved.rank_state(0)["extra"])
+        return None
+
+    def _check_options(self, extra: dict[str, Any]) -> None:
+        for name, value in self._run.items():
+            if (saved := (_UNSAVED | extra.get("run", {})).get(name)) != value:
+                raise ValueError(
+                    f"{name} is {value}, but was {saved} in the run that {self.folder} holds; "
+                    f"repeat that run's options, or give another --output"
+                )
+
+    def may_save(self, steps: int) -> bool:
+        """Whether a save is due after so many steps, or is still waiting for an applied one."""
+        return self._is_due or steps % self._arguments.save_every == 0
 
     def begin_step(self) -> None:
         """The ranks get a signal at different moments, so they vote, beside the step."""
         flag = torch.full((), int(self._is_terminated), device=self._device)
         self._vote = flag, dist.all_reduce(flag, async_op=True)
 
-    def end_step(self, steps: int, check: Callable[[int], object]) -> bool:
+    def end_step(self, steps: int, check: Callable[[int], object], *, is_applied: bool) -> bool:
         """Save if it is time, and say whether to stop for a signal. `finish` saves the last step.
 
         `check` raises for weights that must not replace those of an older checkpoint.
+        `is_applied` says whether every node has applied this step.
         """
         assert self._vote is not None
         with waiting_for("the other ranks to end their step"):
@@ -78,14 +103,15 @@ class Progress:
         if steps == self._arguments.steps:
             return False
         stops = bool(self._vote[0])
-        self._is_due |= steps % self._arguments.save_every == 0
-        if stops or (self._is_due and self._optimizer.step_applied):
+        self._is_due = self.may_save(steps)
+        if stops or (self._is_due and is_applied):
             check(steps)
             self._save(steps)
         return stops
 
     def finish(self) -> None:
-        if self._saved_steps < self._arguments.steps:
+        """After the nodes have agreed on one model."""
+        if self._saved_steps < self._arguments.steps or not self._is_saved_agreed:
             self._save(self._arguments.steps)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
