@@ -70,19 +70,18 @@ def save_in_mid_round(folder):
     train(RECIPE, model, optimizer, range(RECIPE.steps))
     save(folder / "whole", model, optimizer)
     save(folder / "weights", model, optimizer, weights_only=True)
-    own, momentum = weights(model), outer_momentum(optimizer)
+    momentum = outer_momentum(optimizer)
     optimizer.synchronize()
     save(folder / "agreed", model, optimizer)
-    return own, momentum, weights(model)
+    return momentum, weights(model)
 
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    """The folder, the mean of the nodes' weights, the outer momentum, and the agreed weights."""
+    """The folder, the outer momentum, and the agreed weights."""
     folder = tmp_path_factory.mktemp("local")
-    own, momentum, agreed = zip(*ranks.run(2, 2, save_in_mid_round, folder), strict=True)
-    mean = {name: (own[0][name] + own[2][name]) / 2 for name in own[0]}
-    return folder, mean, sum(momentum), agreed[0]
+    momentum, agreed = zip(*ranks.run(2, 2, save_in_mid_round, folder), strict=True)
+    return folder, sum(momentum), agreed[0]
 
 
 def load_and_agree(folder, recipe):
@@ -98,21 +97,20 @@ def load_and_agree(folder, recipe):
 
 @pytest.mark.parametrize(("nodes", "size", "local_steps"), [(3, 1, 8), (2, 1, 16), (1, 2, 2)])
 def test_nothing_is_lost_on_other_nodes_or_with_another_round(saved, nodes, size, local_steps):
-    folder, _, momentum, agreed = saved
+    folder, momentum, agreed = saved
     recipe = replace(RECIPE, local_steps=local_steps)
     results = ranks.run(nodes, size, load_and_agree, folder / "whole", recipe)
     assert sum(own for own, _ in results) == pytest.approx(momentum)
     assert_close([own for _, own in results], [agreed] * len(results), rtol=0, atol=1e-6)
 
 
-def test_an_export_has_the_mean_of_the_nodes_and_after_synchronize_their_very_weights(saved):
-    folder, mean, _, agreed = saved
-    for name, expected in (("whole", mean), ("weights", mean), ("agreed", agreed)):
+def test_an_export_is_the_model_on_which_the_nodes_agree(saved):
+    folder, _, agreed = saved
+    for name, tolerance in (("whole", 1e-6), ("weights", 1e-6), ("agreed", 0)):
         checkpoint = Checkpoint(newest_in(folder / name))
         assert checkpoint.format == 2
-        assert_close(
-            {n: read() for n, read in whole_model(checkpoint).items()}, expected, **EXACTLY
-        )
+        exported = {key: read() for key, read in whole_model(checkpoint).items()}
+        assert_close(exported, agreed, rtol=0, atol=tolerance)
 
 
 def to_synchronous_and_back(folder, own_folder):
@@ -134,8 +132,9 @@ def to_synchronous_and_back(folder, own_folder):
 
 
 def test_a_run_moves_between_local_and_synchronous_steps(saved, tmp_path):
-    folder, mean, *_ = saved
-    assert_close(ranks.run(2, 1, to_synchronous_and_back, folder, tmp_path), [mean] * 2, **EXACTLY)
+    folder, _, agreed = saved
+    loaded = ranks.run(2, 1, to_synchronous_and_back, folder, tmp_path)
+    assert_close(loaded, [agreed] * 2, rtol=0, atol=1e-6)
 
 
 def rates_after_a_skip_on_one_node(folder):

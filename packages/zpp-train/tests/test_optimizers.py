@@ -28,6 +28,7 @@ from loops import (
 )
 from models import Place
 from zpp_core import predict_traffic
+from zpp_optim._reach import needed_whole
 from zpp_train import Config, full_state_dict, gathered, prepare, resume, save
 
 
@@ -129,7 +130,15 @@ def two_more_steps(folder, layout, stage, build):
     return full_state_dict(model), optimizer.weight_norm()
 
 
-@pytest.mark.parametrize("build", [muon_and_adamw, adafactor, lamb, adamw_in_8_bits])
+def madgrad_and_adamw(model):
+    """MADGRAD keeps its count of steps in `state`, under a name."""
+    first, rest = (each.param_groups[0]["params"] for each in muon_and_adamw(model))
+    return [pytorch_optimizer.MADGRAD(first, eps=1e-3), torch.optim.AdamW(rest, eps=1e-4)]
+
+
+@pytest.mark.parametrize(
+    "build", [muon_and_adamw, adafactor, lamb, adamw_in_8_bits, madgrad_and_adamw]
+)
 def test_the_state_of_whole_tensors_resumes_on_other_topologies(build, tmp_path):
     backend = "gloo" if build is adamw_in_8_bits else "default"
     for nodes, size, *rest in [(2, 2, "node", 3), (4, 1, "node", 0), (2, 2, "world", 3)]:
@@ -145,6 +154,27 @@ def test_the_state_of_whole_tensors_resumes_on_other_topologies(build, tmp_path)
         optimizers[0].param_groups[0]["lr"] *= 0.9
     norm = nn.utils.get_total_norm(p for p in model.parameters() if p.requires_grad).item()
     assert_close(actual[0], (model.state_dict(), norm), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "is_whole"), [("AdamP", True), ("SGDP", True), ("StableAdamW", True), ("Lion", False)]
+)
+def test_only_an_optimizer_that_never_reads_across_a_tensor_gets_flat_ranges(name, is_whole):
+    """AdamP projects an update only if it is nearly orthogonal to the weights."""
+    optimizer = getattr(pytorch_optimizer, name)(nn.Linear(3, 3).parameters())
+    assert len(needed_whole(optimizer)) == 2 * is_whole
+
+
+def warnings_of_a_schedule_free_optimizer():
+    model = models.Plain()
+    with TestCase().assertLogs("zpp", logging.WARNING) as logs:
+        prepare(model, pytorch_optimizer.ScheduleFreeAdamW(model.parameters()))
+    return logs.output
+
+
+def test_an_optimizer_that_would_swap_weights_for_evaluation_is_warned_of():
+    ((warning,),) = ranks.run(1, 1, warnings_of_a_schedule_free_optimizer)
+    assert "ScheduleFreeAdamW.eval() cannot change the weights" in warning
 
 
 class Deep(models.Plain):
@@ -260,6 +290,8 @@ MISTAKES = [
     (lambda model: torch.optim.SparseAdam(model.parameters()), "SparseAdam does not update"),
     (lambda model: Gathering(model.parameters()), "Gathering does .* sends messages itself"),
     (lambda model: Assigning(model.parameters()), "Assigning does .* assigns to .data"),
+    (lambda model: pytorch_optimizer.Prodigy(model.parameters()), "Prodigy does not update"),
+    (lambda model: pytorch_optimizer.DAdaptLion(model.parameters()), "DAdaptLion does not update"),
     (twice, r"SGD \+ AdamW lists a parameter twice"),
     (lambda model: [], "the list of optimizers is empty"),
     (lambda model: [adamw(model), None], "optimizer is a NoneType"),

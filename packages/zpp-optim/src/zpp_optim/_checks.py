@@ -30,7 +30,8 @@ def check_unused(optimizer: Optimizer) -> None:
     if any(map(_has_stepped, optimizer.state.values())):
         raise ValueError(
             f"this {name} holds state from earlier steps; create a new optimizer, and load any "
-            f"saved state after wrapping it"
+            f"saved state after wrapping it. A class that fills its state when it is built cannot "
+            f"be wrapped"
         )
     parameters = parameters_of(optimizer.param_groups)
     if len(set(parameters)) < len(parameters):

@@ -73,7 +73,8 @@ class _States(MutableMapping[Tensor, Any]):
         return self._home(parameter).get(parameter, default)
 
     def __iter__(self) -> Iterator[Tensor]:
-        return (parameter for member in self._members for parameter in member.state)
+        """What a member keeps under a name is its own."""
+        return (key for member in self._members for key in member.state if isinstance(key, Tensor))
 
     def __len__(self) -> int:
-        return sum(len(member.state) for member in self._members)
+        return sum(1 for _ in self)

@@ -30,6 +30,7 @@ _FUSED_ON = {
 _IMPLEMENTATION = ("fused", "foreach", "capturable", "differentiable")
 # Each part costs a pass over all parameters in Python.
 _STREAMED_PARTS = 4
+SHARED_STATE = "shared_state"
 
 
 class InnerOptimizer:
@@ -85,22 +86,35 @@ class InnerOptimizer:
             self._stand_ins.append(absent_gradient(master))
             master.grad = self._stand_ins[-1]
 
+    def shared_state(self) -> list[dict[str, Any]]:
+        """What each member saves beside its groups and its parameters' state."""
+        found = []
+        for member in self._members:
+            saved = {"state": {}} if type(member) in _SEPARABLE else type(member).state_dict(member)
+            state = {key: value for key, value in saved["state"].items() if type(key) is not int}
+            found.append({k: v for k, v in saved.items() if k != "param_groups"} | {"state": state})
+        return found
+
     def load(self, saved: dict[str, Any]) -> None:
-        """torch then places the state for this job's implementation, whichever one saved it."""
+        """torch then places the state for this job's implementation, whichever one saved it.
+
+        `saved` may have the result of `shared_state`, under the key `SHARED_STATE`.
+        """
         groups = [
             {key: value for key, value in theirs.items() if key not in _IMPLEMENTATION}
             | {key: ours[key] for key in _IMPLEMENTATION if key in ours}
             for ours, theirs in zip(self.optimizer.param_groups, saved["param_groups"], strict=True)
         ]
         state = {index: _with_step_on_host(each) for index, each in saved["state"].items()}
-        if not isinstance(self.optimizer, Combined):
-            self.original("load_state_dict", saved | {"param_groups": groups, "state": state})
-            return
-        for member in self._members:
+        shared = saved.get(SHARED_STATE) or [{"state": {}}] * len(self._members)
+        for member, its_own in zip(self._members, shared, strict=True):
             own, groups = groups[: len(member.param_groups)], groups[len(member.param_groups) :]
-            its_state = {at: state[at] for group in own for at in group["params"] if at in state}
-            type(member).load_state_dict(member, {"param_groups": own, "state": its_state})
-        self.optimizer.follow_groups()
+            others = {at for group in groups for at in group["params"]}
+            its_state = {key: state.pop(key) for key in list(state) if key not in others}
+            whole = saved | its_own | {"param_groups": own, "state": its_state | its_own["state"]}
+            type(member).load_state_dict(member, whole)
+        if isinstance(self.optimizer, Combined):
+            self.optimizer.follow_groups()
 
     def takes_closure(self) -> bool:
         """Whether it may want to evaluate the loss more than once, as LBFGS does."""

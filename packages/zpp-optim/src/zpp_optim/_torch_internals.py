@@ -8,24 +8,33 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
 foreach_copy = torch._foreach_copy_
 foreach_multiply = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
 flatten: Callable[[list[Tensor]], Tensor] = torch._utils._flatten_dense_tensors
+leaves = tree_leaves
 without_subclasses = torch._C.DisableTorchFunctionSubclass
 
 
-class WithoutMessages(TorchDispatchMode):
-    """Inside it, a collective raises before it has sent anything."""
+class Watching(TorchDispatchMode):
+    """`note` gets the tensors that each operation reads and returns. A collective raises."""
+
+    def __init__(self, note: Callable[[list[Tensor], list[Tensor]], None]) -> None:
+        super().__init__()
+        self._note = note
 
     def __torch_dispatch__(
         self, func: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         if "c10d" in func.namespace:
             raise RuntimeError("it sends messages itself; take its class for a single device")
-        return func(*args, **kwargs or {})
+        result = func(*args, **kwargs or {})
+        sides = leaves((args, kwargs)), leaves(result)
+        self._note(*([each for each in side if isinstance(each, Tensor)] for side in sides))
+        return result
 
 
 def by_device_and_dtype(tensors: list[Tensor]) -> list[list[Tensor]]:

@@ -141,7 +141,8 @@ class Checkpoint:
     def read_into(self, out: Tensor, key: str, ranges: Ranges, node: int | None = None) -> Tensor:
         """Fill the flat `out` with these ranges of a flattened tensor, end to end.
 
-        Where each node has saved its own values, they are those of `node`, or else the nodes' mean.
+        Where each node has saved its own values, they are those of `node`. With None, masters are
+        what the nodes would agree on.
         """
         pieces, at = self.tensors[key]["pieces"], 0
         if self.local_steps and key.startswith(_OF_EACH_NODE):
@@ -158,10 +159,11 @@ class Checkpoint:
         return out
 
     def _mean(self, size: int, key: str, ranges: Ranges) -> Tensor:
-        """In float64, so that the mean of equal values has their bits."""
+        """Of masters, with what has arrived. In float64, equal values keep their bits."""
         nodes, total = self.body["job"]["nodes"], torch.zeros(size, dtype=torch.float64)
         for node in range(nodes):
-            total += self.read_into(torch.zeros(size, dtype=torch.float32), key, ranges, node)
+            for part in (key, key.replace("masters/", "arrived/", 1)):
+                total += self.read_into(torch.zeros(size, dtype=torch.float32), part, ranges, node)
         return total.div_(nodes).float()
 
     def weights_key(self, name: str) -> str | None:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from zpp_optim._inner import SHARED_STATE
 from zpp_train._base.config import check_flag
 from zpp_train._checkpoint.background import saves_of
 from zpp_train._checkpoint.folder import checked_path, foreign_entries, is_checkpoint, published
@@ -268,6 +269,7 @@ class Loading:
             for ours, theirs in zip(own["param_groups"], self._own["param_groups"], strict=True)
         ]
         progress = {key: saved[key] for key in ("applied_steps", "loss_scaler")}
+        progress[SHARED_STATE] = self._own.get(SHARED_STATE)
         return own | progress | {"state": state, "param_groups": groups}
 
     def _state_value(self, entry: Entry, key: str, facts: dict[str, Any]) -> object:

@@ -20,9 +20,13 @@ def outer_tensors(outer: OuterExchange, entry: Entry) -> Iterator[tuple[str, Ten
     yield f"outer/anchor/{entry.name}", own, ranges
     yield f"outer/masters/{entry.name}", masters, ranges
     yield f"outer/momentum/{entry.name}", momentum, ranges
+
+
+def arrived_tensor(outer: OuterExchange, entry: Entry) -> tuple[str, Tensor, Ranges]:
+    assert entry.index is not None
     arrived = outer.arrived(entry.index)
-    values = torch.cat([anchor[:0], *arrived.values()])
-    yield f"arrived/{entry.name}", values, _ranges(outer, arrived)
+    values = torch.cat([outer.anchors[entry.index][:0], *arrived.values()])
+    return f"arrived/{entry.name}", values, _ranges(outer, arrived)
 
 
 class OuterLoading:
@@ -60,6 +64,8 @@ class OuterLoading:
 
     def _arrived(self, index: int) -> Tensor:
         entry, out = self._entries[index], torch.zeros_like(self._outer.anchors[index])
+        if self._node is None:  # The mean of the masters has it already.
+            return out
         return self._saved.read_into(out, f"arrived/{entry.name}", entry.ranges, self._node)
 
 

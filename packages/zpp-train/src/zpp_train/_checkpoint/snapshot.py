@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zpp_optim._inner import SHARED_STATE
 from zpp_train._checkpoint.format import RANK_STATE, Ranges, dtype_name, pack, unpack
-from zpp_train._checkpoint.outer import outer_tensors
+from zpp_train._checkpoint.outer import arrived_tensor, outer_tensors
 from zpp_train._checkpoint.rank_state import model_state, random_state
 from zpp_train._hf import base_traits, export_facts
 from zpp_train._runtime.catalog import Entry
@@ -57,6 +58,8 @@ class Snapshot:
                     self._add_weights(entry)
                 for part in outer_tensors(prepared.outer, entry) if prepared.outer else ():
                     self._add(*part)
+            if prepared.outer is not None:
+                self._add(*arrived_tensor(prepared.outer, entry))
         left_out = {
             entry.name
             for entry in entries
@@ -66,6 +69,7 @@ class Snapshot:
         groups = [{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups]
         own = model_state(prepared.model) | {"random": random_state(prepared.groups.device)}
         own |= {"extra": dict(extra), "param_groups": groups}
+        own[SHARED_STATE] = [] if weights_only else optimizer._inner.shared_state()
         _check_loadable(own)
         self.tensors[RANK_STATE] = pack(own)
         state = {"class": saved["layout"]["optimizer"], "loss_scaler": saved["loss_scaler"]}
@@ -154,6 +158,7 @@ def _check_loadable(state: Mapping[str, Any]) -> None:
     """Now, and not on the day when the checkpoint is needed."""
     parts = {f"extra[{key!r}]": value for key, value in state["extra"].items()}
     parts |= {f"the extra state of {key!r}": value for key, value in state["modules"].items()}
+    parts["the optimizer's own state"] = state[SHARED_STATE]
     for name, value in (parts | {"a parameter group": state["param_groups"]}).items():
         try:
             unpack(pack(value))

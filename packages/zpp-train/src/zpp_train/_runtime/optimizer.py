@@ -95,7 +95,7 @@ class PreparedOptimizer(MixedPrecisionOptimizer):
         self._accumulation.follow_reset()
 
     def synchronize(self) -> None:
-        """Give all nodes the same weights: with local steps, the mean of theirs.
+        """Give all nodes the same weights: with local steps, their mean once all has arrived.
 
         All ranks call it, between steps, before they evaluate or read the weights. It sends as much
         as one round. Without local steps, or if no step has come since, it does nothing.

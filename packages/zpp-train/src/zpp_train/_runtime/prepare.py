@@ -143,7 +143,7 @@ def prepare_with(
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
     load_kernels(plan, groups)
     if topology.rank == 0:
-        report(plan, layout, groups)
+        report(plan, layout, groups, optimizer)
     return given, prepared
 
 

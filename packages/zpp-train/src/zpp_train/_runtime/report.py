@@ -4,6 +4,9 @@ import logging
 from collections import Counter
 from collections.abc import Iterator
 
+from torch.optim import Optimizer
+
+from zpp_optim._combined import members_of
 from zpp_train._job.groups import ModelGroups
 from zpp_train._layouts.layout import Layout
 from zpp_train._parameters.plan import Plan
@@ -12,11 +15,18 @@ from zpp_train._runtime.kernels import frozen_formats
 _logger = logging.getLogger("zpp")
 
 
-def report(plan: Plan, layout: Layout, groups: ModelGroups) -> None:
+def report(plan: Plan, layout: Layout, groups: ModelGroups, optimizer: Optimizer) -> None:
     for choice in _choices(plan, layout, groups):
         _logger.info("%s", choice)
     for setting in _idle_settings(plan, groups):
         _logger.warning("%s", setting)
+    for member in members_of(optimizer):
+        if callable(getattr(member, "eval", None)):  # as schedule-free optimizers have
+            _logger.warning(
+                "%s.eval() cannot change the weights of a prepared model, so an evaluation sees "
+                "those of training, and not the optimizer's average",
+                type(member).__name__,
+            )
 
 
 def _choices(plan: Plan, layout: Layout, groups: ModelGroups) -> Iterator[str]:
