@@ -62,6 +62,11 @@ STUDIES = {
         FINE_TUNING,
     ),
 }
+# These are far behind another variant, or have all their seeds on the other model.
+ONE_SEED = {
+    "small": ("Muon, 64 local steps, rot1", "torchft, outer 0.7 and 0.9"),
+    "large": ("torchft, outer 0.8 and 0.6", "Muon, 128 local steps"),
+}
 # For each variant, each seed's loss and bits.
 Results = dict[str, list[dict[str, float]]]
 
@@ -94,8 +99,9 @@ def run_study(folder: Path, study: str, seeds: int) -> Results:
     results: Results = defaultdict(list)
     for seed in range(seeds):
         for name in STUDIES[study][1]:
-            lr = best_rate(folder, study, VARIANTS[name].optimizer)
-            results[name].append(run(folder, study, name, lr, seed) | {"lr": lr})
+            if seed == 0 or name not in ONE_SEED.get(study, ()):
+                lr = best_rate(folder, study, VARIANTS[name].optimizer)
+                results[name].append(run(folder, study, name, lr, seed) | {"lr": lr})
     return results
 
 
@@ -110,7 +116,7 @@ def report(study: str, results: Results) -> None:
         line = f"  {name:<32}{runs[0]['lr']:<8g}{mean(results, name, 'bits'):7.3f}"
         line += f"  {mean(results, name, 'loss'):.4f}"
         for baseline in baselines:
-            pairs = zip(runs, results[baseline], strict=True)
+            pairs = zip(runs, results[baseline], strict=False)
             changes = [own["loss"] / theirs["loss"] - 1 for own, theirs in pairs]
             spread = f" ± {statistics.stdev(changes):.1%}" if len(changes) > 1 else ""
             line += f"  {statistics.mean(changes):+.1%}{spread}"
@@ -122,7 +128,7 @@ def plot(path: Path, results: Results) -> None:
     figure = Figure((9, 4.2), layout="constrained")
     axes, colors = figure.subplots(), {"AdamW": "C0", "Muon": "C1", "torchft": "C7"}
     for name, runs in results.items():
-        if VARIANTS[name].nodes == 2:
+        if VARIANTS[name].nodes == 2 and name not in ONE_SEED["small"]:
             kind, _, mode = name.partition(", ")
             bits, loss = (mean(results, name, key) for key in ("bits", "loss"))
             losses = [each["loss"] for each in runs]
@@ -132,7 +138,7 @@ def plot(path: Path, results: Results) -> None:
             axes.annotate(mode or "exact", (bits, loss), (5, 4), textcoords="offset points", size=8)
     axes.set(xscale="log", xlabel="bits per parameter that leave a node in a step")
     axes.set(ylabel="held-out loss, nats per byte")
-    axes.set_title(f"Two nodes, equal tokens: mean and range of {len(runs)} seeds")
+    axes.set_title(f"Two nodes, equal tokens: mean and range of {len(results['AdamW'])} seeds")
     axes.xaxis.set_major_formatter("{x:g}")
     axes.grid(alpha=0.3)
     axes.legend()
