@@ -62,9 +62,9 @@ STUDIES = {
         FINE_TUNING,
     ),
 }
-# These are far behind another variant, or have all their seeds on the other model.
+# These are side figures, or have all their seeds on the other model.
 ONE_SEED = {
-    "small": ("Muon, 64 local steps, rot1", "torchft, outer 0.7 and 0.9"),
+    "small": list(VARIANTS)[8:],
     "large": ("torchft, outer 0.8 and 0.6", "Muon, 128 local steps"),
 }
 # For each variant, each seed's loss and bits.
@@ -109,6 +109,11 @@ def mean(results: Results, name: str, key: str) -> float:
     return statistics.mean(each[key] for each in results[name])
 
 
+def changes(results: Results, name: str, baseline: str) -> list[float]:
+    pairs = zip(results[name], results[baseline], strict=False)
+    return [own["loss"] / theirs["loss"] - 1 for own, theirs in pairs]
+
+
 def report(study: str, results: Results) -> None:
     baselines = [name for name in ("AdamW", "Muon") if name in results]
     print(f"\n{study}: rate; bits; loss; mean ± deviation against {' and '.join(baselines)}")
@@ -116,29 +121,29 @@ def report(study: str, results: Results) -> None:
         line = f"  {name:<32}{runs[0]['lr']:<8g}{mean(results, name, 'bits'):7.3f}"
         line += f"  {mean(results, name, 'loss'):.4f}"
         for baseline in baselines:
-            pairs = zip(runs, results[baseline], strict=False)
-            changes = [own["loss"] / theirs["loss"] - 1 for own, theirs in pairs]
-            spread = f" ± {statistics.stdev(changes):.1%}" if len(changes) > 1 else ""
-            line += f"  {statistics.mean(changes):+.1%}{spread}"
+            each = changes(results, name, baseline)
+            spread = f" ± {statistics.stdev(each):.1%}" if len(each) > 1 else ""
+            line += f"  {statistics.mean(each):+.1%}{spread}"
         print(line)
 
 
 def plot(path: Path, results: Results) -> None:
     """The variants on two nodes."""
-    figure = Figure((9, 4.2), layout="constrained")
+    figure = Figure((9, 4.6), layout="constrained")
     axes, colors = figure.subplots(), {"AdamW": "C0", "Muon": "C1", "torchft": "C7"}
-    for name, runs in results.items():
-        if VARIANTS[name].nodes == 2 and name not in ONE_SEED["small"]:
-            kind, _, mode = name.partition(", ")
-            bits, loss = (mean(results, name, key) for key in ("bits", "loss"))
-            losses = [each["loss"] for each in runs]
-            spread = [[loss - min(losses)], [max(losses) - loss]]
-            label = kind if kind not in axes.get_legend_handles_labels()[1] else None
-            axes.errorbar(bits, loss, spread, fmt="o", color=colors[kind], label=label, lw=1)
-            axes.annotate(mode or "exact", (bits, loss), (5, 4), textcoords="offset points", size=8)
+    for name in (name for name in results if VARIANTS[name].nodes == 2):
+        kind, _, mode = name.partition(", ")
+        percent = [100 * change for change in changes(results, name, "AdamW")]
+        point = mean(results, name, "bits"), statistics.mean(percent)
+        spread = [[point[1] - min(percent)], [max(percent) - point[1]]]
+        label = None if kind in axes.get_legend_handles_labels()[1] else kind
+        axes.errorbar(*point, spread, fmt="o", color=colors[kind], label=label, lw=1)
+        axes.annotate(
+            mode or "exact", point, (0, 7), textcoords="offset points", size=8, ha="center"
+        )
     axes.set(xscale="log", xlabel="bits per parameter that leave a node in a step")
-    axes.set(ylabel="held-out loss, nats per byte")
-    axes.set_title(f"Two nodes, equal tokens: mean and range of {len(results['AdamW'])} seeds")
+    axes.set(ylabel="held-out loss against synchronous AdamW, %", xmargin=0.1, ymargin=0.1)
+    axes.set_title("A small GPT on two nodes, at equal tokens; a bar is the range of the seeds")
     axes.xaxis.set_major_formatter("{x:g}")
     axes.grid(alpha=0.3)
     axes.legend()
