@@ -204,4 +204,5 @@ def test_inspect_and_export_tell_of_each_node(runs, root, capsys):
     own = [load_file(file)[f"masters/{name}"] for file in path.glob("*.safetensors")]
     assert not torch.equal(*own)
     exported = load_file(root / "exported" / "model.safetensors")[name]
-    torch.testing.assert_close(exported.flatten(), sum(own) / 2)
+    arrived = [load_file(file).get(f"arrived/{name}", 0) for file in path.glob("*.safetensors")]
+    torch.testing.assert_close(exported.flatten(), sum(own + arrived) / 2)

@@ -23,7 +23,7 @@ class Watching(TorchDispatchMode):
     """`note` gets the tensors that each operation reads and returns. A collective raises."""
 
     def __init__(self, note: Callable[[list[Tensor], list[Tensor]], None]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._note = note
 
     def __torch_dispatch__(

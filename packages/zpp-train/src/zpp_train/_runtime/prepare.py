@@ -118,7 +118,8 @@ def prepare_with(
         facts["Config.timeout"] = config.timeout and float(config.timeout)
         facts["the number of ranks in a node"] = topology.ranks_per_node
         facts.update(describe(model, optimizer))
-        facts["what the optimizer needs whole"] = [p in whole for p in model.parameters()]
+        needed = (name for name, parameter in model.named_parameters() if parameter in whole)
+        facts.update((f"the optimizer's need of {name}", "whole") for name in needed)
         facts["units"] = [name for name, module in model.named_modules() if module in found]
         facts.update(loader.facts())
 

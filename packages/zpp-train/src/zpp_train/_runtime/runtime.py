@@ -137,12 +137,22 @@ class Runtime:
         self._advance()
         return self._take_changes() or applied
 
-    @waiting_for("the other nodes' part of a round of local steps")
-    @record_function("zpp::outer_step")
     def _advance(self) -> None:
         if self.outer is not None:
-            with self.interruptions.risking(Damage.WEIGHTS, sends=True), _plain_tensors():
+            with self._crossing():
                 self.outer.advance()
+
+    @contextmanager
+    def _crossing(self) -> Iterator[None]:
+        """What `outer` makes is written in later steps, whichever mode the user's code is in."""
+        with (
+            waiting_for("the other nodes' part of a round of local steps"),
+            record_function("zpp::outer_step"),
+            self.interruptions.risking(Damage.WEIGHTS, sends=True),
+            torch.inference_mode(False),
+            torch.no_grad(),
+        ):
+            yield
 
     def _take_changes(self) -> bool:
         """Have the next `publish` cover the masters that `outer` has written, if there are any."""
@@ -152,10 +162,9 @@ class Runtime:
         self.outer.changed.clear()
         return True
 
-    @waiting_for("the other nodes' part of a round of local steps")
     def settle(self) -> None:
         if self.outer is not None:
-            with self.interruptions.risking(Damage.WEIGHTS, sends=True), _plain_tensors():
+            with self._crossing():
                 self.outer.settle()
                 if self._take_changes():
                     self.publish()
@@ -175,7 +184,7 @@ class Runtime:
                 )
             self.edits.check_weights()
             facts[STEP_COUNT] = self.outer.steps
-        with self.interruptions.risking(Damage.WEIGHTS, sends=True), _plain_tensors():
+        with self._crossing():
             self.outer.synchronize()
         self.settle()
 
@@ -258,13 +267,6 @@ class Runtime:
     def _refuse_if_open(self) -> None:
         if self.edits.is_open:
             raise Refusal("this cannot run inside zpp_train.gathered; call it after that block")
-
-
-@contextmanager
-def _plain_tensors() -> Iterator[None]:
-    """What is made here is written in later steps, whichever mode the user's code is in now."""
-    with torch.inference_mode(False), torch.no_grad():
-        yield
 
 
 @contextmanager
