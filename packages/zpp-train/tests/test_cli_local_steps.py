@@ -82,7 +82,8 @@ def run_all(root):
     runs["refused"] = train(root / "resumed", "--local-steps=8 --steps=12")
     runs["resumed"] = train(root / "resumed", f"{MUON} --save-every=5")
     runs["cut short"] = train(root / "cut short", f"{MUON} --steps=5")
-    options = "--local-steps=4 --precision=fp16 --steps=6 --save-every=2"
+    # The gradient of one window can overflow by itself, with some Pythons' text.
+    options = "--local-steps=4 --precision=fp16 --steps=6 --save-every=2 --batch-size=8"
     runs["skipping"] = train(root / "skipping", options, bad_batches=(2, 3))
     runs["ruined"] = train(root / "ruined", "--local-steps=4 --save-every=2", ruinous_step=3)
     runs["stuck"] = train(root / "stuck", "--local-steps=4", bad_batches=range(99))

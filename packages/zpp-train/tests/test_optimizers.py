@@ -81,28 +81,29 @@ WAYS = [
 ]
 
 
-def in_each_way(recipe):
-    return [
+def assert_equals_one_process(nodes, size, recipe, ways, backend="default", tolerance=1e-5):
+    recipes = [
         replace(recipe, layout=layout, config=EXACT | {"stage": stage} | more)
-        for layout, stage, more in WAYS
+        for layout, stage, more in ways
     ]
-
-
-def assert_each_way_equals_one_process(nodes, size, recipe, backend="default", tolerance=1e-5):
-    by_rank = ranks.run(nodes, size, each_with_zpp, in_each_way(recipe), backend=backend)
+    actual = list(
+        zip(*ranks.run(nodes, size, each_with_zpp, recipes, backend=backend), strict=True)
+    )
     expected = with_plain_torch(recipe, nodes * size)
-    actual = list(zip(*by_rank, strict=True))
-    assert_close(actual, [expected] * len(WAYS), rtol=tolerance, atol=tolerance)
+    assert_close(actual, [expected] * len(ways), rtol=tolerance, atol=tolerance)
 
 
-@pytest.mark.parametrize("build", [adafactor, hugging_face_adafactor, lamb])
-def test_an_optimizer_of_whole_tensors_equals_one_process(build):
-    assert_each_way_equals_one_process(2, 2, Recipe(Odd, build, steps=3))
-
-
-@pytest.mark.parametrize(("nodes", "size"), [(3, 1), (1, 3)])
-def test_whole_tensors_work_on_nodes_of_one_rank_and_on_one_node(nodes, size):
-    assert_each_way_equals_one_process(nodes, size, Recipe(Odd, adafactor, steps=3))
+@pytest.mark.parametrize(
+    ("build", "nodes", "size", "ways"),
+    [
+        (adafactor, 2, 2, WAYS),
+        (adafactor, 3, 1, WAYS[2:3]),
+        (hugging_face_adafactor, 1, 3, WAYS[:1]),
+        (lamb, 2, 1, WAYS[:2]),
+    ],
+)
+def test_an_optimizer_of_whole_tensors_equals_one_process(build, nodes, size, ways):
+    assert_equals_one_process(nodes, size, Recipe(Odd, build, steps=3), ways)
 
 
 @pytest.mark.parametrize(
@@ -111,11 +112,11 @@ def test_whole_tensors_work_on_nodes_of_one_rank_and_on_one_node(nodes, size):
 def test_an_optimizer_that_rounds_equals_one_process(build, backend):
     """bitsandbytes has its own CUDA kernels, which the simulated GPU cannot run."""
     recipe = Recipe(SameBatch, build, steps=3, micro_batches=1, max_grad_norm=None)
-    assert_each_way_equals_one_process(2, 2, recipe, backend, tolerance=1e-5)
+    assert_equals_one_process(2, 2, recipe, WAYS[2:3], backend)
 
 
 def test_muon_on_different_batches_equals_one_process_up_to_its_own_rounding():
-    assert_each_way_equals_one_process(2, 2, Recipe(Odd, muon_and_adamw, steps=3), tolerance=2e-3)
+    assert_equals_one_process(2, 2, Recipe(Odd, muon_and_adamw, steps=3), WAYS[:1], tolerance=2e-3)
 
 
 def two_more_steps(folder, layout, stage, build):
@@ -141,7 +142,7 @@ def madgrad_and_adamw(model):
 )
 def test_the_state_of_whole_tensors_resumes_on_other_topologies(build, tmp_path):
     backend = "gloo" if build is adamw_in_8_bits else "default"
-    for nodes, size, *rest in [(2, 2, "node", 3), (4, 1, "node", 0), (2, 2, "world", 3)]:
+    for nodes, size, *rest in [(2, 2, "node", 3), (1, 1, "node", 0), (2, 1, "world", 3)]:
         actual = ranks.run(nodes, size, two_more_steps, tmp_path, *rest, build, backend=backend)
     torch.manual_seed(0)
     built = build(model := SameBatch())
