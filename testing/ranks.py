@@ -58,6 +58,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATHS))
 class _Place:
     rank: int
     world_size: int
+    local_rank: int
     ranks_per_node: int
     backend: str | None
     folder: str
@@ -108,7 +109,7 @@ def reused() -> Iterator[None]:
 
 def run(
     nodes: int,
-    ranks_per_node: int,
+    ranks_per_node: int | tuple[int, ...],
     function: Callable[..., Any],
     *args: Any,
     backend: str | None = "default",
@@ -118,13 +119,17 @@ def run(
 ) -> list[Any]:
     """Call `function` on every rank, with torchrun's variables set. Return each rank's result.
 
+    A tuple as `ranks_per_node` has the size of each node.
+
     Tensors in the results arrive on the CPU. With `backend="strict"` the GPU is the simulated one
     on any machine. With "gloo" the ranks see no GPU, and with None starting the process group is
     also left to `function`. `patience` is the seconds to wait for a rank, or None for no limit.
     With `fresh`, or with no back end, the processes serve this call alone. Ask for that to measure
     memory, to kill a rank, or to change a module or class other than through `patch`.
     """
-    world_size = nodes * ranks_per_node
+    sizes = ranks_per_node if isinstance(ranks_per_node, tuple) else (ranks_per_node,) * nodes
+    assert len(sizes) == nodes
+    seats = [(local_rank, size) for size in sizes for local_rank in range(size)]
     backend = default_backend if backend == "default" else backend
     if backend == "strict" or (backend == "nccl" and not torch.cuda.is_available()):
         backend, _ = "strict", strict.native.built()
@@ -133,9 +138,9 @@ def run(
     workers: list[_Worker] = []
     with tempfile.TemporaryDirectory() as folder:
         try:
-            for rank in range(world_size):
+            for rank, seat in enumerate(seats):
                 workers.append(idle.pop() if idle else _Worker(backend))
-                place = _Place(rank, world_size, ranks_per_node, backend, folder)
+                place = _Place(rank, len(seats), *seat, backend, folder)
                 workers[rank].connection.send((place, sys.path, call))
             results = _results(workers, folder, patience)
             if idle is not None:
@@ -223,7 +228,7 @@ def _failure_of(call: bytes, place: _Place) -> str | None:
     os.environ.update(
         RANK=str(place.rank),
         WORLD_SIZE=str(place.world_size),
-        LOCAL_RANK=str(place.rank % place.ranks_per_node),
+        LOCAL_RANK=str(place.local_rank),
         LOCAL_WORLD_SIZE=str(place.ranks_per_node),
         MASTER_ADDR="127.0.0.1",  # Accelerate wants one, even with the group started.
         GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
@@ -251,4 +256,4 @@ def _failure_of(call: bytes, place: _Place) -> str | None:
 def _take_gpu(place: _Place) -> None:
     """NCCL lets ranks share a GPU if it takes them for different hosts. It reads that only once."""
     os.environ.update(NCCL_HOSTID=f"zpp{os.getpid()}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-    torch.cuda.set_device(place.rank % place.ranks_per_node % torch.cuda.device_count())
+    torch.cuda.set_device(place.local_rank % torch.cuda.device_count())

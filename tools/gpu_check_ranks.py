@@ -133,7 +133,7 @@ def peak_memory(setting: Setting, settings: dict[str, Any]) -> Outcome:
     model = Network(384 if setting.is_small else 768, layers=24)
     own = [tuple(p.shape) for name, p in model.named_parameters() if not name.startswith("blocks")]
     block = [tuple(p.shape) for p in model.blocks[0].parameters()]
-    topology = joining.find_topology(None, joining.host_names())
+    topology = joining.find_topology(None, joining.seats())
     outline = shapes.Model(own, block, len(model.blocks))
     job = costs.Job(outline, topology, "bf16", MICRO_BATCHES, 1, 1, "nccl")
     planned = costs.zpp(job, settings).memory_bytes

@@ -34,3 +34,21 @@ def test_ranks_per_node_overrides_the_variables():
 def test_an_impossible_topology_names_its_cause(ranks_per_node, environ, message):
     with pytest.raises(ValueError, match=message):
         Topology.from_env(ranks_per_node, environ)
+
+
+def test_unequal_nodes_place_every_rank():
+    seen = [Topology.of((3, 1, 2), rank) for rank in range(6)]
+    assert [t.node for t in seen] == [0, 0, 0, 1, 2, 2]
+    assert [t.local_rank for t in seen] == [0, 1, 2, 0, 0, 1]
+    assert [t.ranks_per_node for t in seen] == [3, 3, 3, 1, 2, 2]
+    assert seen[0].ranks_of(2) == range(4, 6)
+    assert Topology.of([2, 2], 3) == Topology(2, 2, 3)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "rank", "message"),
+    [((), 0, "number of nodes is 0"), ((2, 0), 0, "node 1 is 0"), ((2, 1), 3, "rank is 3")],
+)
+def test_impossible_sizes_name_their_cause(sizes, rank, message):
+    with pytest.raises(ValueError, match=message):
+        Topology.of(sizes, rank)

@@ -122,7 +122,7 @@ def test_without_torchrun_nodes_are_hosts():
 
 
 @pytest.mark.parametrize(
-    ("place", "message"), [(["abab"], "not equal nodes"), (["aaab", "3331"], "nodes of 3")]
+    ("place", "message"), [(["abab"], "not nodes of consec"), (["aaab", "3332"], "cannot form")]
 )
 def test_uneven_nodes_give_every_rank_the_same_error(place, message):
     (error,) = set(ranks.run(1, 4, prepare_on, *place))

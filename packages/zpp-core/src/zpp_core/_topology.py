@@ -1,23 +1,46 @@
 """Which ranks share a node."""
 
 import os
-from collections.abc import Mapping
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
 
 
 @dataclass(frozen=True)
 class Topology:
-    """Equal nodes of consecutive ranks, seen from one rank."""
+    """Nodes of consecutive ranks, seen from one rank. `of` makes nodes of different sizes.
+
+    `ranks_per_node` is then the size of this rank's node, and `unequal` has all sizes.
+    """
 
     nodes: int
     ranks_per_node: int
     rank: int = 0
+    unequal: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         _check_count("nodes", self.nodes)
         _check_count("ranks_per_node", self.ranks_per_node)
         if type(self.rank) is not int or not 0 <= self.rank < self.world_size:
             raise ValueError(f"rank is {self.rank!r}; it must be from 0 to {self.world_size - 1}")
+        if self.unequal and (
+            len(set(self.unequal)) == 1
+            or (len(self.unequal), self.unequal[self.node]) != (self.nodes, self.ranks_per_node)
+        ):
+            raise ValueError(f"unequal is {self.unequal!r}; build such nodes with Topology.of")
+
+    @classmethod
+    def of(cls, sizes: Sequence[int], rank: int = 0) -> "Topology":
+        """Nodes with these numbers of ranks."""
+        _check_count("the number of nodes", len(sizes))
+        for node, size in enumerate(sizes):
+            _check_count(f"the size of node {node}", size)
+        if len(set(sizes)) == 1:
+            return cls(len(sizes), sizes[0], rank)
+        own = min(bisect_right(list(accumulate(sizes)), rank), len(sizes) - 1)
+        return cls(len(sizes), sizes[own], rank, tuple(sizes))
 
     @classmethod
     def from_env(
@@ -41,16 +64,31 @@ class Topology:
         return cls(world_size // ranks_per_node, ranks_per_node, rank)
 
     @property
+    def sizes(self) -> tuple[int, ...]:
+        """The number of ranks on each node."""
+        return self.unequal or (self.ranks_per_node,) * self.nodes
+
+    @cached_property
+    def _firsts(self) -> list[int]:
+        return [0, *accumulate(self.sizes)]
+
+    @property
     def world_size(self) -> int:
-        return self.nodes * self.ranks_per_node
+        return self._firsts[-1]
 
     @property
     def node(self) -> int:
-        return self.rank // self.ranks_per_node
+        return self.node_of(self.rank)
 
     @property
     def local_rank(self) -> int:
-        return self.rank % self.ranks_per_node
+        return self.rank - self._firsts[self.node]
+
+    def node_of(self, rank: int) -> int:
+        return bisect_right(self._firsts, rank) - 1
+
+    def ranks_of(self, node: int) -> range:
+        return range(self._firsts[node], self._firsts[node + 1])
 
     def check_group_size(self, name: str, size: int) -> None:
         """Raise unless runs of `size` ranks are equal parts of a node, or whole nodes."""

@@ -59,7 +59,7 @@ class Config:
         timeout: the seconds that a rank waits for others, in every process group. By default that
             of the group that you started, or torch's.
         drift_check_steps: every so many applied steps, the nodes compare checksums of the weights.
-        ranks_per_node: overrides torchrun's LOCAL_WORLD_SIZE.
+        ranks_per_node: overrides torchrun's LOCAL_WORLD_SIZE. A tuple has the size of each node.
     """
 
     layout: str = "node"
@@ -82,7 +82,7 @@ class Config:
     count_zero_gradients: bool = False
     timeout: float | None = None
     drift_check_steps: int | None = 100
-    ranks_per_node: int | None = None
+    ranks_per_node: int | tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
         _check_choice("layout", self.layout, LAYOUTS)
@@ -107,7 +107,9 @@ class Config:
         if self.frozen is None and self.frozen_embeddings is not None:
             raise ValueError(f"frozen_embeddings is {self.frozen_embeddings!r}; set frozen too")
         check_count("accumulation_steps", self.accumulation_steps)
-        check_count("ranks_per_node", self.ranks_per_node)
+        sizes = self.ranks_per_node
+        for size in sizes if isinstance(sizes, tuple) and sizes and all(sizes) else [sizes]:
+            check_count("ranks_per_node", size)
         check_count("drift_check_steps", self.drift_check_steps)
         if not _is_positive_or_none(norm := self.max_grad_norm):
             raise ValueError(

@@ -1,9 +1,11 @@
 """Joining the job: its process group, this rank's device, and the nodes."""
 
+import itertools
 import os
 import socket
 import time
 import uuid
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -94,27 +96,57 @@ def _fresh_prefix(store: Any, rank: int, world_size: int) -> str:
     return token
 
 
+class Seat(NamedTuple):
+    """Where a rank runs: its host, and the size of its node if its launcher gives one."""
+
+    host: str
+    node_size: str | None
+
+
+def seats(group: dist.ProcessGroup | None = None) -> list[Seat]:
+    """torchrun's nodes are those of the whole job, so they say nothing of a `group`."""
+    size = os.environ.get("LOCAL_WORLD_SIZE") if group is None else None
+    return from_all_ranks(Seat(socket.gethostname(), size), group)
+
+
 def find_topology(
-    ranks_per_node: int | None, hosts: list[str], group: dist.ProcessGroup | None = None
+    ranks_per_node: int | Sequence[int] | None,
+    found: Sequence[Seat],
+    group: dist.ProcessGroup | None = None,
 ) -> Topology:
-    """Nodes are as given, else as torchrun says of a whole job, else the ranks of one host."""
-    rank = dist.get_rank(group)
-    environ = {"RANK": str(rank), "WORLD_SIZE": str(len(hosts))}
-    if "LOCAL_WORLD_SIZE" in os.environ and group is None:
-        environ["LOCAL_WORLD_SIZE"] = os.environ["LOCAL_WORLD_SIZE"]
-    elif ranks_per_node is None:
-        ranks_per_node = hosts.count(hosts[0])
-        firsts = [hosts[at - at % ranks_per_node] for at in range(len(hosts))]
-        if hosts != firsts or len(hosts) % ranks_per_node:
+    """Nodes are as given, else as torchrun says, else the ranks of one host."""
+    rank, world_size = dist.get_rank(group), len(found)
+    if isinstance(ranks_per_node, int):
+        return Topology.from_env(ranks_per_node, {"RANK": str(rank), "WORLD_SIZE": str(world_size)})
+    if ranks_per_node is not None:
+        if sum(ranks_per_node) != world_size:
             raise ValueError(
-                f"the ranks run on {hosts}, which are not equal nodes of consecutive ranks; "
-                f"start the job with torchrun, or set Config.ranks_per_node"
+                f"ranks_per_node is {ranks_per_node}, but the job has {world_size} rank(s)"
             )
-    return Topology.from_env(ranks_per_node, environ)
+        return Topology.of(ranks_per_node, rank)
+    if all(seat.node_size is not None for seat in found):
+        return Topology.of(_launched_sizes([str(seat.node_size) for seat in found]), rank)
+    hosts = [seat.host for seat in found]
+    sizes = [len(list(run)) for _, run in itertools.groupby(hosts)]
+    if len(sizes) > len(set(hosts)):
+        raise ValueError(
+            f"the ranks run on {hosts}, which are not nodes of consecutive ranks; "
+            f"start the job with torchrun, or set Config.ranks_per_node"
+        )
+    return Topology.of(sizes, rank)
 
 
-def host_names(group: dist.ProcessGroup | None = None) -> list[str]:
-    return from_all_ranks(socket.gethostname(), group)
+def _launched_sizes(by_rank: Sequence[str]) -> list[int]:
+    sizes: list[int] = []
+    while (first := sum(sizes)) < len(by_rank):
+        size = int(by_rank[first]) if by_rank[first].isdecimal() else 0
+        if not size or by_rank[first : first + size].count(by_rank[first]) < size:
+            raise ValueError(
+                f"the ranks have {', '.join(by_rank)} as LOCAL_WORLD_SIZE, so they cannot form "
+                f"nodes; start the job with torchrun, or set Config.ranks_per_node"
+            )
+        sizes.append(size)
+    return sizes
 
 
 def _select_gpu() -> torch.device:

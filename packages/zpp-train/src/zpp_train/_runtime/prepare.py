@@ -99,11 +99,11 @@ def prepare_with(
     config = Config() if config is None else config
     given, model = model, uncompiled(model)
     device = joining.join(config.timeout if isinstance(config, Config) else None)
-    hosts = joining.host_names(group)
+    seats = joining.seats(group)
     with agreement(group) as facts:
         if not isinstance(config, Config):
             raise TypeError(f"config is a {type(config).__name__}; it must be a zpp_train.Config")
-        topology = joining.find_topology(config.ranks_per_node, hosts, group)
+        topology = joining.find_topology(config.ranks_per_node, seats, group)
         check_model(model)
         check_hooks(model, config.stage)
         check_unused(optimizer := combined(optimizer))
@@ -116,7 +116,7 @@ def prepare_with(
         facts.update((f"Config.{k}", v) for k, v in vars(config).items())
         facts["Config.max_grad_norm"] = config.max_grad_norm and float(config.max_grad_norm)
         facts["Config.timeout"] = config.timeout and float(config.timeout)
-        facts["the number of ranks in a node"] = topology.ranks_per_node
+        facts["the number of ranks in each node"] = topology.sizes
         facts.update(describe(model, optimizer))
         needed = (name for name, parameter in model.named_parameters() if parameter in whole)
         facts.update((f"the optimizer's need of {name}", "whole") for name in needed)

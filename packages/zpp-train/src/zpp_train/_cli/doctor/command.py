@@ -57,15 +57,17 @@ def _examine(
 ) -> list[str]:
     """Returns the labels of the lines that show a problem."""
     problems = _examine_hosts(device)
-    hosts = joining.host_names()
+    seats = joining.seats()
     with agreement() as facts:
-        topology = joining.find_topology(arguments.ranks_per_node, hosts)
+        topology = joining.find_topology(arguments.ranks_per_node, seats)
         facts["the number of ranks in a node"] = size = topology.ranks_per_node
         facts["whether --train is given"] = arguments.train is not None
         if arguments.train and not arguments.train.is_dir():
             raise ValueError(f"--train is {arguments.train}, which is no folder on this node")
     if under_torchrun():
-        names = ", ".join(hosts[::size][:8]) + (", ..." if topology.nodes > 8 else "")
+        names = ", ".join(seat.host for seat in seats[::size][:8]) + (
+            ", ..." if topology.nodes > 8 else ""
+        )
         _show("topology", f"{topology.nodes} node(s) of {size} rank(s) on {names}")
         _show("back ends", f"all ranks reach each other through {' and '.join(back_ends)}")
         _examine_links(topology, device)

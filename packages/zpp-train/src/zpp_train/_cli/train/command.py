@@ -174,12 +174,12 @@ def _config(arguments: argparse.Namespace, topology: Topology, device: torch.dev
 
 
 def _agree_on_inputs(arguments: argparse.Namespace) -> tuple[Topology, Task]:
-    hosts = joining.host_names()
+    seats = joining.seats()
     with agreement() as facts:
-        topology = joining.find_topology(arguments.ranks_per_node, hosts)
+        topology = joining.find_topology(arguments.ranks_per_node, seats)
         if arguments.nodes not in (None, topology.nodes):
             raise ValueError(
-                f"--nodes is {arguments.nodes}, but this job's {len(hosts)} rank(s) form "
+                f"--nodes is {arguments.nodes}, but this job's {len(seats)} rank(s) form "
                 f"{topology.nodes} node(s) of {topology.ranks_per_node}; set --ranks-per-node"
             )
         if arguments.output is not None and topology.rank == 0:
