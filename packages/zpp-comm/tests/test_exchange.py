@@ -154,9 +154,10 @@ def test_a_non_finite_gradient_survives_quantization_and_reaches_every_rank(valu
     assert not any(map(math.isfinite, ranks.run(2, 2, poison_one_element, value)))
 
 
-def check_groups():
-    groups = Groups(Topology.from_env(), ranks.device())
-    for group in (groups.node, groups.cross):
+def check_groups(sizes):
+    groups = Groups(Topology.of(sizes, dist.get_rank()), ranks.device())
+    assert (groups.node.name(), groups.node_host.name()) == (dist.get_backend(), "gloo")
+    for group in (groups.node, groups.cross, groups.link):
         assert group._get_backend(groups.device).options._timeout == ranks.TIMEOUT
     assert world_timeout(groups.device) == ranks.TIMEOUT
     strided = torch.arange(6, dtype=torch.int16).view(2, 3).t()
@@ -164,8 +165,9 @@ def check_groups():
     assert groups.broadcast(torch.tensor(dist.get_rank() == 0)).item() is True
 
 
-def test_groups_inherit_the_timeout_and_broadcast_any_tensor():
-    ranks.run(2, 2, check_groups)
+@pytest.mark.parametrize("sizes", [(2, 2), (1, 3)], ids=str)
+def test_groups_inherit_the_timeout_and_broadcast_any_tensor(sizes):
+    ranks.run(2, sizes, check_groups, sizes)
 
 
 def misuse():

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -20,8 +21,10 @@ class Groups:
     """This rank's groups, for tensors on `device`. Every rank of the job must build this together.
 
     `node` is the ranks of this node, and `node_host` the same ranks for CPU tensors. `cross` is
-    the ranks with this local rank, one on each node. A two-hop collective of a flat tensor is cut
-    into messages of at least `chunk_elements`, so that its hops overlap.
+    the ranks with this local rank, one on each node that has so many. `link` has every rank that
+    holds some of the same rows on another node: it is `cross` if the nodes are equal, and otherwise
+    all ranks. A two-hop collective of a flat tensor is cut into messages of at least
+    `chunk_elements`, so that its hops overlap.
 
     Given a process group as `within`, `topology` describes that group, and no message leaves it.
     Each rank of the job then passes the group of its own part.
@@ -46,10 +49,12 @@ class Groups:
         self._within, self._made = within, list[dist.ProcessGroup]()
         self.topology = topology
         self.device = torch.device(device)
-        ranks = torch.arange(topology.world_size).view(topology.nodes, topology.ranks_per_node)
-        self.node = self._mine_of(ranks)
-        self.node_host = self.node if self.device.type == "cpu" else self._mine_of(ranks, "gloo")
-        self.cross = self._mine_of(ranks.t(), self._cross_backend)
+        nodes = [topology.ranks_of(node) for node in range(topology.nodes)]
+        self.node = self._mine_of(nodes)
+        self.node_host = self.node if self.device.type == "cpu" else self._mine_of(nodes, "gloo")
+        columns = [[at for at in column if at is not None] for column in zip_longest(*nodes)]
+        self.cross = self._mine_of(columns, self._cross_backend)
+        self.link = self._mine_of([range(size)]) if topology.unequal else self.cross
         self._buffers = Buffers(self.device)
         self._connect()
 
@@ -60,7 +65,7 @@ class Groups:
             with contextlib.suppress(ValueError):
                 dist.destroy_process_group(self._made.pop())
         # A group keeps its sockets for as long as anything refers to it.
-        for name in ("node", "node_host", "cross"):
+        for name in ("node", "node_host", "cross", "link"):
             vars(self).pop(name, None)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -76,7 +81,7 @@ class Groups:
         _node.mean(mine, whole, self.node, self.empty)
 
     def _connect(self) -> None:
-        self._open(self.node, self.cross)
+        self._open(*dict.fromkeys((self.node, self.cross, self.link)))
 
     def _open(self, *groups: dist.ProcessGroup, in_pairs: bool = True) -> None:
         """NCCL connects ranks on first use, with memory that torch's cache may have taken by then.
@@ -113,11 +118,14 @@ class Groups:
         self._open(cross := self._mine_of(columns.flatten(0, 1)))
         return cross, self.node
 
-    def _mine_of(self, rows: Tensor, backend: str | None = None) -> dist.ProcessGroup:
+    def _mine_of(
+        self, rows: Tensor | Sequence[Sequence[int]], backend: str | None = None
+    ) -> dist.ProcessGroup:
         """A new group for each row of ranks. It returns the one that has this rank."""
-        members = rows.tolist()
+        members = rows.tolist() if isinstance(rows, Tensor) else list(map(list, rows))
         if self._within is not None:  # torch makes each group on all ranks of the job.
-            ours = torch.tensor(dist.get_process_group_ranks(self._within))[rows].tolist()
+            in_job = dist.get_process_group_ranks(self._within)
+            ours = [[in_job[rank] for rank in row] for row in members]
             parts: list[Any] = [None] * dist.get_world_size()
             dist.all_gather_object(parts, ours)
             members = sorted(map(list, {tuple(row) for part in parts for row in part}))

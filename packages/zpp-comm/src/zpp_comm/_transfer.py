@@ -66,7 +66,7 @@ class Transfer:
     ) -> None:
         self._outgoing, self._incoming, self._meter, self._kind = outgoing, incoming, meter, kind
         self._stream, self._staged = _stream_of(incoming), list[tuple[Tensor, Tensor]]()
-        if self._stream is not None and dist.get_backend(group) == "gloo":
+        if self._stream is not None and group.name() == "gloo":
             on_host = {message: message.cpu() for message in set(outgoing)}
             self._staged = [(each, torch.empty_like(each, device="cpu")) for each in incoming]
             outgoing, incoming = [on_host[m] for m in outgoing], [m for _, m in self._staged]

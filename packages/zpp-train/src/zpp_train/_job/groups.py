@@ -45,13 +45,14 @@ class ModelGroups(Groups):
         """This node's ranks, seen as a whole job."""
         topology, view = self.topology, self._view()
         view.topology = Topology(1, topology.ranks_per_node, topology.local_rank)
-        view.cross = self._mine_of(torch.arange(topology.world_size)[:, None], "gloo")
+        view.cross = view.link = self._mine_of(torch.arange(topology.world_size)[:, None], "gloo")
         view.everyone = self.node
         return view
 
     def between_hosts(self) -> "ModelGroups":
-        """The same, but what crosses the link goes through the hosts, and keeps no GPU waiting."""
+        """The same, but `link` is all ranks, goes through the hosts, and keeps no GPU waiting."""
         view, ranks = self._view(), torch.arange(self.topology.world_size)
+        view.link = self._mine_of(ranks[None], "gloo")
         view.cross = self._mine_of(ranks.view(self.topology.nodes, -1).t(), "gloo")
         return view
 
