@@ -1,5 +1,6 @@
 """Starting the ranks of a job on this host, and making sure that none outlives the command."""
 
+import argparse
 import os
 import signal
 import subprocess
@@ -23,6 +24,16 @@ class UsageError(Exception):
 
 def under_torchrun() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def given_topology(arguments: argparse.Namespace, default_size: int = 2) -> Topology:
+    """Of --nodes and --ranks-per-node."""
+    nodes, sizes = arguments.nodes, arguments.ranks_per_node or default_size
+    if isinstance(sizes, int):
+        return Topology(nodes or 2, sizes)
+    if nodes not in (None, len(sizes)):
+        raise UsageError(f"--nodes is {nodes}, but --ranks-per-node has {len(sizes)} numbers")
+    return Topology.of(sizes)
 
 
 def launch(
@@ -50,11 +61,11 @@ def launch(
                     "RANK": str(rank),
                     "LOCAL_RANK": str(rank),  # the index on this host, which picks the GPU
                     "WORLD_SIZE": str(topology.world_size),
-                    "LOCAL_WORLD_SIZE": str(topology.ranks_per_node),
+                    "LOCAL_WORLD_SIZE": str(topology.sizes[topology.node_of(rank)]),
                 }
                 with _signals_held():  # or a rank might start, and never reach the list
                     process = subprocess.Popen(
-                        [*prefix(rank // topology.ranks_per_node), *command, *argv],
+                        [*prefix(topology.node_of(rank)), *command, *argv],
                         env=variables,
                         stdin=subprocess.PIPE,  # closes when this process dies, however it does
                         preexec_fn=lambda: _settle_in(topology.world_size > usable_cores()),

@@ -109,7 +109,7 @@ def _add_train(commands: Any) -> argparse.ArgumentParser:
     add("--weights", choices=WIRE_FORMATS, default="auto", help="wire format (default: auto)")
     add("--gradients", choices=WIRE_FORMATS, default="auto", help="wire format (default: auto)")
     add("--nodes", type=options.count, help="(default: 2, or as torchrun says)")
-    add("--ranks-per-node", type=options.count, help="(default: 2, or as torchrun says)")
+    _add_sizes(add, "2, or as torchrun says")
     add("--seed", type=options.seed, default=0, help="of new weights and the batches (default: 0)")
     add("--output", type=Path, metavar="FOLDER", help="for checkpoints to resume, and the result")
     add("--save-every", type=options.count, metavar="STEPS", help="(default: 100)")
@@ -300,6 +300,11 @@ def _add_bench(commands: Any) -> None:
     add("--no-hsdp", action="store_true", help="leave HSDP out too, as on a link too slow for it")
     add("--json", type=Path, metavar="FILE", help="write all times and bytes")
     add("--plot", type=Path, metavar="FILE", help="draw step time against link speed")
+
+
+def _add_sizes(add: Callable[..., object], default: str) -> None:
+    text = f"one number, or one for each node, as in 4,2 (default: {default})"
+    add("--ranks-per-node", type=options.count_or_counts, help=text)
 
 
 def _lazy(name: str) -> Callable[..., Any]:

@@ -25,6 +25,11 @@ def count(text: str) -> int:
     return int(text)
 
 
+def count_or_counts(text: str) -> int | tuple[int, ...]:
+    """One for all nodes, or one for each."""
+    return tuple(map(count, text.split(","))) if "," in text else count(text)
+
+
 def seed(text: str) -> int:
     if not text.isdecimal() or int(text) >= 2**32:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to 2**32 - 1")

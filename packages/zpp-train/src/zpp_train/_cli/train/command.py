@@ -20,7 +20,8 @@ from zpp_train import Config, prepare
 from zpp_train._base.config import DTYPES
 from zpp_train._base.torch_internals import local
 from zpp_train._cli.checkpoints import check_output
-from zpp_train._cli.launch import LOOPBACK, UsageError, launch, under_torchrun
+from zpp_train._cli.figures import nodes_text
+from zpp_train._cli.launch import LOOPBACK, UsageError, given_topology, launch, under_torchrun
 from zpp_train._cli.train.held_out import DivergedError, Watch, evaluate
 from zpp_train._cli.train.hugging_face import download, fine_tuning
 from zpp_train._cli.train.muon import muon_and_adamw
@@ -53,7 +54,7 @@ def start(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
         raise UsageError(error) from None
     if under_torchrun():
         return run_rank(arguments)
-    topology = Topology(arguments.nodes or 2, arguments.ranks_per_node or 2)
+    topology = given_topology(arguments)
     environ = {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK}
     environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # The download is done.
     if 0 < (gpus := torch.cuda.device_count()) < topology.world_size:
@@ -103,8 +104,8 @@ def _run(arguments: argparse.Namespace, device: torch.device) -> int:
     local_steps = f", {config.local_steps} local steps" if config.local_steps else ""
     show(
         f"Training {task.name} of {parameters:,} parameters{share} on {len(task.corpus):,} "
-        f"{task.token_name}s of text: {topology.nodes} node(s) of {topology.ranks_per_node} "
-        f"rank(s), {device.type}, {config.precision}, {config.layout} layout, "
+        f"{task.token_name}s of text: {nodes_text(topology)} rank(s), "
+        f"{device.type}, {config.precision}, {config.layout} layout, "
         f"{arguments.optimizer}{local_steps}"
     )
     if first:
@@ -169,7 +170,7 @@ def _config(arguments: argparse.Namespace, topology: Topology, device: torch.dev
         timeout=arguments.timeout,
         # At the end of a round, where the nodes wait for each other anyway.
         drift_check_steps=math.ceil(_DRIFT_CHECK_STEPS / round_steps) * round_steps,
-        ranks_per_node=topology.ranks_per_node,
+        ranks_per_node=topology.sizes,
     )
 
 
@@ -180,7 +181,7 @@ def _agree_on_inputs(arguments: argparse.Namespace) -> tuple[Topology, Task]:
         if arguments.nodes not in (None, topology.nodes):
             raise ValueError(
                 f"--nodes is {arguments.nodes}, but this job's {len(seats)} rank(s) form "
-                f"{topology.nodes} node(s) of {topology.ranks_per_node}; set --ranks-per-node"
+                f"{nodes_text(topology)}; set --ranks-per-node"
             )
         if arguments.output is not None and topology.rank == 0:
             check_output(arguments.output, own=CHECKPOINTS)
@@ -190,7 +191,7 @@ def _agree_on_inputs(arguments: argparse.Namespace) -> tuple[Topology, Task]:
                 facts[f"--{name.replace('_', '-')}"] = value
         facts["whether --output is given"] = arguments.output is not None
         facts["the text's checksum"] = task.corpus.checksum()
-        facts["the number of ranks in a node"] = topology.ranks_per_node
+        facts["the number of ranks in each node"] = topology.sizes
     return topology, task
 
 
