@@ -197,10 +197,10 @@ def edit_manifest(folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def make_format_3(folder):
+def make_format_4(folder):
     """With the checksum that docs/checkpoint-format.md prescribes for it."""
     body = json.dumps(Checkpoint(folder).body, separators=(",", ":"))
-    edit_manifest(folder, zpp_checkpoint=3, crc32=zlib.crc32(body.encode(), 2))
+    edit_manifest(folder, zpp_checkpoint=4, crc32=zlib.crc32(body.encode(), 3))
 
 
 FILE = "rank-00002.safetensors"
@@ -245,7 +245,7 @@ def bad_loads(folder):
         shutil.rmtree(bad, ignore_errors=True)
         damage(shutil.copytree(good, bad))
 
-    newer = make_format_3, "has format 3, .* upgrade zpp"
+    newer = make_format_4, "has format 4, .* upgrade zpp"
     for damage, message in (newer, *DAMAGE):
         on_rank_zero(lambda: spoil(damage))  # noqa: B023
         with pytest.raises(ValueError, match=message):
@@ -321,11 +321,11 @@ def test_damage_to_any_byte_makes_resume_take_the_checkpoint_before(tmp_path):
 def meet_a_newer_format(folder):
     model, optimizer = prepared(Recipe(models.Plain))
     save(folder, model, optimizer)
-    make_format_3(newer := save(folder, model, optimizer).result())
+    make_format_4(newer := save(folder, model, optimizer).result())
     for _ in range(2):
-        with pytest.raises(ValueError, match=r"has format 3, .* upgrade zpp"):
+        with pytest.raises(ValueError, match=r"has format 4, .* upgrade zpp"):
             resume(folder, model, optimizer)
-        (newer / "manifest.json").write_text('{"zpp_checkpoint": 3, "sha256": "", "parts": []}')
+        (newer / "manifest.json").write_text('{"zpp_checkpoint": 4, "sha256": "", "parts": []}')
     save(folder, model, optimizer, keep=1)
     assert sorted(path.name for path in folder.glob("zpp-*")) == ["zpp-000002", "zpp-000003"]
 

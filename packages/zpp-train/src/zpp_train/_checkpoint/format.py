@@ -14,10 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zpp_core import Topology
 from zpp_train._checkpoint.folder import checksum, is_checkpoint, published, sync
 
-# The newest format. Only local steps need it, and all else is written in the first.
-FORMAT = 2
+# The newest format. A checkpoint is written in the oldest one that can hold it.
+FORMAT = 3
 MANIFEST = "manifest.json"
 RANK_STATE = "rank_state"
 # With local steps, each node has written its own values of these.
@@ -74,6 +75,13 @@ def write_manifest(folder: Path, body: Mapping[str, Any]) -> None:
     whole = {"zpp_checkpoint": format, "crc32": _crc32(body, format), "body": body}
     (folder / MANIFEST).write_text(json.dumps(whole, separators=(",", ":")), "ascii")
     sync(folder / MANIFEST)
+
+
+def topology_of(body: Mapping[str, Any]) -> Topology:
+    """That of the job which saved. An imported checkpoint counts as one node's."""
+    job = body["job"]
+    sizes = job["ranks_per_node"] if "nodes" in job else job["ranks"]
+    return Topology.of(sizes) if isinstance(sizes, list) else Topology(job.get("nodes", 1), sizes)
 
 
 def newest_in(folder: Path) -> Path:
@@ -148,7 +156,8 @@ class Checkpoint:
         if self.local_steps and key.startswith(_OF_EACH_NODE):
             if node is None:
                 return out.copy_(self._mean(len(out), key, ranges))
-            pieces = [p for p in pieces if p[2] // self.body["job"]["ranks_per_node"] == node]
+            ranks = topology_of(self.body).ranks_of(node)
+            pieces = [piece for piece in pieces if piece[2] in ranks]
         for low, high in ranges:
             for start, stop, rank, offset in pieces:
                 if (first := max(start, low)) < (last := min(stop, high)):
@@ -161,10 +170,12 @@ class Checkpoint:
     def _mean(self, size: int, key: str, ranges: Ranges) -> Tensor:
         """Of masters, with what has arrived. In float64, equal values keep their bits."""
         nodes, total = self.body["job"]["nodes"], torch.zeros(size, dtype=torch.float64)
-        for node in range(nodes):
+        shares = self.body["local_steps"].get("shares", [1] * nodes)
+        for node, share in enumerate(shares):
             for part in (key, key.replace("masters/", "arrived/", 1)):
-                total += self.read_into(torch.zeros(size, dtype=torch.float32), part, ranges, node)
-        return total.div_(nodes).float()
+                values = self.read_into(torch.zeros(size, dtype=torch.float32), part, ranges, node)
+                total.add_(values, alpha=share)
+        return total.div_(sum(shares)).float()
 
     def weights_key(self, name: str) -> str | None:
         """Where a parameter's best values are."""
@@ -211,7 +222,9 @@ class Checkpoint:
 
 
 def _format_of(body: object) -> int:
-    return 2 if isinstance(body, Mapping) and "local_steps" in body else 1
+    if not isinstance(body, Mapping) or not isinstance(body.get("local_steps"), Mapping):
+        return 1
+    return 3 if "shares" in body["local_steps"] else 2
 
 
 def _crc32(body: object, format: int) -> int:

@@ -14,7 +14,14 @@ from zpp_optim._inner import SHARED_STATE
 from zpp_train._base.config import check_flag
 from zpp_train._checkpoint.background import saves_of
 from zpp_train._checkpoint.folder import checked_path, foreign_entries, is_checkpoint, published
-from zpp_train._checkpoint.format import Checkpoint, DamagedError, Ranges, named_dtype, newest_in
+from zpp_train._checkpoint.format import (
+    Checkpoint,
+    DamagedError,
+    Ranges,
+    named_dtype,
+    newest_in,
+    topology_of,
+)
 from zpp_train._checkpoint.imported import fit_imported
 from zpp_train._checkpoint.outer import OuterLoading
 from zpp_train._checkpoint.rank_state import (
@@ -138,7 +145,8 @@ class Loading:
         self._state_node = topology.node % nodes if outer else 0
         # Nodes that have skipped different steps have different rates and schedulers.
         counts = {node["applied_steps"] for node in (saved.local_steps or {}).get("nodes", ())}
-        would_mix = len(counts) > 1 and self._weights_node is None and not weights_only
+        has_same_nodes = outer is not None and topology.sizes == topology_of(saved.body).sizes
+        would_mix = len(counts) > 1 and not has_same_nodes and not weights_only
         self._has_same_ranks = saved.ranks == dist.get_world_size(group) and not would_mix
         with agreement(group) as facts:
             facts["the checkpoint, in a folder that all nodes must share,"] = saved.crc32

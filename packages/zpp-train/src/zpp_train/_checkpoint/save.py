@@ -14,10 +14,17 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+from zpp_core import Topology
 from zpp_train._base.config import check_count, check_flag
 from zpp_train._checkpoint import folder as folders
 from zpp_train._checkpoint.background import saves_of, wait_for_folder
-from zpp_train._checkpoint.format import Checkpoint, rank_file, write_manifest, write_tensors
+from zpp_train._checkpoint.format import (
+    Checkpoint,
+    rank_file,
+    topology_of,
+    write_manifest,
+    write_tensors,
+)
 from zpp_train._checkpoint.snapshot import Snapshot
 from zpp_train._hf import base_traits
 from zpp_train._hf.tensor_files import Location
@@ -179,10 +186,11 @@ def _delete_old(newest: Path, keep: int, damaged: Set[Path]) -> None:
 def _manifest(body: dict[str, Any], reports: Sequence[Any]) -> dict[str, Any]:
     tensors: dict[str, Any] = {}
     # The ranks of each of these hold one set of masters and optimizer state.
-    size = body["job"]["ranks_per_node"] if "local_steps" in body else len(reports)
-    nodes = [progress | {"state": {}} for *_, progress, _ in reports[::size]]
+    parts = topology_of(body) if "local_steps" in body else Topology(1, len(reports))
+    firsts = (reports[parts.ranks_of(node)[0]] for node in range(parts.nodes))
+    nodes = [progress | {"state": {}} for *_, progress, _ in firsts]
     for rank, (_, index, scalars, *_) in enumerate(reports):
-        nodes[rank // size]["state"] |= scalars
+        nodes[parts.node_of(rank)]["state"] |= scalars
         for key, (dtype, ranges) in index.items():
             pieces, offset = tensors.setdefault(key, {"dtype": dtype, "pieces": []})["pieces"], 0
             for start, stop in ranges:

@@ -74,11 +74,12 @@ class Snapshot:
         self.tensors[RANK_STATE] = pack(own)
         state = {"class": saved["layout"]["optimizer"], "loss_scaler": saved["loss_scaler"]}
         self.progress = {key: saved[key] for key in ("applied_steps", "loss_scaler")}
+        topology = prepared.groups.topology
         self.body: dict[str, Any] = {
             "applied_steps": saved["applied_steps"],
             "job": {
-                "nodes": prepared.groups.topology.nodes,
-                "ranks_per_node": prepared.groups.topology.ranks_per_node,
+                "nodes": topology.nodes,
+                "ranks_per_node": list(topology.unequal) or topology.ranks_per_node,
                 **{key: getattr(prepared.config, key) for key in _SETTINGS},
             },
             "parameters": {entry.name: describe(entry, optimizer) for entry in entries},
@@ -89,6 +90,10 @@ class Snapshot:
         if (outer := prepared.outer) is not None:
             self.body["job"]["local_steps"] = prepared.config.local_steps
             self.body["local_steps"] = {"steps": outer.steps, "is_agreed": outer.is_agreed}
+            by_ranks = [size / topology.world_size for size in topology.sizes]
+            shares = list(getattr(outer, "shares", by_ranks))
+            if topology.unequal or len(set(shares)) > 1:
+                self.body["local_steps"]["shares"] = shares
 
     def is_ruined(self) -> bool:
         """A master is NaN or +inf, or a batch norm's variance. Other infinities may be meant."""
