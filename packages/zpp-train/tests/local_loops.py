@@ -10,13 +10,18 @@ from torch import nn
 import models
 from loops import EXACT, Recipe, adamw, loss_at, prepared, weights
 from models import Place
+from zpp_core import Topology
 
 OUTER_LR, OUTER_MOMENTUM = 0.9, 0.5
+HIDDEN = ("up.weight", "down.weight", "stem.weight")
 
 
 @dataclass(frozen=True)
 class LocalRecipe:
-    """`overflows` has pairs of a step and a rank whose loss is then infinite."""
+    """`overflows` has pairs of a step and a rank whose loss is then infinite.
+
+    `samples` has the batch size that each node declares.
+    """
 
     model: type = models.Tied
     optimizer: object = adamw
@@ -25,6 +30,7 @@ class LocalRecipe:
     micro_batches: int = 1
     overflows: tuple = ()
     synchronize_after: tuple = ()
+    samples: tuple = ()
     config: dict = field(default_factory=lambda: EXACT)
 
 
@@ -35,6 +41,8 @@ def start(recipe):
         Recipe(recipe.model, recipe.optimizer, micro_batches=recipe.micro_batches, config=config)
     )
     optimizer.tie_scheduler(scheduler := torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.95))
+    if recipe.samples:
+        optimizer.set_batch_size(recipe.samples[optimizer._prepared.groups.topology.node])
     return model, optimizer, scheduler
 
 
@@ -92,14 +100,23 @@ def evened_out(matrix):
 
 def with_plain_torch(recipe, nodes, size, timetables, is_evened):
     """What each rank should see. `is_evened` takes a parameter's name."""
+    topology = Topology.of(size) if isinstance(size, tuple) else Topology(nodes, size)
+    sizes, batches = topology.sizes, recipe.samples or [1] * nodes
+    samples = [ranks * batch for ranks, batch in zip(sizes, batches, strict=True)]
+
+    def mean_of(by_node):
+        return sum(n * each for n, each in zip(samples, by_node, strict=True)) / sum(samples)
+
     torch.manual_seed(0)
     first, delay = recipe.model(), timetables[0][1]
     copies = [copy.deepcopy(first) for _ in range(nodes)]
     inner = [each if isinstance(each, list) else [each] for each in map(recipe.optimizer, copies)]
     anchor = {name: p.detach().clone() for name, p in first.named_parameters() if p.requires_grad}
     momentum = {name: torch.zeros_like(values) for name, values in anchor.items()}
-    offsets = {n: sum(own[n] for own, _ in timetables[:size]).view_as(anchor[n]) for n in anchor}
-    losses, due = [[] for _ in range(nodes * size)], []
+    offsets = {
+        n: sum(own[n] for own, _ in timetables[: sizes[0]]).view_as(anchor[n]) for n in anchor
+    }
+    losses, due = [[] for _ in range(sum(sizes))], []
 
     def add(until):
         while due and due[0][0] <= until:
@@ -109,16 +126,16 @@ def with_plain_torch(recipe, nodes, size, timetables, is_evened):
     def synchronize():
         add(until=torch.inf)
         for name in anchor:
-            anchor[name] = sum(model.get_parameter(name).data for model in copies) / nodes
+            anchor[name] = mean_of(model.get_parameter(name).data for model in copies)
             for model in copies:
                 model.get_parameter(name).data.copy_(anchor[name])
 
     for step in range(recipe.steps):
         for node, (model, optimizers) in enumerate(zip(copies, inner, strict=True)):
-            for rank in range(node * size, (node + 1) * size):
+            for rank in topology.ranks_of(node):
                 for micro_batch in range(recipe.micro_batches):
                     loss = loss_of(recipe, model, Place(step, micro_batch, rank))
-                    (loss / size).backward()
+                    (loss / sizes[node]).backward()
                     losses[rank].append(loss.item())
             is_finite = nn.utils.clip_grad_norm_(model.parameters(), 0.5).isfinite()
             for optimizer in optimizers if is_finite else ():
@@ -130,7 +147,7 @@ def with_plain_torch(recipe, nodes, size, timetables, is_evened):
             leaves = offsets[name] == step % recipe.local_steps + 1
             own = [model.get_parameter(name) for model in copies]
             changes = [anchor[name] - parameter.data for parameter in own]
-            mean = sum(map(evened_out, changes) if is_evened(name) else changes) / nodes
+            mean = mean_of(map(evened_out, changes) if is_evened(name) else changes)
             momentum[name] = (OUTER_MOMENTUM * momentum[name] + mean).where(leaves, momentum[name])
             anchor[name] -= OUTER_LR * (mean + OUTER_MOMENTUM * momentum[name]) * leaves
             due += [(step + delay, p, (anchor[name] - p.data) * leaves) for p in own]
@@ -139,4 +156,5 @@ def with_plain_torch(recipe, nodes, size, timetables, is_evened):
             synchronize()
     before = [weights(model) for model in copies]
     synchronize()
-    return [(own, before[rank // size], weights(copies[0])) for rank, own in enumerate(losses)]
+    last = weights(copies[0])
+    return [(own, before[topology.node_of(rank)], last) for rank, own in enumerate(losses)]

@@ -16,6 +16,7 @@ import models
 import ranks
 import zpp_train
 from local_loops import (
+    HIDDEN,
     LocalRecipe,
     each_with_zpp,
     start,
@@ -35,7 +36,7 @@ QUANTIZED = {"precision": "fp32"}
 
 
 def is_hidden_matrix(name):
-    return name.endswith(("up.weight", "down.weight", "stem.weight"))
+    return name.endswith(HIDDEN)
 
 
 def timetable_and_runs(recipes):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from zpp_comm._messages import Scatter
+from zpp_comm._gradient_messages import Incoming
 from zpp_comm._transfer import Transfer
 from zpp_comm._weight_messages import Sent
 from zpp_core import Piece
@@ -28,7 +28,7 @@ class Crossing:
     values: dict[Piece, Tensor]
     stream: int = 0
     is_plain: bool = False
-    outward: tuple[Tensor, Scatter] | None = None
+    outward: tuple[Tensor, Incoming] | None = None
     homeward: Sent | None = None
 
     @property

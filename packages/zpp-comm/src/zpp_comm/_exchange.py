@@ -1,5 +1,6 @@
 """One optimizer step of the `node` layout, as the network sees it."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -9,10 +10,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from zpp_comm._groups import Groups
+from zpp_comm._link import over_link
 from zpp_comm._messages import always_rotates
 from zpp_comm._publication import Publication
 from zpp_comm._reduction import Reduction
-from zpp_comm._transfer import Meter, share
+from zpp_comm._transfer import Meter
 from zpp_comm._weight_messages import WeightMessages
 from zpp_core import Partition, Piece, Traffic
 
@@ -88,6 +90,21 @@ class NodeExchange:
     def applied_steps(self, count: int) -> None:
         self._reduction.applied_steps = count
 
+    @property
+    def shares(self) -> tuple[float, ...]:
+        """Each node's weight in the mean, by default its fraction of the ranks.
+
+        All ranks set the same, between steps.
+        """
+        return self._reduction.shares
+
+    @shares.setter
+    def shares(self, shares: Sequence[float]) -> None:
+        nodes = self._partition.topology.nodes
+        if len(shares) != nodes or not all(0 < share < math.inf for share in shares):
+            raise ValueError(f"shares is {shares}; it must be {nodes} positive number(s)")
+        self._reduction.shares = tuple(shares)
+
     def ranges(self, tensor: int) -> list[tuple[int, int]]:
         """The start and stop, in the whole flattened tensor, of each part of this rank's master."""
         first = self._partition.shards[tensor].start
@@ -156,7 +173,8 @@ class NodeExchange:
 
     def update_order(self) -> list[int]:
         """The tensors, in the order in which their masters are sent."""
-        in_buckets = (t for bucket in self._publication.buckets for t in reversed(bucket.tensors))
+        buckets = self._publication.buckets.values()
+        in_buckets = (tensor for bucket in buckets for tensor in reversed(bucket.tensors))
         return list(dict.fromkeys((*in_buckets, *range(len(self._used)))))
 
     def updated(self, tensors: Iterable[int]) -> None:
@@ -195,7 +213,7 @@ class NodeExchange:
             self._used[tensor] = True
 
     def _count(self) -> None:
-        self._sent.update(self._meter.take(self._partition.topology.ranks_per_node))
+        self._sent.update(self._meter.take())
 
     def _largest(self, flags: Sequence[int]) -> list[int]:
         mine = torch.tensor(flags, dtype=torch.uint8, device=self._groups.device)
@@ -208,7 +226,15 @@ class NodeExchange:
             dist.all_reduce(mine, op, group=self._groups.node)
         rows = self._groups.empty((topology.nodes, len(mine)), mine.dtype)
         rows[topology.node] = mine
-        share(self._groups.cross, rows, self._meter, "control").wait()
+        # Each rank hears from one rank of every other node.
+        messages, place, size = rows.view(torch.uint8), topology.local_rank, topology.ranks_per_node
+        own, outgoing, incoming = messages[topology.node], dict[int, Tensor](), {}
+        for node in (node for node in range(topology.nodes) if node != topology.node):
+            ranks = topology.ranks_of(node)
+            outgoing.update(dict.fromkeys(ranks[place::size], own))
+            incoming[ranks[place % len(ranks)]] = messages[node]
+        node_bytes = own.nbytes * (topology.world_size - size)
+        over_link(self._groups, outgoing, incoming, self._meter, "control", node_bytes).wait()
         return rows
 
     def _split(self, row: Tensor) -> list[Tensor]:

@@ -36,7 +36,7 @@ class Keepers:
         if tensors is None:
             tensors = [t for t, node in partition.owners.items() if node == topology.node]
         sizes = {tensor: math.prod(partition.shapes[tensor]) for tensor in sorted(tensors)}
-        self.keeper_of = deal(sizes, self._ranks)
+        self.keeper_of = deal(sizes, [1] * self._ranks)
         self.sizes = {t: size for t, size in sizes.items() if self.keeper_of[t] == self._rank}
 
     def gather(self, shards: Mapping[int, Tensor], wholes: Mapping[int, Tensor]) -> None:

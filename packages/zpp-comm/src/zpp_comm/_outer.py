@@ -24,10 +24,10 @@ import torch
 from torch import Tensor
 
 from zpp_comm._crossing import Crossing
+from zpp_comm._gradient_messages import GradientMessages
 from zpp_comm._groups import Groups
 from zpp_comm._isotropy import Isotropy
-from zpp_comm._messages import Scatter
-from zpp_comm._reduction import BUCKETS_IN_FLIGHT, bucket_wires
+from zpp_comm._reduction import BUCKETS_IN_FLIGHT
 from zpp_comm._transfer import Meter, drain
 from zpp_comm._weight_messages import WeightMessages
 from zpp_core import Piece, Traffic
@@ -50,7 +50,12 @@ class OuterExchange:
     `weights` are this rank's flat fp32 shards, by tensor. The changes of the `isotropic` tensors,
     each of which must lie in one fragment, are sent with equal singular values.
 
+    All that crosses between nodes is a `Transfer` on `groups.link`, which may have all ranks by
+    their rank in the topology. Only `_send` uses collectives, and only inside the node.
+
     Attributes:
+        shares: each node's weight in the mean, which `_turn` reads. By default it is the node's
+            fraction of the ranks.
         steps: the count of `advance` calls.
         is_agreed: whether all nodes have the anchor as their weights.
         changed: the tensors whose weights this has written. The caller empties it.
@@ -72,7 +77,12 @@ class OuterExchange:
         for piece in (piece for bucket in fragments.buckets for piece in bucket.pieces):
             self._pieces[piece.tensor].append(piece)
         self._isotropy = Isotropy(fragments, groups, isotropic)
-        self._wires = [bucket_wires(fragments, b, settings.gradients) for b in fragments.buckets]
+        self._isotropic = frozenset(isotropic)
+        self.shares: Sequence[float] = fragments.topology.shares
+        self._wires = [
+            GradientMessages(fragments, bucket, groups, self._meter, settings.gradients)
+            for bucket in fragments.buckets
+        ]
         anchors = dict(enumerate(self.anchors))
         self._messages = WeightMessages(
             fragments, groups, self._meter, settings.weights, torch.float32, self._masters, anchors
@@ -86,7 +96,7 @@ class OuterExchange:
     @property
     def traffic(self) -> Traffic:
         """Since the start of the last `advance`."""
-        self._sent.update(self._meter.take(self.fragments.topology.ranks_per_node))
+        self._sent.update(self._meter.take())
         return Traffic(**self._sent)
 
     def restart(self) -> None:
@@ -101,7 +111,7 @@ class OuterExchange:
 
     def advance(self) -> None:
         """After each step, applied or not, so that all nodes count alike."""
-        self._meter.take(0)
+        self._meter.take()
         self.steps, self.is_agreed, self._sent = self.steps + 1, False, Counter()
         leg = self.fragments.leg
         for fragment in self.fragments.leaving(self.steps):
@@ -144,7 +154,7 @@ class OuterExchange:
         for tensor in tensors:
             self._is_trained[tensor] = False
 
-    # What a checkpoint needs. Pieces are given in the order of their shard.
+    # What a checkpoint needs. Pieces are given in the order of the fragments.
 
     def owned_state(self, tensor: int) -> tuple[list[Piece], Tensor, Tensor]:
         """This rank's pieces, and views of their outer masters and momentum, end to end."""
@@ -184,23 +194,25 @@ class OuterExchange:
         if not (tensors := [t for t in bucket.tensors if self._is_trained[t]]):
             return
         pieces = [piece for piece in bucket.pieces if self._is_trained[piece.tensor]]
-        rows = groups.empty((len(bucket.chunks), bucket.chunk_size), torch.float32).zero_()
-        # A tensor's pieces follow each other in the rows, as they do in its shard.
-        changes = dict.fromkeys(tensors, rows.view(-1)[:0])
-        for tensor in {piece.tensor for piece in pieces}:
-            first, *_ = own = [piece for piece in pieces if piece.tensor == tensor]
-            part = slice(first.shard_start, own[-1].in_shard.stop)
-            start = first.node * bucket.chunk_size + first.row_start - bucket.row_start
-            changes[tensor] = rows.view(-1)[start : start + part.stop - part.start].copy_(
-                _difference(self.anchors[tensor][part], self._weights[tensor][part])
+        evened = {
+            t: _difference(self.anchors[t], self._weights[t]).to(groups.device)
+            for t in tensors
+            if t in self._isotropic and not is_plain
+        }
+        self._isotropy.apply(evened)
+        sizes = [chunk.size for chunk in bucket.chunks]
+        chunks = groups.empty((sum(sizes),), torch.float32).zero_().split_with_sizes(sizes)
+        for piece in pieces:
+            tensor, part = piece.tensor, piece.in_shard
+            start = piece.row_start - bucket.chunks[piece.node].row_start
+            chunks[piece.node][start : start + piece.size] = (
+                evened[tensor][part]
+                if tensor in evened
+                else _difference(self.anchors[tensor][part], self._weights[tensor][part])
             )
-        if not is_plain:
-            self._isotropy.apply(changes)
         stream = (2 * self.steps + is_plain) * len(self._wires) + fragment
-        wires, nbytes = self._wires[fragment]
-        wires = [wire.for_stream(stream) for wire in wires]
-        sent = Scatter(groups.cross, rows, wires, nbytes, torch.float32, groups.empty, self._meter)
-        own_change = rows[self.fragments.topology.node].clone()
+        sent = self._wires[fragment].send(chunks, stream)
+        own_change = chunks[self.fragments.topology.node].clone()
         values = {p: self._weights[p.tensor][p.in_shard].clone() for p in pieces if not is_plain}
         crossing = Crossing(fragment, self.steps, values, stream, is_plain, (own_change, sent))
         self._crossings.append(crossing)
@@ -209,14 +221,16 @@ class OuterExchange:
         """The owner's step, between the two legs."""
         if crossing.outward is None:
             return
-        bucket, (total, scatter) = self.fragments.buckets[crossing.fragment], crossing.outward
-        scatter.add_to(total)
-        mean = total.div_(len(bucket.chunks)).to(self._masters.device)
+        bucket, (mean, sent) = self.fragments.buckets[crossing.fragment], crossing.outward
+        self._wires[crossing.fragment].average(sent, mean, self.shares)
+        mean = mean.to(self._masters.device)
         if not crossing.is_plain:
             momentum = self._momentum[bucket.in_row].mul_(self._settings.momentum).add_(mean)
             mean.add_(momentum, alpha=self._settings.momentum).mul_(self._settings.lr)
         self._masters[bucket.in_row] -= mean
-        crossing.homeward = self._messages.send(bucket, self._is_trained, crossing.stream)
+        crossing.homeward = self._messages.send(
+            crossing.fragment, self._is_trained, crossing.stream
+        )
         crossing.outward = None
 
     def _arrive(self, crossing: Crossing) -> None:

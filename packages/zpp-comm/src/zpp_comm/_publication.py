@@ -11,14 +11,14 @@ from collections.abc import Collection, Iterable, Sequence, Set
 from zpp_comm._reduction import BUCKETS_IN_FLIGHT
 from zpp_comm._transfer import drain
 from zpp_comm._weight_messages import Sent, WeightMessages
-from zpp_core import Bucket, Partition
+from zpp_core import Partition
 
 
 class Publication:
     def __init__(self, partition: Partition, messages: WeightMessages) -> None:
-        self._messages = messages
-        self.buckets = list(reversed(partition.buckets))
-        self._unsent: deque[Bucket] = deque()
+        self._messages, self._is_alone = messages, partition.topology.nodes == 1
+        self.buckets = dict(reversed(list(enumerate(partition.buckets))))
+        self._unsent: deque[int] = deque()
         self._unread: deque[Sent] = deque()
         self._updated: set[int] = set()
         self._changed: Sequence[bool] = ()
@@ -31,7 +31,7 @@ class Publication:
 
     def leave_out(self, tensors: Set[int]) -> None:
         """These never change again, and have no copy."""
-        self.buckets = [bucket for bucket in self.buckets if not tensors >= set(bucket.tensors)]
+        self.buckets = {at: b for at, b in self.buckets.items() if not tensors >= set(b.tensors)}
 
     def begin(self, changed: Sequence[bool], step: int, *, holds_all: bool) -> None:
         """Without `holds_all`, the oldest messages are read to make room for new ones."""
@@ -42,12 +42,12 @@ class Publication:
     def send(self, updated: Iterable[int]) -> None:
         """Every bucket whose turn has come and whose masters are all updated."""
         self._updated.update(updated)
-        while self._unsent and self._updated.issuperset(self._unsent[0].tensors):
+        while self._unsent and self._updated.issuperset(self.buckets[self._unsent[0]].tensors):
             if not self._holds_all and len(self._unread) == BUCKETS_IN_FLIGHT:
                 self._read_oldest()
             sent = self._messages.send(self._unsent.popleft(), self._changed, self._step)
             self._unread.append(sent)
-            if len(sent.messages) == 1:  # A lone node has nothing to wait for.
+            if self._is_alone:  # A lone node has nothing to wait for.
                 self._read_oldest()
 
     def receive(self, tensors: Collection[int] | None = None) -> None:

@@ -21,25 +21,15 @@ bucket is late for good once any rank has had a gradient for it between that end
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Sequence, Set
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from zpp_comm._downloads import Downloads
+from zpp_comm._gradient_messages import GradientMessages, Incoming
 from zpp_comm._groups import Groups
-from zpp_comm._messages import (
-    Balanced,
-    Encoding,
-    Pieces,
-    Scatter,
-    Wire,
-    block_bytes,
-    matrix_columns,
-    unbiased,
-)
 from zpp_comm._transfer import Meter
-from zpp_core import Bucket, Partition
+from zpp_core import Partition
 
 # Enough to keep the link busy. The step's scratch memory is that of so many buckets.
 BUCKETS_IN_FLIGHT = 4
@@ -48,12 +38,15 @@ _LATE, _STALE = 1, 2
 
 
 class Reduction:
-    """Sums gradients in fp32, in one row for each node. After `finish`, our row is their mean."""
+    """Sums gradients in fp32, in one row for each node. After `finish`, our row is their mean.
+
+    That mean is weighted by `shares`, which has a number for each node.
+    """
 
     def __init__(
         self, partition: Partition, groups: Groups, meter: Meter, format: str, device: torch.device
     ) -> None:
-        self._partition, self._groups, self._meter = partition, groups, meter
+        self._partition, self.shares = partition, partition.topology.shares
         self._nodes = partition.topology.nodes
         sizes = partition.row_sizes
         self._rows = torch.zeros(sum(sizes), dtype=torch.float32, device=device).split(sizes)
@@ -66,10 +59,13 @@ class Reduction:
                 self._places[piece.tensor].append((piece.in_shard, place))
             for tensor in bucket.tensors:
                 self._buckets_of[tensor].append(index)
-        self._wires = [bucket_wires(partition, bucket, format) for bucket in partition.buckets]
+        self._wires = [
+            GradientMessages(partition, bucket, groups, meter, format)
+            for bucket in partition.buckets
+        ]
         self._left_out: Set[int] = set()
         self.applied_steps = 0
-        self._in_flight: list[Scatter | None] = []
+        self._in_flight: list[Incoming | None] = []
         self._marks = [0] * len(self._wires)
         self._first_late, self._has_ended = len(self._wires), False
         self._downloads = Downloads()
@@ -138,7 +134,7 @@ class Reduction:
         for index in range(len(self._in_flight)):
             self._sum(index)
             if self._nodes == 1:
-                self._round_alone(index)
+                self._wires[index].round_alone(self._own_chunk(index), self._stream(index))
         self._in_flight.clear()
         self._marks, self._has_ended = [0] * len(self._wires), False
 
@@ -155,9 +151,7 @@ class Reduction:
 
     def _sum(self, index: int) -> None:
         if (sent := self._in_flight[index]) is not None:
-            total = self.own_row[self._partition.buckets[index].in_row]
-            sent.add_to(total)
-            total.div_(self._nodes)
+            self._wires[index].average(sent, self._own_chunk(index), self.shares)
             self._in_flight[index] = None
 
     def _next_is_ready(self) -> bool:
@@ -167,7 +161,7 @@ class Reduction:
         tensors = self._partition.buckets[index].tensors
         return all(arrivals[t] >= forecast[t] or t in self._left_out for t in tensors)
 
-    def _send(self, index: int) -> Scatter | None:
+    def _send(self, index: int) -> Incoming | None:
         bucket = self._partition.buckets[index]
         if all(tensor in self._left_out for tensor in bucket.tensors):
             return None
@@ -178,41 +172,11 @@ class Reduction:
         if self._nodes == 1:
             return None
         rows = [row[chunk.in_row] for row, chunk in zip(self._rows, bucket.chunks, strict=True)]
-        wires, nbytes, groups = self._seeded(index), self._wires[index].nbytes, self._groups
-        return Scatter(groups.cross, rows, wires, nbytes, torch.float32, groups.empty, self._meter)
+        return self._wires[index].send(rows, self._stream(index))
 
-    def _round_alone(self, index: int) -> None:
-        """A lone node has nothing to send. Whoever names a format there wants to see its effect."""
-        (wire,), (nbytes,) = self._seeded(index), self._wires[index].nbytes
-        if isinstance(wire, Balanced):
-            total = self.own_row[self._partition.buckets[index].in_row]
-            wire.write(message := total.new_empty(nbytes, dtype=torch.uint8), total)
-            wire.read(message, total)
+    def _own_chunk(self, index: int) -> Tensor:
+        return self.own_row[self._partition.buckets[index].in_row]
 
-    def _seeded(self, index: int) -> list[Wire]:
+    def _stream(self, index: int) -> int:
         """Other signs and noise for every step and bucket, so that errors do not add up."""
-        stream = self.applied_steps * len(self._wires) + index
-        return [wire.for_stream(stream) for wire in self._wires[index].wires]
-
-
-class BucketWires(NamedTuple):
-    """For each node's chunk: its wire, and the bytes of its message."""
-
-    wires: Sequence[Wire]
-    nbytes: Sequence[int]
-
-
-def bucket_wires(partition: Partition, bucket: Bucket, format: str) -> BucketWires:
-    if bucket.exact or format == "exact":
-        nbytes = [chunk.size * torch.float32.itemsize for chunk in bucket.chunks]
-        return BucketWires([Encoding()] * len(nbytes), nbytes)
-    places: list[list[tuple[int, int, int, int]]] = [[] for _ in bucket.chunks]
-    for piece in bucket.pieces:
-        start = piece.row_start - bucket.chunks[piece.node].row_start
-        columns = matrix_columns(partition.shapes[piece.tensor])
-        places[piece.node].append((start, piece.size, columns, piece.shard_start))
-    encoding = unbiased(format, partition.block_size)
-    nbytes = [
-        block_bytes(encoding, each.size) + each.gradient_extra_bytes for each in bucket.chunks
-    ]
-    return BucketWires([Balanced(encoding, Pieces(own)) for own in places], nbytes)
+        return self.applied_steps * len(self._wires) + index

@@ -34,8 +34,8 @@ class Meter:
     sent_bytes: Counter[str] = field(default_factory=Counter)
     waited_nanoseconds: Counter[str] = field(default_factory=Counter)
 
-    def take(self, ranks_per_node: int) -> dict[str, float]:
-        """The fields of a `Traffic`, since the last call. The ranks of a node all send as much."""
+    def take(self, ranks_per_node: int = 1) -> dict[str, float]:
+        """The fields of a `Traffic` since the last call, if so many ranks each sent as much."""
         fields: dict[str, float] = {
             f"{kind}_bytes": count * ranks_per_node for kind, count in self.sent_bytes.items()
         }
@@ -53,6 +53,7 @@ class Transfer:
 
     Unlike gloo's collectives, this takes one hop, and needs no worker thread and no staging copy.
     It owns the tensors until `wait`. See Note [No names]. `start` launches a collective instead.
+    The meter counts `counted_bytes`, which by default are those of `outgoing`.
     """
 
     def __init__(
@@ -63,17 +64,22 @@ class Transfer:
         meter: Meter | None = None,
         kind: str = "",
         start: Start | None = None,
+        *,
+        counted_bytes: int | None = None,
     ) -> None:
         self._outgoing, self._incoming, self._meter, self._kind = outgoing, incoming, meter, kind
         self._stream, self._staged = _stream_of(incoming), list[tuple[Tensor, Tensor]]()
         if self._stream is not None and group.name() == "gloo":
             on_host = {message: message.cpu() for message in set(outgoing)}
-            self._staged = [(each, torch.empty_like(each, device="cpu")) for each in incoming]
-            outgoing, incoming = [on_host[m] for m in outgoing], [m for _, m in self._staged]
+            rooms = {message: torch.empty_like(message, device="cpu") for message in incoming}
+            self._staged = list(rooms.items())
+            outgoing, incoming = [on_host[m] for m in outgoing], [rooms[m] for m in incoming]
         is_empty = not incoming or (start is not None and not incoming[0].numel())
         self._works = [] if is_empty else (start or _start)(group, outgoing, incoming)
         if meter is not None:
-            meter.sent_bytes[kind] += sum(message.nbytes for message in outgoing)
+            if counted_bytes is None:
+                counted_bytes = sum(message.nbytes for message in outgoing)
+            meter.sent_bytes[kind] += counted_bytes
 
     def wait(self) -> None:
         """On a GPU this makes the current stream wait, not the host. A second call does nothing."""

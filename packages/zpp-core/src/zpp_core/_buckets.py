@@ -7,9 +7,10 @@ import heapq
 import math
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
 from zpp_core._gains import matrix_columns
 from zpp_core._topology import Topology
@@ -20,6 +21,18 @@ SMALL_ELEMENTS = 1024
 _BUCKET_COUNT = 16
 _MIN_BUCKET_ELEMENTS = 1 << 19
 _MAX_BUCKET_ELEMENTS = 1 << 24
+
+
+class Load(NamedTuple):
+    """Elements that travel, with their padding. The extra bytes are as in `Chunk`."""
+
+    size: int = 0
+    gradient_extra_bytes: int = 0
+    weight_extra_bytes: int = 0
+
+    @classmethod
+    def total(cls, loads: Iterable["Load"]) -> "Load":
+        return cls(*map(sum, zip(*loads, strict=True)))
 
 
 @dataclass(frozen=True)
@@ -60,8 +73,11 @@ class Cut:
 
 
 @dataclass(frozen=True)
-class WholeCut:
-    """A bucket of whole tensors. It is a line of its own, with one node's slots after another's."""
+class UnevenCut:
+    """A bucket whose chunks differ in size, because the nodes do or because its tensors are whole.
+
+    One of whole tensors is a line of its own, with one node's slots after another's.
+    """
 
     bounds: Sequence[int]
     exact: bool
@@ -70,13 +86,16 @@ class WholeCut:
     def chunk(self, node: int) -> range:
         return range(self.bounds[node], self.bounds[node + 1])
 
-    def owner(self, slot: Slot) -> int:
-        return bisect_right(self.bounds, slot.start) - 1
+    def owners(self, slot: Slot) -> range:
+        """The nodes whose chunks may have some of it."""
+        first = max(bisect_right(self.bounds, slot.start) - 1, 0)
+        return range(first, min(bisect_left(self.bounds, slot.stop), len(self.bounds) - 1))
 
     def extra_bytes(self, of_piece: Callable[[int, int], int]) -> list[int]:
+        """Of whole tensors on equal nodes."""
         totals = [0] * (len(self.bounds) - 1)
         for slot in () if self.exact else self.slots:
-            totals[self.owner(slot)] += of_piece(slot.stop - slot.start, slot.columns)
+            totals[self.owners(slot)[0]] += of_piece(slot.stop - slot.start, slot.columns)
         return totals
 
 
@@ -87,41 +106,44 @@ def cuts(
     bucket_elements: int | None,
     whole: Set[int] = frozenset(),
     unsplit: Set[int] = frozenset(),
-) -> Iterator[Cut | WholeCut]:
+) -> Iterator[Cut | UnevenCut]:
     """In the order in which they lie in the rows.
 
     A tensor in `whole` has one owner. One in `unsplit` may have several, but lies in one bucket.
     """
+    sizes, fewest = topology.sizes, min(topology.sizes)
     if bucket_elements is None:
-        share = sum(map(math.prod, shapes)) // topology.ranks_per_node // _BUCKET_COUNT
+        share = sum(map(math.prod, shapes)) // fewest // _BUCKET_COUNT
         bucket_elements = min(max(share, _MIN_BUCKET_ELEMENTS), _MAX_BUCKET_ELEMENTS)
     elif bucket_elements < 1:
         raise ValueError(f"bucket_elements is {bucket_elements}; it must be at least 1")
-    nodes = topology.nodes
     for exact, alignment in ((False, block_size), (True, 1)):
         flat, owned, joined = (dict[int, int]() for _ in range(3))
         for tensor, shape in enumerate(shapes):
-            room = _round_up(largest_shard(shape, topology.ranks_per_node), alignment)
+            room = _round_up(largest_shard(shape, fewest), alignment)
             if room and travels_exact(shape) == exact:
                 (owned if tensor in whole else joined if tensor in unsplit else flat)[tensor] = room
-        multiple, owners = nodes * alignment, deal(owned, nodes)
-        yield from _flat_cuts(_line(flat, shapes), nodes, multiple, bucket_elements, exact)
+        yield from _flat_cuts(_line(flat, shapes), topology, alignment, bucket_elements, exact)
         for batch in _batches(joined, bucket_elements):
-            yield from _flat_cuts(_line(batch, shapes), nodes, multiple, sum(batch.values()), exact)
+            line = _line(batch, shapes)
+            yield from _flat_cuts(line, topology, alignment, sum(batch.values()), exact)
+        owners = deal(owned, sizes)
         for batch in _batches(owned, bucket_elements):
-            sizes = [0] * nodes
+            rooms = [0] * topology.nodes
             for tensor, room in batch.items():
-                sizes[owners[tensor]] += room
+                rooms[owners[tensor]] += room
             by_owner = {tensor: batch[tensor] for tensor in sorted(batch, key=owners.__getitem__)}
-            yield WholeCut([0, *accumulate(sizes)], exact, _line(by_owner, shapes))
+            yield UnevenCut([0, *accumulate(rooms)], exact, _line(by_owner, shapes))
 
 
-def deal(sizes: Mapping[int, int], hands: int) -> dict[int, int]:
-    """A hand for each key, so that the hands' sums of `sizes` are about equal."""
-    loads, dealt = [(0, hand) for hand in range(hands)], {}
+def deal(sizes: Mapping[int, int], hands: Sequence[int]) -> dict[int, int]:
+    """A hand for each key, so that their sums of `sizes` are about in proportion to `hands`."""
+    loads, dealt = [0] * len(hands), {}
+    turns = sorted((0.0, -room, hand) for hand, room in enumerate(hands))
     for key in sorted(sizes, key=sizes.__getitem__, reverse=True):
-        load, dealt[key] = loads[0]
-        heapq.heapreplace(loads, (load + sizes[key], dealt[key]))
+        dealt[key] = hand = turns[0][2]
+        loads[hand] += sizes[key]
+        heapq.heapreplace(turns, (loads[hand] / hands[hand], -hands[hand], hand))
     return dealt
 
 
@@ -133,15 +155,22 @@ def _line(rooms: Mapping[int, int], shapes: Sequence[Sequence[int]]) -> list[Slo
 
 
 def _flat_cuts(
-    slots: Sequence[Slot], nodes: int, multiple: int, bucket_elements: int, exact: bool
-) -> Iterator[Cut]:
+    slots: Sequence[Slot], topology: Topology, alignment: int, bucket_elements: int, exact: bool
+) -> Iterator[Cut | UnevenCut]:
+    nodes, ranks = topology.nodes, topology.world_size
+    multiple = alignment if topology.unequal else nodes * alignment
     length = _round_up(slots[-1].stop if slots else 0, multiple)
     step = _round_up(bucket_elements, multiple)
     for start in range(0, length, step):
         stop = min(start + step, length)
         first = bisect_right(slots, start, key=lambda slot: slot.stop)
         last = bisect_left(slots, stop, key=lambda slot: slot.start)
-        yield Cut(start, (stop - start) // nodes, nodes, exact, slots[first:last])
+        if topology.unequal:
+            firsts = accumulate(topology.sizes, initial=0)
+            bounds = [start + (stop - start) * rank // ranks for rank in firsts]
+            yield UnevenCut(bounds, exact, slots[first:last])
+        else:
+            yield Cut(start, (stop - start) // nodes, nodes, exact, slots[first:last])
 
 
 def _batches(rooms: Mapping[int, int], most: int) -> list[dict[int, int]]:

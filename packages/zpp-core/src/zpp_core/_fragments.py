@@ -39,10 +39,13 @@ class Fragments(Partition):
     ) -> None:
         self.local_steps, self._unsplit = local_steps, frozenset(unsplit)
         if bucket_elements is None:
-            share = sum(map(math.prod, shapes)) // topology.ranks_per_node // _FRAGMENTS
+            share = sum(map(math.prod, shapes)) // min(topology.sizes) // _FRAGMENTS
             bucket_elements = max(share, _LEAST_ELEMENTS)
         super().__init__(shapes, topology, bucket_elements=bucket_elements)
-        loads = [b.chunk_size * (_EXACT_WEIGHT if b.exact else 1) for b in self.buckets]
+        loads = [
+            sum(load.size for load in bucket.loads) * (_EXACT_WEIGHT if bucket.exact else 1)
+            for bucket in self.buckets
+        ]
         *starts, total = 0, *accumulate(loads)
         self.offsets = [1 + local_steps * start // total for start in starts]
         busy_steps = local_steps * max(loads) / total / 2

@@ -76,7 +76,7 @@ def predict_memory(
     local_steps: int | None = None,
     moments: int = 2,
 ) -> Memory:
-    """For trained tensors of `shapes`, on the rank with the largest shards.
+    """For trained tensors of `shapes`, on the rank with the largest shards in the topology's node.
 
     The settings are those of `zpp_train.Config`. The layout "replicated" is a plain model under
     zpp-optim alone, by default in stage 0. `moments` is the optimizer's state for each element:
@@ -101,7 +101,7 @@ def predict_memory(
         raise ValueError(f"hpz is {hpz!r}; only layout='world' has that setting")
     if offload_parameters and not (offload_optimizer and stage == 3):
         raise ValueError("offload_parameters needs offload_optimizer and stage 3")
-    width, nodes = _ELEMENT_BYTES[precision], topology.nodes
+    width, nodes, everyone = _ELEMENT_BYTES[precision], topology.nodes, topology.world_size
 
     def stored_frozen(shape: Shape, elements: int) -> int:
         if frozen is None or not _can_be_codes(shape):
@@ -123,13 +123,13 @@ def predict_memory(
     owned, copy_bytes, message_bytes, sharers = elements, 0, 0, _hpz_size(hpz, topology)
     outer_bytes = waiting_bytes = 0
     if local_steps is not None:
-        outer_bytes = _FP32_BYTES * (elements + 2 * -(-elements // nodes))
+        outer_bytes = _FP32_BYTES * (elements + 2 * _owned(elements, topology))
         waiting_bytes, message_bytes = _crossing(shapes, topology, local_steps, gradients, weights)
     elif not is_world:
-        owned = -(-elements // nodes)
+        owned = _owned(elements, topology)
         if accumulation_steps is not None:
             sent = _sent("int4" if gradients == "auto" else gradients, _FP32_BYTES)
-            message_bytes = 2 * _over_shards(shapes, ranks, sent) * (nodes - 1) // nodes
+            message_bytes = _over_shards(shapes, ranks, sent) * _trades(topology) // everyone
     elif sharers < ranks:
         sent = _sent(("int8" if nodes > 1 else "exact") if weights == "auto" else weights, width)
         codes = [shape for shape in frozen_shapes if frozen and _can_be_codes(shape)]
@@ -150,13 +150,23 @@ def predict_memory(
     return Memory(*held, message_bytes + waiting_bytes, offloaded, outer_bytes)
 
 
+def _owned(elements: int, topology: Topology) -> int:
+    """Nodes own each shard in proportion to their sizes."""
+    return -(-elements * topology.ranks_per_node // topology.world_size)
+
+
+def _trades(topology: Topology) -> int:
+    """The gradients that a rank sends and receives, in shards over the number of all ranks."""
+    return topology.world_size + (topology.nodes - 2) * topology.ranks_per_node
+
+
 def _crossing(
     shapes: Sequence[Shape], topology: Topology, local_steps: int, gradients: str, weights: str
 ) -> tuple[int, int]:
     """In a round's fullest step: the fragments' weights as they left, and their legs' buffers."""
     if not any(map(math.prod, shapes)):
         return 0, 0
-    nodes, ranks = topology.nodes, topology.ranks_per_node
+    nodes, ranks, everyone = topology.nodes, topology.ranks_per_node, topology.world_size
     bits = _FORMAT_BITS | {"auto": _FORMAT_BITS["rot2"], "exact": 8 * _FP32_BYTES}
     timetable = predict_round(
         shapes, topology, local_steps, gradient_bits=bits[gradients], weight_bits=bits[weights]
@@ -167,10 +177,13 @@ def _crossing(
         for fragment, is_outward in timetable.on_their_way(step):
             waiting += _FP32_BYTES * fragment.elements
             if is_outward:  # This node's own change, what has left, and room for what will come.
-                buffers += _FP32_BYTES * fragment.elements // nodes
-                buffers += 2 * fragment.traffic.gradient_bytes // ranks
+                buffers += _FP32_BYTES * fragment.elements * ranks // everyone
+                sent = fragment.traffic.gradient_bytes * _trades(topology)
+                buffers += sent // (ranks * max(everyone - ranks, 1))
             else:  # A message from each node, this one too.
-                buffers += fragment.traffic.weight_bytes // ranks * nodes // max(nodes - 1, 1)
+                sent = fragment.traffic.weight_bytes // ranks
+                buffers += sent * everyone // (ranks * max(nodes - 1, 1))
+                buffers += sent if topology.unequal else 0  # Each other rank has one of its own.
         return waiting, buffers
 
     return max((held(fragment.step) for fragment in timetable.departures), key=sum)

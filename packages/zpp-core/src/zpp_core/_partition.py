@@ -15,6 +15,8 @@ shard is contiguous in its row, even where the shard spans buckets.
 
 A *whole* tensor is never cut: one node owns all of its shards, and can bring them together without
 the link. Such tensors have buckets of their own, whose chunks differ in size and may be empty.
+
+Note [Unequal nodes] says what changes where nodes have different numbers of ranks.
 """
 
 import math
@@ -22,20 +24,25 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from zpp_core._buckets import Cut, WholeCut, cuts
-from zpp_core._gains import gradient_extra_bytes, weight_extra_bytes
+from zpp_core._buckets import Cut, Load, UnevenCut, cuts, travels_exact
+from zpp_core._gains import gradient_extra_bytes, matrix_columns, weight_extra_bytes
+from zpp_core._segments import fractions, segments
 from zpp_core._topology import Topology
 
 
 @dataclass(frozen=True)
 class Piece:
-    """`size` elements of a flattened shard, and their place in the row of the node owning them."""
+    """`size` elements of a flattened shard, and their place in the row of the node owning them.
+
+    `seed` is the same on all ranks that hold these elements, though their places may differ.
+    """
 
     tensor: int
     node: int
     shard_start: int
     row_start: int
     size: int
+    seed: int = 0
 
     @property
     def in_shard(self) -> slice:
@@ -68,6 +75,7 @@ class Bucket:
     """One chunk of every node's row. `exact` buckets hold small tensors, which stay in fp32.
 
     `chunks` has each node's. The start, the size and the extra bytes are those of this node's.
+    `loads` has what each node owns of the bucket on all its ranks together.
     """
 
     row_start: int
@@ -78,17 +86,22 @@ class Bucket:
     gradient_extra_bytes: int = 0
     weight_extra_bytes: int = 0
     chunks: tuple[Chunk, ...] = ()
+    loads: tuple[Load, ...] = ()
 
     @property
     def in_row(self) -> slice:
         return slice(self.row_start, self.row_start + self.chunk_size)
 
 
+_Contents = tuple[tuple[Piece, ...], tuple[Chunk, ...], tuple[Load, ...]]
+
+
 class Partition:
     """One rank's view of how tensors of `shapes` are split. See Note [Rows and buckets].
 
     Buckets follow the order of `shapes`, with the small tensors last. `whole` has the indices of
-    the tensors that each have one node as their owner, and `owners` then names that node.
+    the tensors that each have one node as their owner, and `owners` then names that node. Every
+    piece's seed is below `seeds`.
     """
 
     _unsplit: frozenset[int] = frozenset()
@@ -112,17 +125,33 @@ class Partition:
         self.topology = topology
         self.block_size = block_size
         self.shards = tuple(self._shard(shape, topology.local_rank) for shape in self.shapes)
-        buckets, self.row_sizes = [], (0,) * topology.nodes
+        buckets, whole = [], set(whole)
+        # How much of the line each node has had so far. On equal nodes that is its row.
+        self.row_sizes = taken = (0,) * topology.nodes
         self.owners: dict[int, int] = {}
-        for cut in cuts(
-            self.shapes, topology, block_size, bucket_elements, set(whole), self._unsplit
-        ):
-            if isinstance(cut, WholeCut):
-                self.owners.update((slot.tensor, cut.owner(slot)) for slot in cut.slots)
-            buckets.append(self._bucket(cut, self.row_sizes))
-            self.row_sizes = tuple(chunk.in_row.stop for chunk in buckets[-1].chunks)
+        for cut in cuts(self.shapes, topology, block_size, bucket_elements, whole, self._unsplit):
+            if isinstance(cut, UnevenCut):
+                kept = (slot for slot in cut.slots if slot.tensor in whole)
+                self.owners.update((slot.tensor, cut.owners(slot)[0]) for slot in kept)
+            if isinstance(cut, UnevenCut) and topology.unequal:
+                pieces, chunks, loads = self._in_segments(cut, taken)
+            else:
+                pieces, chunks, loads = self._in_shards(cut)
+            own, tensors = chunks[topology.node], tuple(sorted(slot.tensor for slot in cut.slots))
+            buckets.append(Bucket(*own[:2], cut.exact, tensors, pieces, *own[2:], chunks, loads))
+            self.row_sizes = tuple(chunk.in_row.stop for chunk in chunks)
+            taken = tuple(start + len(cut.chunk(node)) for node, start in enumerate(taken))
+        self.seeds = max(taken)
         self.buckets = tuple(sorted(buckets, key=lambda bucket: (bucket.exact, bucket.tensors[-1])))
         self.row_size = self.row_sizes[topology.node]
+
+    def load_of(self, tensor: int, size: int) -> Load:
+        """Of a piece that has its own padding, as on unequal nodes."""
+        if travels_exact(shape := self.shapes[tensor]):
+            return Load(size)
+        columns = matrix_columns(shape)
+        extras = gradient_extra_bytes(size, columns), weight_extra_bytes(size, columns)
+        return Load(size + -size % self.block_size, *extras)
 
     def _shard(self, shape: tuple[int, ...], local_rank: int) -> slice:
         rows, row_size = (shape[0] if shape else 1), math.prod(shape[1:])
@@ -130,7 +159,7 @@ class Partition:
         start, stop = min(rows, step * local_rank), min(rows, step * (local_rank + 1))
         return slice(start * row_size, stop * row_size)
 
-    def _bucket(self, cut: Cut | WholeCut, row_starts: Sequence[int]) -> Bucket:
+    def _in_shards(self, cut: Cut | UnevenCut) -> _Contents:
         pieces, spans = [], [cut.chunk(node) for node in range(self.topology.nodes)]
         for slot in cut.slots:
             shard = self.shards[slot.tensor]
@@ -138,10 +167,34 @@ class Partition:
                 low = max(slot.start, span.start)
                 high = min(slot.start + shard.stop - shard.start, span.stop)
                 if low < high:
-                    in_row = row_starts[node] + low - span.start
-                    pieces.append(Piece(slot.tensor, node, low - slot.start, in_row, high - low))
-        tensors = tuple(sorted(slot.tensor for slot in cut.slots))
+                    at = self.row_sizes[node] + low - span.start
+                    pieces.append(Piece(slot.tensor, node, low - slot.start, at, high - low, at))
         extras = map(cut.extra_bytes, (gradient_extra_bytes, weight_extra_bytes))
-        chunks = tuple(map(Chunk, row_starts, map(len, spans), *extras))
-        own = chunks[self.topology.node]
-        return Bucket(own.row_start, own.size, cut.exact, tensors, tuple(pieces), *own[2:4], chunks)
+        chunks = tuple(map(Chunk, self.row_sizes, map(len, spans), *extras))
+        ranks = self.topology.ranks_per_node
+        loads = tuple(Load(*(ranks * count for count in chunk[1:])) for chunk in chunks)
+        return tuple(pieces), chunks, loads
+
+    def _in_segments(self, cut: UnevenCut, taken: Sequence[int]) -> _Contents:
+        """See Note [Unequal nodes]."""
+        pieces, ends, sizes = [], list(self.row_sizes), set(self.topology.sizes)
+        loads, own_loads = ([Load()] * self.topology.nodes for _ in range(2))
+        alignment = 1 if cut.exact else self.block_size
+        for slot in cut.slots:
+            shard, room = self.shards[slot.tensor], slot.stop - slot.start
+            each = segments(self.shapes[slot.tensor], sizes)
+            for node in cut.owners(slot):
+                span = cut.chunk(node)
+                low, high = max(span.start - slot.start, 0), min(span.stop - slot.start, room)
+                seed = taken[node] + slot.start + low - span.start
+                for part in fractions(each, low, high, room, alignment):
+                    load = self.load_of(slot.tensor, len(part))
+                    loads[node] = Load.total((loads[node], load))
+                    if shard.start <= part.start < shard.stop:
+                        place = part.start - shard.start, ends[node], len(part)
+                        pieces.append(Piece(slot.tensor, node, *place, seed))
+                        own_loads[node] = Load.total((own_loads[node], load))
+                        ends[node] += len(part)
+        rows = zip(self.row_sizes, ends, own_loads, strict=True)
+        chunks = tuple(Chunk(start, end - start, *load[1:]) for start, end, load in rows)
+        return tuple(pieces), chunks, tuple(loads)

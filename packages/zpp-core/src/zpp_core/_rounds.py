@@ -8,7 +8,7 @@ from zpp_core._buckets import Cut, Slot
 from zpp_core._fragments import Fragments
 from zpp_core._gains import matrix_columns
 from zpp_core._topology import Topology
-from zpp_core._traffic import Traffic, traffic_of_cuts
+from zpp_core._traffic import Traffic, traffic_of_buckets, traffic_of_cuts
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,20 @@ def predict_round(
     gradient_bits: int = 2,
     weight_bits: int = 2,
 ) -> Round:
-    """But for padding, the fragments are those of one node, which are cheap to find."""
+    """For the node of the topology's rank, and that node's rank with the largest shards."""
+    if topology.unequal:
+        first = Topology.of(topology.sizes, topology.rank - topology.local_rank)
+        fragments = Fragments(shapes, first, local_steps, unsplit)
+        departures = [
+            Departure(
+                step,
+                sum(chunk.size for chunk in bucket.chunks),
+                traffic_of_buckets([bucket], fragments, gradient_bits, weight_bits),
+            )
+            for step, bucket in zip(fragments.offsets, fragments.buckets, strict=True)
+        ]
+        return Round(local_steps, fragments.leg, departures)
+    # But for padding, the fragments of equal nodes are those of one node, which are cheap to find.
     fragments = Fragments(shapes, Topology(1, topology.ranks_per_node), local_steps, unsplit)
     departures = [
         Departure(

@@ -68,6 +68,11 @@ class Topology:
         """The number of ranks on each node."""
         return self.unequal or (self.ranks_per_node,) * self.nodes
 
+    @property
+    def shares(self) -> tuple[float, ...]:
+        """Each node's fraction of the ranks."""
+        return tuple(size / self.world_size for size in self.sizes)
+
     @cached_property
     def _firsts(self) -> list[int]:
         return [0, *accumulate(self.sizes)]

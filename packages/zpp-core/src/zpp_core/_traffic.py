@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from zpp_core._buckets import Cut, WholeCut, cuts, largest_shard, travels_exact
+from zpp_core._buckets import Cut, UnevenCut, cuts, largest_shard, travels_exact
 from zpp_core._gains import gradient_extra_bytes, matrix_columns, weight_extra_bytes
-from zpp_core._partition import Partition
+from zpp_core._partition import Bucket, Partition
 from zpp_core._topology import Topology
 
 # Blocks whose values were divided by gains have bf16 scales, and the others fp32 ones.
@@ -38,22 +38,30 @@ class Traffic:
 def predict_traffic(
     partition: Partition, *, gradient_bits: int = 4, weight_bits: int = 4
 ) -> Traffic:
-    """An applied step of the `node` layout.
+    """An applied step of the `node` layout, on the node of the topology's rank.
 
     Widths under 16 bits also carry scales and gains. Weights of up to 3 bits are in a `rot` format.
     """
     topology, flags = partition.topology, len(partition.shapes) + len(partition.buckets) + 1
-    gradients = weights = 0
+    sent = traffic_of_buckets(partition.buckets, partition, gradient_bits, weight_bits)
+    control = (flags + _MEASUREMENT_BYTES) * (topology.world_size - topology.ranks_per_node)
+    return Traffic(sent.gradient_bytes, sent.weight_bytes, control)
+
+
+def traffic_of_buckets(
+    buckets: Sequence[Bucket], partition: Partition, gradient_bits: int, weight_bits: int
+) -> Traffic:
+    """When each crosses once."""
+    topology, gradients, weights = partition.topology, 0, 0
     for node in range(topology.nodes):
-        chunks = ((b.chunks[node], b.exact) for b in partition.buckets)
-        row = ((c.size, exact, c.gradient_extra_bytes, c.weight_extra_bytes) for c, exact in chunks)
+        loads = ((bucket.loads[node], bucket.exact) for bucket in buckets)
+        row = ((c.size, exact, c.gradient_extra_bytes, c.weight_extra_bytes) for c, exact in loads)
         to_owner, from_owner = _row_bytes(row, partition.block_size, gradient_bits, weight_bits)
         if node == topology.node:
             weights = from_owner * (topology.nodes - 1)
         else:
             gradients += to_owner
-    control = (flags + _MEASUREMENT_BYTES) * (topology.nodes - 1)
-    return Traffic(*(topology.ranks_per_node * size for size in (gradients, weights, control)))
+    return Traffic(gradients, weights)
 
 
 def predict_node_traffic(
@@ -65,12 +73,15 @@ def predict_node_traffic(
     bucket_elements: int | None = None,
 ) -> Traffic:
     """`predict_traffic` without the control bytes and whole tensors, and quick on many nodes."""
+    if topology.unequal:
+        partition = Partition(shapes, topology, bucket_elements=bucket_elements)
+        return traffic_of_buckets(partition.buckets, partition, gradient_bits, weight_bits)
     found = cuts(shapes, topology, _BLOCK_SIZE, bucket_elements)
     return traffic_of_cuts(found, topology, gradient_bits, weight_bits)
 
 
 def traffic_of_cuts(
-    found: Iterable[Cut | WholeCut], topology: Topology, gradient_bits: int, weight_bits: int
+    found: Iterable[Cut | UnevenCut], topology: Topology, gradient_bits: int, weight_bits: int
 ) -> Traffic:
     """Of buckets whose chunks are equal, when each crosses once."""
     chunks = [

@@ -106,7 +106,7 @@ class Snapshot:
             self.tensors[key] = values.detach().to("cpu", copy=True)
 
     def _add_weights(self, entry: Entry) -> None:
-        low, high = _own_turn(entry)
+        low, high = entry.turn
         ranges = [(entry.start + low, entry.start + high)]
         self._add(f"weights/{entry.name}", entry.shard[low:high], ranges)
 
@@ -146,17 +146,11 @@ def own_traits(entries: Sequence[Entry], names: Set[str]) -> base_traits.Traits:
     """This rank's part of the traits of these parameters."""
     scales, parts = {entry.codes["scales"] for entry in entries if entry.codes}, {}
     for entry in (entry for entry in entries if entry.name in names):
-        low, high = _own_turn(entry)
+        low, high = entry.turn
         values = entry.shard.view(torch.float32) if entry.name in scales else entry.shard
         total = entry.parameter.numel()
         parts[entry.name] = base_traits.traits_of(values[low:high], entry.start + low, total)
     return parts
-
-
-def _own_turn(entry: Entry) -> tuple[int, int]:
-    """The ranks that hold the same shard each take a range of it."""
-    turn, turns = entry.copy
-    return len(entry.shard) * turn // turns, len(entry.shard) * (turn + 1) // turns
 
 
 def _check_loadable(state: Mapping[str, Any]) -> None:

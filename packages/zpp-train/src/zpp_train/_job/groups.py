@@ -53,7 +53,6 @@ class ModelGroups(Groups):
         """The same, but `link` is all ranks, goes through the hosts, and keeps no GPU waiting."""
         view, ranks = self._view(), torch.arange(self.topology.world_size)
         view.link = self._mine_of(ranks[None], "gloo")
-        view.cross = self._mine_of(ranks.view(self.topology.nodes, -1).t(), "gloo")
         return view
 
     def _view(self) -> "ModelGroups":

@@ -58,6 +58,9 @@ class Layout(Protocol):
     def link(self, parameters: Sequence[Tensor]) -> Link:
         """The collectives among the sharers, for parameters of these shapes, dtypes and flags."""
 
+    def weigh(self, samples: Sequence[int]) -> None:
+        """From the next step on, each rank of node n has `samples[n]`, and means follow that."""
+
     def count_vote(self, nbytes: int, seconds: float) -> None:
         """Each sharer has sent each other one `nbytes`, and this rank has waited so long."""
 

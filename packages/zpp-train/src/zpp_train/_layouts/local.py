@@ -10,7 +10,7 @@ from zpp_core._fragments import Fragments
 from zpp_train._base.config import Config, gradient_format, weight_format
 from zpp_train._base.sizes import Sizes
 from zpp_train._job.groups import ModelGroups
-from zpp_train._layouts.node import NodeLayout
+from zpp_train._layouts.node import NodeLayout, shares_of
 
 
 class OuterStep(NamedTuple):
@@ -58,6 +58,10 @@ class LocalLayout(NodeLayout):
             f"{2 * fragments.leg} step(s) later. The outer step has the rate {settings.lr} and the "
             f"momentum {settings.momentum}, and evens out the changes of {len(isotropic)} matrices"
         )
+
+    def weigh(self, samples: Sequence[int]) -> None:
+        assert self.outer is not None
+        self.outer.shares = shares_of(samples, self.outer.fragments.topology)
 
     @property
     def traffic(self) -> Traffic:

@@ -7,7 +7,7 @@ from torch import Tensor
 from zpp_comm import Groups, NodeExchange
 from zpp_comm._keepers import Keepers
 from zpp_comm._outer import OuterExchange
-from zpp_core import Partition, Traffic
+from zpp_core import Partition, Topology, Traffic
 from zpp_train._base.config import DTYPES, Config, gradient_format, weight_format
 from zpp_train._base.sizes import Sizes
 from zpp_train._job.groups import ModelGroups
@@ -28,6 +28,12 @@ class NodeLink:
     def reduce_in_stages(self, shards: Tensor, whole: Tensor) -> Iterator[None]:
         self._groups.mean_in_node(shards, whole)
         return iter(())
+
+
+def shares_of(samples: Sequence[int], topology: Topology) -> tuple[float, ...]:
+    """Each node's fraction of all samples, given those of each of its ranks."""
+    totals = [each * size for each, size in zip(samples, topology.sizes, strict=True)]
+    return tuple(total / sum(totals) for total in totals)
 
 
 class NodeLayout:
@@ -68,6 +74,9 @@ class NodeLayout:
 
     def link(self, parameters: Sequence[Tensor]) -> NodeLink:
         return NodeLink(self.sharers)
+
+    def weigh(self, samples: Sequence[int]) -> None:
+        self.exchange.shares = shares_of(samples, self.partition.topology)
 
     def reduce(self) -> list[Tensor | None]:
         return self.exchange.reduce()

@@ -101,6 +101,9 @@ class WorldLayout:
                     gathered += last.stop - first.start
         return gathered * torch.float32.itemsize, scattered * torch.float32.itemsize
 
+    def weigh(self, samples: Sequence[int]) -> None:
+        raise NotImplementedError("set_batch_size() needs layout='node'")
+
     def end_step(self, *, applied: bool) -> None:
         self._world.end_step(applied=applied)
         self._world.applied_steps = self.exchange.applied_steps  # which a load may have set

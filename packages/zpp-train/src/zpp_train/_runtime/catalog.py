@@ -22,7 +22,7 @@ class Entry:
     Attributes:
         aliases: the other names of a tied parameter.
         shard: a flat view of this rank's weights, which begin at `start`.
-        copy: which of the ranks that hold the same shard this one is, and how many they are.
+        turn: the start and stop of a range of `shard`. Those of all ranks cover each element once.
         master: this rank's `ranges` end to end, or None unless the parameter is trained.
         held: what this rank's optimizer has in the parameter's place: the master, or if it needs
             the tensor whole, either that or an empty one.
@@ -36,7 +36,7 @@ class Entry:
     parameter: Tensor
     shard: Tensor
     start: int
-    copy: tuple[int, int]
+    turn: tuple[int, int]
     master: Tensor | None
     ranges: list[tuple[int, int]]
     held: Tensor | None
@@ -75,7 +75,15 @@ def catalog(
         start, parts = 0, 1
         if isinstance(parameter, DTensor):
             start, parts = share.rows(parameter).start * parameter.shape[1:].numel(), share.count
-        weights = shard, start, (topology.rank // parts, topology.world_size // parts)
+        is_in_segments = isinstance(parameter, DTensor) and parts < topology.world_size
+        if is_in_segments and topology.unequal:  # Each node takes a range of the whole.
+            ranks, total = topology.ranks_of(topology.node), parameter.numel()
+            ends = (total * rank // topology.world_size for rank in (ranks.start, ranks.stop))
+            low, high = (min(max(end - start, 0), len(shard)) for end in ends)
+        else:  # The ranks that hold the same shard each take a range of it.
+            turn, turns = topology.rank // parts, topology.world_size // parts
+            low, high = len(shard) * turn // turns, len(shard) * (turn + 1) // turns
+        weights = shard, start, (low, high)
         trained: tuple[Any, Any, Any, Any, Any] = None, [], None, None, None
         if (index := indices.get(parameter)) is not None:
             master, ranges = exchange.masters[index], exchange.ranges(index)

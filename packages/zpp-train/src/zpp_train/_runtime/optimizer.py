@@ -102,6 +102,14 @@ class PreparedOptimizer(MixedPrecisionOptimizer):
         """
         self._runtime.synchronize()
 
+    def set_batch_size(self, samples: int) -> None:
+        """Weight the mean over nodes by their samples, of which this rank has so many in a step.
+
+        All ranks call it, between steps, and those of one node give the same number. Each rank's
+        loss stays the mean over its own samples. Until it is called, all ranks count alike.
+        """
+        self._runtime.set_batch_size(samples)
+
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Clip this step's gradients to a global norm of `max_norm`, and return their norm before.
 

@@ -31,9 +31,10 @@ def report(plan: Plan, layout: Layout, groups: ModelGroups, optimizer: Optimizer
 
 def _choices(plan: Plan, layout: Layout, groups: ModelGroups) -> Iterator[str]:
     config, topology = plan.config, groups.topology
+    sizes = "+".join(map(str, topology.unequal)) or topology.ranks_per_node
     yield (
         f"stage {config.stage} in {config.precision}, on {topology.nodes} node(s) of "
-        f"{topology.ranks_per_node} {groups.device.type} rank(s)"
+        f"{sizes} {groups.device.type} rank(s)"
     )
     yield f"layout: {layout.description}"
     if config.layout == "world" and config.stage < 3:
@@ -41,8 +42,8 @@ def _choices(plan: Plan, layout: Layout, groups: ModelGroups) -> Iterator[str]:
     kinds = Counter(type(unit).__name__.removeprefix("FSDP") for unit in plan.units[:-1])
     units = ", ".join([*(f"{n} × {kind}" for kind, n in kinds.items()), "the model itself"])
     yield f"units: {units}{'' if config.stage == 3 else '; their parameters stay whole'}"
-    buckets, nodes = layout.partition.buckets, layout.partition.topology.nodes
-    largest = nodes * max(bucket.chunk_size for bucket in buckets)
+    buckets = layout.partition.buckets
+    largest = max(sum(chunk.size for chunk in bucket.chunks) for bucket in buckets)
     yield (
         f"buckets: {len(buckets)} of at most {largest:,} elements, "
         f"{sum(bucket.exact for bucket in buckets)} of them for small tensors, which stay exact"

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.profiler import record_function
 
 from zpp_optim._interruptions import Damage, Interruptions, Refusal
@@ -188,6 +189,28 @@ class Runtime:
             self.outer.synchronize()
         self.settle()
 
+    @waiting_for("every rank to call optimizer.set_batch_size()")
+    def set_batch_size(self, samples: int) -> None:
+        self.interruptions.check(Damage.GRADIENTS)
+        self.pause()
+        with agreement(self.groups.everyone) as facts:
+            if type(samples) is not int or samples < 1:
+                raise ValueError(f"samples is {samples!r}; it must be a whole number of at least 1")
+            if self.has_gradients():
+                raise ValueError("this step has gradients already; set the batch size after step()")
+            if self.outer is not None:
+                facts[STEP_COUNT] = self.outer.steps
+        by_rank, topology = from_all_ranks(samples, self.groups.everyone), self.groups.topology
+        by_node = [[by_rank[rank] for rank in topology.ranks_of(n)] for n in range(topology.nodes)]
+        for node, own in enumerate(by_node):
+            if len(set(own)) > 1:
+                raise ValueError(
+                    f"the ranks of node {node} gave {', '.join(map(str, own))} samples; only nodes "
+                    f"may differ in their batch size, and not the ranks of one node"
+                )
+        self.settle()  # What has left was learned from the old batches.
+        self.layout.weigh([own[0] for own in by_node])
+
     @waiting_for("the other ranks' updated weights")
     @record_function("zpp::send_weights")
     def publish(self) -> None:
@@ -258,11 +281,14 @@ class Runtime:
         self.interruptions.check(Damage.GRADIENTS)
         names: dict[Tensor, str] = {p: name for name, p in self.model.named_parameters()}
         shards = {name: local(parameter) for parameter, name in names.items()}
-        check_drift(shards, self.together, self.parameters.share.count)
-        if self.outer is not None:
+        if self.parameters.share.count < self.together.topology.world_size:
+            sharded = {name: p.shape for p, name in names.items() if isinstance(p, DTensor)}
+            check_drift(shards, sharded, self.together)
+        if self.outer is not None and self.groups.topology.nodes > 1:
             trained = self.plan.trained().items()
             anchors = {names[parameter]: self.outer.anchors[at] for at, parameter in trained}
-            check_drift(anchors, self.groups, self.groups.topology.ranks_per_node)
+            shapes = {names[parameter]: self.plan.shapes[at] for at, parameter in trained}
+            check_drift(anchors, shapes, self.groups)
 
     def _refuse_if_open(self) -> None:
         if self.edits.is_open:
