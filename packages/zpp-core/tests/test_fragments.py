@@ -16,7 +16,8 @@ def jobs(draw):
     shapes = [*draw(matrices), (draw(st.integers(0, 50)),)]
     unsplit = [at for at in range(len(shapes) - 1) if draw(st.booleans())]
     elements = draw(st.none() | st.integers(200, 5000))
-    topologies = (Topology(nodes, size, rank) for rank in range(nodes * size))
+    sizes = [size] * nodes if draw(st.booleans()) else [size, draw(st.integers(1, 4)), 2]
+    topologies = (Topology.of(sizes, rank) for rank in range(sum(sizes)))
     return [Fragments(shapes, each, steps, unsplit, elements) for each in topologies], unsplit
 
 
@@ -26,7 +27,9 @@ def test_each_element_is_in_one_fragment_and_an_unsplit_tensor_is_all_in_one(job
         for tensor, shard in enumerate(fragments.shards):
             own = [p for b in fragments.buckets for p in b.pieces if p.tensor == tensor]
             elements = [at for piece in own for at in range(piece.shard_start, piece.in_shard.stop)]
-            assert elements == list(range(shard.stop - shard.start))
+            assert (sorted(elements) if fragments.topology.unequal else elements) == list(
+                range(shard.stop - shard.start)
+            )
         for tensor in job[1]:
             assert sum(tensor in bucket.tensors for bucket in fragments.buckets) == 1
 

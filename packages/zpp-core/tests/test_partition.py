@@ -1,6 +1,6 @@
 import math
 from collections import Counter
-from itertools import pairwise
+from itertools import pairwise, permutations, product
 
 import pytest
 from hypothesis import given
@@ -14,6 +14,8 @@ from zpp_core import (
     predict_traffic,
     predict_zero3_traffic,
 )
+from zpp_core._buckets import Load
+from zpp_core._parcels import parcels
 
 shapes = st.lists(
     st.lists(st.integers(0, 9), max_size=3) | st.tuples(st.integers(2, 70), st.integers(30, 90)),
@@ -22,9 +24,11 @@ shapes = st.lists(
 
 
 @st.composite
-def jobs(draw, with_whole=True):
+def jobs(draw, with_whole=True, unequal=False):
     """The partition of every rank of one job."""
-    nodes, ranks_per_node = draw(st.integers(1, 4)), draw(st.integers(1, 3))
+    sizes = [draw(st.integers(1, 3))] * draw(st.integers(1, 4))
+    if unequal and draw(st.booleans()):
+        sizes = draw(st.lists(st.integers(1, 4), min_size=2, max_size=3))
     tensors = draw(shapes)
     options = {
         "block_size": draw(st.sampled_from([32, 128])),
@@ -32,10 +36,7 @@ def jobs(draw, with_whole=True):
     }
     if with_whole:
         options["whole"] = [at for at in range(len(tensors)) if draw(st.booleans())]
-    return [
-        Partition(tensors, Topology(nodes, ranks_per_node, rank), **options)
-        for rank in range(nodes * ranks_per_node)
-    ]
+    return [Partition(tensors, Topology.of(sizes, rank), **options) for rank in range(sum(sizes))]
 
 
 def owned(partition, tensor):
@@ -47,7 +48,7 @@ def owned(partition, tensor):
     ]
 
 
-@given(jobs())
+@given(jobs(unequal=True))
 def test_every_element_has_exactly_one_owner(job):
     for tensor, shape in enumerate(job[0].shapes):
         elements = [
@@ -59,7 +60,7 @@ def test_every_element_has_exactly_one_owner(job):
         assert sorted(elements) == list(range(math.prod(shape)))
 
 
-@given(jobs())
+@given(jobs(unequal=True))
 def test_what_a_rank_owns_of_a_tensor_is_contiguous_in_its_row(job):
     for partition in job:
         for tensor in range(len(partition.shapes)):
@@ -99,12 +100,55 @@ def test_without_whole_tensors_all_chunks_of_a_bucket_are_alike(job):
         assert {chunk[:2] for chunk in bucket.chunks} == {(bucket.row_start, bucket.chunk_size)}
 
 
-@given(jobs())
+@given(jobs(unequal=True))
 def test_one_node_owns_all_shards_of_a_whole_tensor(job):
     for partition in job:
         assert partition.owners == job[0].owners
         for piece in (piece for bucket in partition.buckets for piece in bucket.pieces):
             assert piece.node == partition.owners.get(piece.tensor, piece.node)
+
+
+def contents(partition, parcel):
+    """What both ends of a message must agree on."""
+    places = [
+        (p.tensor, partition.shards[p.tensor].start + p.shard_start, p.size, p.seed, start)
+        for p, start in parcel.starts.items()
+    ]
+    return parcel.node, parcel.load, places
+
+
+@given(jobs(unequal=True))
+def test_both_ends_agree_on_each_message_and_each_owned_element_goes_once_to_each_node(job):
+    topology = job[0].topology
+    for buckets in zip(*(partition.buckets for partition in job), strict=True):
+        assert len({(b.exact, b.tensors, b.loads) for b in buckets}) == 1
+        by_rank, ours, theirs = list(map(parcels, job, buckets)), {}, {}
+        for rank, (partition, own) in enumerate(zip(job, by_rank, strict=True)):
+            ours |= {(rank, peer): contents(partition, p) for peer, p in own.ours.items()}
+            theirs |= {(peer, rank): contents(partition, p) for peer, p in own.theirs.items()}
+        assert ours == theirs
+        for owner, node in permutations(range(topology.nodes), 2):
+            pairs = product(topology.ranks_of(owner), topology.ranks_of(node))
+            sent = [ours[pair] for pair in pairs if pair in ours]
+            assert Load.total(load for _, load, _ in sent) == buckets[0].loads[owner]
+            own = (contents(job[rank], by_rank[rank].own) for rank in topology.ranks_of(owner))
+            owned, received = (sorted(p[:3] for *_, ps in side for p in ps) for side in (own, sent))
+            assert owned == received
+
+
+@pytest.mark.parametrize("whole", [(), range(60)], ids=["ranges", "whole"])
+def test_every_rank_of_unequal_nodes_owns_about_as_much(whole):
+    shapes, sizes = [(1000, 384), (384, 1536), (385, 384)] * 20, (4, 1, 3)
+    rows = [Partition(shapes, Topology.of(sizes, rank), whole=whole).row_size for rank in range(8)]
+    assert rows == pytest.approx([sum(map(math.prod, shapes)) / 8] * 8, rel=0.1 if whole else 0.01)
+
+
+def test_an_unequal_node_sends_the_gradients_that_it_does_not_own_and_the_weights_that_it_does():
+    shapes, bits = [(3000, 1024)] * 2, {"gradient_bits": 32, "weight_bits": 16}
+    for rank, share in ((0, 3 / 6), (4, 2 / 6), (5, 1 / 6)):
+        sent = predict_node_traffic(shapes, Topology.of((3, 2, 1), rank), **bits)
+        expected = 6000 * 1024 * 4 * (1 - share), 6000 * 1024 * 2 * share * 2
+        assert (sent.gradient_bytes, sent.weight_bytes) == pytest.approx(expected, rel=0.002)
 
 
 def test_whole_tensors_are_dealt_evenly_and_cost_no_padding():
@@ -130,7 +174,7 @@ def test_predicted_bits_per_parameter(nodes):
     assert traffic.weight_bytes == crossing * 4.25 / 8
 
 
-@given(jobs())
+@given(jobs(unequal=True))
 def test_a_bucket_has_room_for_the_gains_of_every_chunk(job):
     for partition in job:
         for bucket in (bucket for bucket in partition.buckets if not bucket.exact):

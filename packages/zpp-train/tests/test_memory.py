@@ -7,7 +7,7 @@ from torch import nn
 import ranks
 from loops import both_layouts
 from memory import scratch_bytes, tensor_bytes
-from zpp_core import Topology, predict_memory
+from zpp_core import predict_memory
 from zpp_train import Config, prepare
 from zpp_train._base.sizes import Sizes
 from zpp_train._runtime.prepare import prepare_with
@@ -43,7 +43,11 @@ def held_before_the_step(layout, settings):
     held = tensor_bytes() - start
     optimizer.step()
     predicted = predict_memory(
-        shapes[0], Topology(2, 2), frozen_shapes=shapes[1], layout=layout, **settings
+        shapes[0],
+        optimizer._prepared.groups.topology,
+        frozen_shapes=shapes[1],
+        layout=layout,
+        **settings,
     )
     return held / predicted.total_bytes, optimizer
 
@@ -74,7 +78,8 @@ def held_in_a_round(settings):
         if step >= 2 * steps - 2:
             held.append(tensor_bytes() - start)
         optimizer.step()
-    return max(held) / predict_memory(shapes, Topology(2, 2), **settings).total_bytes, optimizer
+    predicted = predict_memory(shapes, optimizer._prepared.groups.topology, **settings)
+    return max(held) / predicted.total_bytes, optimizer
 
 
 def local_ratios():
@@ -90,6 +95,17 @@ def local_ratios():
 def test_predicted_memory_of_local_steps_is_within_3_percent():
     for found in ranks.run(2, 2, local_ratios, fresh=True):
         assert found == pytest.approx([1] * len(found), rel=0.03)
+
+
+def unequal_ratios():
+    results = [held_before_the_step("node", settings) for settings in SETTINGS[:3]]
+    results.append(held_in_a_round({"local_steps": 4}))
+    return [ratio for ratio, _ in results]
+
+
+def test_predicted_memory_of_unequal_nodes_is_within_5_percent():
+    for found in ranks.run(2, (2, 1), unequal_ratios, fresh=True):
+        assert found == pytest.approx([1] * len(found), rel=0.05)
 
 
 BUCKET_ELEMENTS = 1 << 16

@@ -50,7 +50,7 @@ class Reduction:
         self._nodes = partition.topology.nodes
         sizes = partition.row_sizes
         self._rows = torch.zeros(sum(sizes), dtype=torch.float32, device=device).split(sizes)
-        self.own_row = self._rows[partition.topology.node]
+        self.own_row: Tensor = self._rows[partition.topology.node]
         self._places: defaultdict[int, list[tuple[slice, Tensor]]] = defaultdict(list)
         self._buckets_of: defaultdict[int, list[int]] = defaultdict(list)
         for index, bucket in enumerate(partition.buckets):
