@@ -19,6 +19,7 @@ the link. Such tensors have buckets of their own, whose chunks differ in size an
 Note [Unequal nodes] says what changes where nodes have different numbers of ranks.
 """
 
+import functools
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -178,7 +179,8 @@ class Partition:
     def _in_segments(self, cut: UnevenCut, taken: Sequence[int]) -> _Contents:
         """See Note [Unequal nodes]."""
         pieces, ends, sizes = [], list(self.row_sizes), set(self.topology.sizes)
-        loads, own_loads = ([Load()] * self.topology.nodes for _ in range(2))
+        loads, own_loads = ([list[Load]() for _ in ends] for _ in range(2))
+        load_of = functools.cache(self.load_of)
         alignment = 1 if cut.exact else self.block_size
         for slot in cut.slots:
             shard, room = self.shards[slot.tensor], slot.stop - slot.start
@@ -188,13 +190,12 @@ class Partition:
                 low, high = max(span.start - slot.start, 0), min(span.stop - slot.start, room)
                 seed = taken[node] + slot.start + low - span.start
                 for part in fractions(each, low, high, room, alignment):
-                    load = self.load_of(slot.tensor, len(part))
-                    loads[node] = Load.total((loads[node], load))
+                    loads[node].append(load := load_of(slot.tensor, len(part)))
                     if shard.start <= part.start < shard.stop:
                         place = part.start - shard.start, ends[node], len(part)
                         pieces.append(Piece(slot.tensor, node, *place, seed))
-                        own_loads[node] = Load.total((own_loads[node], load))
+                        own_loads[node].append(load)
                         ends[node] += len(part)
-        rows = zip(self.row_sizes, ends, own_loads, strict=True)
+        rows = zip(self.row_sizes, ends, map(Load.total, own_loads), strict=True)
         chunks = tuple(Chunk(start, end - start, *load[1:]) for start, end, load in rows)
-        return tuple(pieces), chunks, tuple(loads)
+        return tuple(pieces), chunks, tuple(map(Load.total, loads))
