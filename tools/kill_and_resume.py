@@ -43,7 +43,7 @@ PHASES = {
         (PreparedOptimizer, "backward"),
         (PreparedOptimizer, "step"),
     ],
-    "a save": [(zpp_train, "save"), (saving, "_write")],
+    "a save": [(zpp_train, "save"), (saving, "write_checkpoint")],
     "pruning": [(folders, "delete")],
 }
 

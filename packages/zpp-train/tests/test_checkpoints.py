@@ -33,7 +33,7 @@ from loops import (
 from models import Place
 from zpp_optim import DynamicLossScaler
 from zpp_train import Config, full_state_dict, load, prepare, resume, save
-from zpp_train._checkpoint import save as saving
+from zpp_train._checkpoint import writing
 from zpp_train._checkpoint.format import Checkpoint, DamagedError, newest_in
 
 EXACTLY = {"rtol": 0, "atol": 0}
@@ -256,10 +256,8 @@ def bad_loads(folder):
     ]:
         with pytest.raises(ValueError, match=message):
             load(good, *prepared(recipe))
-    with pytest.raises(ValueError, match="rank 3: there is no checkpoint"):
-        load(folder / "absent" if dist.get_rank() == 3 else good, model, optimizer)
-    with pytest.raises(ValueError, match="that all nodes must share"):
-        resume(folder / "absent" if dist.get_rank() == 3 else folder, model, optimizer)
+    with pytest.raises(ValueError, match="as a checkpoint for all nodes, or as their folder"):
+        load(folder if dist.get_rank() == 3 else good, model, optimizer)
     assert_close(everything(model, optimizer), before, **EXACTLY)
 
     assert resume(folder, model, optimizer) == {}
@@ -340,8 +338,8 @@ def bad_saves(folder):
     save(folder, model, optimizer)
     before, files, is_last = everything(model, optimizer), files_in(folder), dist.get_rank() == 3
     dist.barrier()
-    with pytest.raises(ValueError, match=r"rank 2: .* that all nodes share"):
-        save(folder / "elsewhere" if dist.get_rank() >= 2 else folder, model, optimizer)
+    with pytest.raises(ValueError, match=r"rank 3: .* ranks of one node the same folder"):
+        save(folder / "elsewhere" if is_last else folder, model, optimizer)
     with pytest.raises(TypeError, match=r"rank 3: extra\['x'\] could not be loaded without"):
         save(folder, model, optimizer, extra={"x": Path() if is_last else 0})
     with pytest.raises(ValueError, match="keep is 0"):
@@ -373,8 +371,8 @@ def keep_only_the_like(folder):
     assert resume(folder, model, optimizer) is None
     with pytest.raises(ValueError, match="there is no checkpoint"):
         resume(folder / "zpp-000007", model, optimizer)
-    with pytest.raises(ValueError, match="mounted file system"):
-        save("s3://bucket/run", model, optimizer)
+    with pytest.raises(ValueError, match="fsspec cannot open nowhere://run"):
+        save("nowhere://run", model, optimizer)
     save(folder, *other)
     for number in (2, 3):
         newest = save(folder, model, optimizer, extra={"number": number}).result()
@@ -392,8 +390,8 @@ def test_keep_deletes_only_what_the_newest_checkpoint_replaces(tmp_path):
 
 
 def save_while_training(folder):
-    write, go_on = saving.write_tensors, threading.Event()
-    ranks.patch(saving, "write_tensors", lambda *args: go_on.wait(30) and write(*args))
+    write, go_on = writing.write_rank_file, threading.Event()
+    ranks.patch(writing, "write_rank_file", lambda *args: go_on.wait(30) and write(*args))
     model, optimizer = prepared(Recipe(models.Plain, config={}))
     take_step(model, optimizer, 0)
     then, future = everything(model, optimizer), save(folder, model, optimizer, background=True)

@@ -19,7 +19,7 @@ from torch import nn
 import ranks
 import zpp_train
 from zpp_train import load, prepare, resume, save
-from zpp_train._checkpoint import claims
+from zpp_train._checkpoint import claims, writing
 from zpp_train._checkpoint import save as saving
 from zpp_train._cli import main
 
@@ -134,8 +134,8 @@ def is_claimed(folder):
 
 def share_a_folder(folder):
     ranks.patch(claims, "_is_local", lambda _: True)
-    write, go_on = saving.write_tensors, threading.Event()
-    ranks.patch(saving, "write_tensors", lambda *args: go_on.wait(30) and write(*args))
+    write, go_on = writing.write_rank_file, threading.Event()
+    ranks.patch(writing, "write_rank_file", lambda *args: go_on.wait(30) and write(*args))
     first, second = job(), job()
     assert resume(folder, *second) is None
     future = save(folder, *first, background=True)

@@ -15,7 +15,6 @@ import zpp_train
 from commands import ZPP, free_port, needs_namespaces, output_of, started
 from zpp_comm import NodeExchange
 from zpp_quant import _backends, _cuda
-from zpp_train._checkpoint import save
 from zpp_train._cli import main
 from zpp_train._cli.bench.network import INTERFACE, emulated_nodes
 from zpp_train._cli.doctor import command
@@ -153,14 +152,12 @@ def test_wrong_gradients_and_a_wrong_resume_fail_the_check(tmp_path):
 
 
 def with_a_folder_of_its_own(folders):
-    ranks.patch(save, "_VISIBLE_WITHIN_SECONDS", 0)
-    with pytest.raises(ValueError, match="a file system that all nodes share"):
-        after_resuming(zpp_train.Config(), folders[dist.get_rank()])
+    return after_resuming(zpp_train.Config(), folders[dist.get_rank()])
 
 
-def test_a_folder_that_the_nodes_do_not_share_is_named(tmp_path_factory):
+def test_nodes_with_their_own_folders_resume_and_leave_them_empty(tmp_path_factory):
     folders = [tmp_path_factory.mktemp("node") for _ in range(2)]
-    ranks.run(2, 1, with_a_folder_of_its_own, folders)
+    assert ranks.run(2, 1, with_a_folder_of_its_own, folders)[0].is_well
     assert [list(folder.iterdir()) for folder in folders] == [[], []]
 
 

@@ -16,7 +16,7 @@ import zpp_train
 from loops import EXACT, sgd
 from test_hugging_face import TOKENS, peft, transformers
 from zpp_train._checkpoint.export import export
-from zpp_train._checkpoint.format import Checkpoint, newest_in, write_manifest
+from zpp_train._checkpoint.format import Checkpoint, manifest_text, newest_in
 from zpp_train._hf.tensor_files import TensorRef
 
 pytest.importorskip("accelerate")
@@ -206,7 +206,7 @@ def test_an_export_without_the_rules_has_the_models_own_names_and_still_opens(
             facts["rules"][0]["class"] = "ThreadPoolExecutor"
         else:
             patch.setitem(sys.modules, "transformers", None)
-        write_manifest(checkpoint.path, checkpoint.body)
+        (checkpoint.path / "manifest.json").write_bytes(manifest_text(checkpoint.body))
         found = exported(tmp_path, tmp_path / "exported")
     assert ("keep the names" in caplog.text) == (case != "an earlier release")
     assert "model.layers.0.mlp.experts.gate_up_proj" in found

@@ -4,19 +4,20 @@ import logging
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 
 import torch.distributed as dist
 
 from zpp_train._checkpoint import exit_status
 from zpp_train._checkpoint.claims import Claims
+from zpp_train._checkpoint.disks import Disks, claim_disks
+from zpp_train._checkpoint.storage import Place
 from zpp_train._job.agreement import from_all_ranks
 from zpp_train._job.failures import waiting_for
 from zpp_train._job.groups import ModelGroups
 from zpp_train._runtime.interface import Prepared
 
 _logger = logging.getLogger("zpp")
-Write = Callable[[dist.ProcessGroup], Path]
+Write = Callable[[dist.ProcessGroup], Place]
 
 
 class Saves:
@@ -28,14 +29,27 @@ class Saves:
     """
 
     def __init__(self, groups: ModelGroups) -> None:
-        self.damaged: set[Path] = set()
+        self.damaged: set[Place] = set()
         self.claims = Claims()
         self._groups = groups
         self._thread = ThreadPoolExecutor(1, "zpp-save")
         self._last: _Outcome | None = None
         self._has_failed = self._lacks_state = False
+        self._disks: Disks | None = None
+        self._warnings: set[str] = set()
 
-    def start(self, write: Write, folder: Path, *, weights_only: bool) -> Future[Path]:
+    def claim(self, folder: Place) -> Disks:
+        """All ranks call this."""
+        topology, group = self._groups.topology, self._groups.everyone
+        self._disks = claim_disks(folder, self.claims, topology, group, self._disks)
+        return self._disks
+
+    def warn_once(self, text: str) -> None:
+        if text not in self._warnings and self._groups.topology.rank == 0:
+            _logger.warning(text)
+        self._warnings.add(text)
+
+    def start(self, write: Write, folder: Place, *, weights_only: bool) -> Future[Place]:
         self._last = outcome = _Outcome(folder)
         self._lacks_state = weights_only
         exit_status.watch(self._thread.submit(outcome.run, write, self._groups.for_saves))
@@ -63,10 +77,10 @@ class Saves:
             raise error
 
 
-class _Outcome(Future[Path]):
+class _Outcome(Future[Place]):
     """A failure counts as noticed once the program has got it from here."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Place) -> None:
         super().__init__()
         # The future itself is no key, since its error refers to the model.
         self.key, self.folder = object(), folder
@@ -93,7 +107,7 @@ class _Outcome(Future[Path]):
         exit_status.unnoticed.pop(self.key, None)
         return error
 
-    def result(self, timeout: float | None = None) -> Path:
+    def result(self, timeout: float | None = None) -> Place:
         self.exception(timeout)
         return super().result()
 
@@ -107,7 +121,7 @@ def saves_of(prepared: Prepared) -> Saves:
     return _saves[prepared]
 
 
-def wait_for_folder(folder: Path) -> None:
+def wait_for_folder(folder: Place) -> None:
     """A save removes what is partial, which another model of this process may still be writing."""
     for saves in list(_saves.values()):
         if saves._last is not None and saves._last.folder.resolve() == folder.resolve():

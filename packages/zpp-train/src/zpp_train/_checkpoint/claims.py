@@ -1,9 +1,10 @@
 """Keeping a second job out of a folder of checkpoints.
 
 Note [Claims]
-Rank 0 takes an exclusive `flock` before a job first writes to a folder. The kernel drops the lock
+One rank takes an exclusive `flock` before a job first writes to a folder. The kernel drops the lock
 with the process, so a dead job leaves nothing to clean up. Readers take no lock. All models of a
 process share one lock for a folder, and a forked child, which may outlive the job, closes its copy.
+A URL has no lock, so there each save looks for checkpoints that are not this job's.
 """
 
 import contextlib
@@ -11,11 +12,13 @@ import fcntl
 import logging
 import os
 import weakref
+from collections.abc import Container
 from pathlib import Path
 
 import torch.distributed as dist
 
 from zpp_train._checkpoint.folder import LOCK_FILE, create, published
+from zpp_train._checkpoint.storage import Place, Url
 from zpp_train._job.agreement import agreement
 
 _logger = logging.getLogger("zpp")
@@ -29,28 +32,48 @@ class Claims:
     """The folders that one writer has claimed, until it is collected. See Note [Claims]."""
 
     def __init__(self) -> None:
-        self._locks: dict[Path, _Lock | None] = {}
-        self._read: dict[Path, list[Path]] = {}
+        self._locks: dict[Place, _Lock | None] = {}
+        self._known: dict[Place, set[str]] = {}
         _writers.add(self)
 
-    def take(self, folder: Path, group: dist.ProcessGroup | None = None) -> None:
+    def take(
+        self, folder: Place, group: dist.ProcessGroup | None = None, by: Container[int] = (0,)
+    ) -> None:
         """Create `folder` and claim it, or raise on all ranks of `group`, which all call this."""
         with agreement(group):
-            if dist.get_rank(group) == 0:
+            if dist.get_rank(group) in by:
                 self._take(folder.resolve())
 
-    def release(self, folder: Path) -> None:
+    def release(self, folder: Place) -> None:
         self._locks.pop(folder.resolve(), None)
 
-    def note_resume(self, folder: Path, found: list[Path]) -> None:
+    def note_resume(self, folder: Place, found: list[Place]) -> None:
         """A job that is to go on from these must not bury what another one saves meanwhile."""
-        self._read[folder.resolve()] = [folder.resolve() / path.name for path in found]
+        self._known[folder.resolve()] = {path.name for path in found}
 
-    def forget_resume(self, folder: Path) -> None:
-        self._read.pop(folder.resolve(), None)
+    def note_save(self, checkpoint: Place) -> None:
+        self._known.get(checkpoint.parent.resolve(), set()).add(checkpoint.name)
 
-    def _take(self, folder: Path) -> None:
+    def forget_resume(self, folder: Place) -> None:
+        self._known.pop(folder.resolve(), None)
+
+    def _take(self, folder: Place) -> None:
         create(folder)
+        lock = None if isinstance(folder, Url) else self._locked(folder)
+        found = [path.name for path in published(folder)]
+        if new := [name for name in found if name not in self._known.get(folder, found)]:
+            raise ValueError(
+                f"another job has saved {folder / new[0]} since this one resumed or saved; start "
+                f"this job again to go on from there, or give it a folder of its own"
+            )
+        for writer in _writers:
+            writer.forget_resume(folder)
+        if isinstance(folder, Url):
+            self._known[folder] = set(found)
+        self._locks.pop(folder, None)
+        self._locks = dict([*self._locks.items(), (folder, lock)][-_MOST_FOLDERS:])
+
+    def _locked(self, folder: Path) -> "_Lock | None":
         try:
             lock = _lock(folder)
         except BlockingIOError:
@@ -67,15 +90,7 @@ class Claims:
                     "%s cannot be locked (%s), so nothing keeps a second job from saving there",
                     *(folder, error.strerror),
                 )
-        if folder in self._read and (new := set(published(folder)) - set(self._read[folder])):
-            raise ValueError(
-                f"another job has saved {max(new)} since this one called resume(); start this job "
-                f"again to go on from there, or give it a folder of its own"
-            )
-        for writer in _writers:
-            writer.forget_resume(folder)
-        self._locks.pop(folder, None)
-        self._locks = dict([*self._locks.items(), (folder, lock)][-_MOST_FOLDERS:])
+        return lock
 
 
 class _Lock:

@@ -8,12 +8,11 @@ import os
 import sys
 import threading
 from concurrent.futures import Future, wait
-from pathlib import Path
 
 _logger = logging.getLogger("zpp")
 _running: set[Future[None]] = set()
 # The folder of each failed save that the program has neither seen nor made up for.
-unnoticed: dict[object, Path] = {}
+unnoticed: dict[object, object] = {}
 
 
 def watch(task: Future[None]) -> None:

@@ -1,9 +1,12 @@
 """From a checkpoint to files that plain PyTorch, transformers and PEFT open. It is one process."""
 
 import json
+import math
 import re
 import shutil
-from collections.abc import Iterable
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +21,8 @@ from zpp_train._checkpoint.contents import (
     merged,
     whole_model,
 )
-from zpp_train._checkpoint.folder import sync
 from zpp_train._checkpoint.format import Checkpoint, dtype_name, write_tensors
+from zpp_train._checkpoint.storage import Place, storage, sync
 from zpp_train._hf.adapters import ADAPTER_CONFIG, ADAPTER_FILE, BASE_NOTE, PROMPT_ENCODER
 from zpp_train._hf.rules import Rules
 from zpp_train._hf.to_files import as_saved
@@ -87,6 +90,28 @@ def export(
     finally:
         shutil.rmtree(staging, ignore_errors=True)
     return kind
+
+
+@contextmanager
+def local_folder(output: Place) -> Iterator[Path]:
+    """For a URL it is a temporary one, whose files are uploaded at the end, the JSON last."""
+    if isinstance(output, Path):
+        yield output
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
+        files = (path for path in Path(folder).rglob("*") if path.is_file())
+        for path in sorted(files, key=lambda path: path.suffix == ".json"):
+            target = storage(output / path.relative_to(folder).as_posix())
+            with path.open("rb") as source, target.writing() as file:
+                shutil.copyfileobj(source, file)
+
+
+def open_model(saved: Checkpoint) -> None:
+    """All that an export reads."""
+    for name, facts in saved.parameters.items():
+        if (key := saved.weights_key(name)) is not None:
+            saved.open(key, [(0, math.prod(facts["shape"]))])
 
 
 def _write_shards(

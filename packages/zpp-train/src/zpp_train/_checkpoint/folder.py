@@ -1,104 +1,175 @@
 """A folder of numbered checkpoints, which only ever appear and vanish whole.
 
 Note [Publishing]
-A checkpoint is written and synced under a name that ends in `.partial`, and then renamed. An old
-one gets such a name again before it is deleted. So a crash leaves at worst a `.partial` folder,
-which nothing reads and the next save removes.
+A checkpoint begins as a *draft*, whose name ends in `.partial`, and its manifest is written last.
+On a disk the draft is the folder of the files, and is then renamed. A store cannot rename, so there
+the files have their final names, and the draft is an empty object beside their folder. An old
+checkpoint becomes a draft again before it is deleted. So a crash leaves at worst a draft, which
+the next save removes.
+
+A crash can also fall between two disks' publishing. No disk publishes before all have all their
+files, so a draft is read and kept for as long as another disk has a checkpoint of its name.
 """
 
-import os
 import re
-import shutil
 import uuid
-import zlib
+from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from zpp_train._checkpoint.storage import Place, Url, storage, sync
 
 # Not plain "checkpoint-", which is the name of Hugging Face's.
 _NAME = re.compile(r"zpp-(\d+)")
-_PARTIAL = re.compile(r"zpp-\d+\.\w+\.partial")
-LOCK_FILE = ".zpp-lock"
+_DRAFT = re.compile(r"zpp-\d+\.\w+\.partial")
+_RANK_FILE = re.compile(r"rank-.*\.safetensors")
+LOCK_FILE, MANIFEST = ".zpp-lock", "manifest.json"
+P = TypeVar("P", Path, Url)
 
 
-def checked_path(folder: object) -> Path:
-    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
-        raise TypeError(f"folder is {folder!r}; it must be a path")
-    if re.match(r"\w{2,}://", os.fspath(folder)):
-        raise ValueError(f"folder is {folder!r}; it must be a path on a mounted file system")
-    return Path(folder).expanduser().absolute()
+class Listing(NamedTuple):
+    """What a place holds that was given as a checkpoint, or as a folder of them."""
+
+    is_checkpoint: bool
+    names: list[str]
+
+    @classmethod
+    def of(cls, place: Place) -> "Listing":
+        """A checkpoint counts even if it has been renamed, or has lost its files."""
+        try:
+            entries = storage(place).entries()
+        except NotADirectoryError:
+            raise no_checkpoint(place) from None
+        if MANIFEST in entries or any(map(_RANK_FILE.fullmatch, entries)):
+            return cls(True, [])
+        names = _published(place, entries)
+        is_empty = not names and _NAME.fullmatch(place.name) is not None
+        return cls(is_empty and place.name in storage(place.parent).entries(), names)
 
 
-def is_checkpoint(path: Path) -> bool:
-    """Even one that has been renamed, or has lost files, or is named like one and absent."""
-    has_files = (path / "manifest.json").exists() or any(path.glob("rank-*.safetensors"))
-    return has_files or (bool(_NAME.fullmatch(path.name)) and not published(path))
+def checkpoints_among(listings: Sequence[Listing], place: Place) -> list[Place]:
+    """Those that any of the disks has, newest first, as they are named in `place`."""
+    names = newest_first(name for listing in listings for name in listing.names)
+    if not any(listing.is_checkpoint for listing in listings):
+        if not names and _NAME.fullmatch(place.name):
+            raise no_checkpoint(place)
+        return [place / name for name in names]
+    if names:
+        raise ValueError(f"give {place} as a checkpoint for all nodes, or as their folder for all")
+    return [place]
 
 
-def published(folder: Path) -> list[Path]:
+def no_checkpoint(folder: Place) -> ValueError:
+    inner = folder.glob(f"*/zpp-*/{MANIFEST}") if isinstance(folder, Path) else ()
+    hint = next((f"; try {path.parents[1]}" for path in inner), "")
+    return ValueError(f"there is no checkpoint in {folder}{hint}")
+
+
+def published(folder: P) -> list[P]:
     """Newest first."""
-    names = [path.name for path in folder.iterdir()] if folder.exists() else []
-    numbered = [(int(match[1]), name) for name in names if (match := _NAME.fullmatch(name))]
-    return [folder / name for _, name in sorted(numbered, reverse=True)]
+    return [folder / name for name in _published(folder, storage(folder).entries())]
 
 
-def create(folder: Path) -> None:
-    if (folder / "manifest.json").exists():
+def newest_first(names: Iterable[str]) -> list[str]:
+    return sorted(set(names), key=lambda name: (number_of(name), name), reverse=True)
+
+
+def number_of(name: str) -> int:
+    return int(name.partition("-")[2])
+
+
+def found_at(checkpoint: Place) -> Place:
+    """Its folder, or that of its draft if it was never published here."""
+    if isinstance(checkpoint, Url) or checkpoint.exists() or not _NAME.fullmatch(checkpoint.name):
+        return checkpoint
+    return next(checkpoint.parent.glob(f"{checkpoint.name}.*.partial"), checkpoint)
+
+
+def create(folder: Place) -> None:
+    if MANIFEST in storage(folder).entries():
         raise ValueError(f"{folder} is itself a checkpoint; give the folder that holds them")
-    folder.mkdir(parents=True, exist_ok=True)
+    if isinstance(folder, Path):
+        folder.mkdir(parents=True, exist_ok=True)
 
 
-def begin(folder: Path) -> str:
-    """Make an empty partial checkpoint. A rank that finds its new name shares `folder`."""
-    for path in folder.iterdir():
-        if _PARTIAL.fullmatch(path.name):
-            _remove(path)
-    newest = next((int(path.name.partition("-")[2]) for path in published(folder)), 0)
-    partial = _partial(folder / f"zpp-{newest + 1:06}")
-    partial.mkdir()
-    return partial.name
+class Draft:
+    """A checkpoint that is being written or deleted. See Note [Publishing].
+
+    Attributes:
+        sign: what shows that there is a draft.
+        folder: where its files are.
+        final: the checkpoint, once it is published.
+    """
+
+    def __init__(self, sign: Place) -> None:
+        self.sign, self.final = sign, sign.parent / sign.name.partition(".")[0]
+        self.folder = self.final if isinstance(sign, Url) else sign
+
+    @classmethod
+    def numbered(cls, folder: Place, number: int, token: str) -> "Draft":
+        return cls(folder / f"zpp-{number:06}.{token}.partial")
+
+    def begin(self) -> None:
+        if isinstance(self.sign, Path):
+            self.sign.mkdir()
+        else:
+            write_file(self.sign, b"")
+
+    def publish(self, manifest: bytes) -> None:
+        write_file(self.folder / MANIFEST, manifest)
+        if isinstance(self.sign, Path):
+            sync(self.sign)
+            self.sign.rename(self.final)
+            sync(self.sign.parent)
+        else:
+            storage(self.sign).remove()
+
+    def discard(self) -> None:
+        if isinstance(self.sign, Url) and MANIFEST not in storage(self.folder).entries():
+            storage(self.folder).remove()
+        storage(self.sign).remove()
 
 
-def final_path(partial: Path) -> Path:
-    return partial.with_name(partial.name.partition(".")[0])
+def new_token() -> str:
+    return uuid.uuid4().hex[:12]
 
 
-def publish(partial: Path) -> None:
-    sync(partial)
-    partial.rename(final_path(partial))
-    sync(partial.parent)
+def discard_drafts(folder: Place, published_anywhere: Container[str]) -> None:
+    entries = storage(folder).entries()
+    here = _published(folder, entries)
+    for draft in _drafts(folder, entries):
+        if draft.final.name in here or draft.final.name not in published_anywhere:
+            draft.discard()
 
 
-def delete(checkpoint: Path) -> None:
-    _remove(checkpoint.rename(_partial(checkpoint)))
-
-
-def foreign_entries(folder: Path) -> list[str]:
-    """What is neither a checkpoint nor the remains of one."""
-    names = {path.name for path in folder.iterdir()} - {LOCK_FILE} if folder.exists() else set()
-    return sorted(name for name in names if not (_NAME.fullmatch(name) or _PARTIAL.fullmatch(name)))
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def checksum(path: Path) -> int:
-    total = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            total = zlib.crc32(block, total)
-    return total
-
-
-def _remove(path: Path) -> None:
-    if path.is_symlink():
-        path.unlink()
+def delete(checkpoint: Place) -> None:
+    draft = Draft(checkpoint.parent / f"{checkpoint.name}.{new_token()}.partial")
+    if isinstance(checkpoint, Path):
+        checkpoint.rename(draft.sign)
     else:
-        shutil.rmtree(path, ignore_errors=True)
+        draft.begin()
+        storage(checkpoint / MANIFEST).remove()
+    draft.discard()
 
 
-def _partial(path: Path) -> Path:
-    return path.with_name(f"{path.name}.{uuid.uuid4().hex[:12]}.partial")
+def other_entries(folder: Place) -> list[str]:
+    """Of a folder with no checkpoint."""
+    return sorted(storage(folder).entries().keys() - {LOCK_FILE})
+
+
+def write_file(file: Place, data: bytes) -> None:
+    with storage(file).writing() as opened:
+        opened.write(data)
+
+
+def _drafts(folder: Place, entries: Iterable[str]) -> list[Draft]:
+    return [Draft(folder / name) for name in entries if _DRAFT.fullmatch(name)]
+
+
+def _published(folder: Place, entries: Iterable[str]) -> list[str]:
+    unfinished = {
+        draft.final.name
+        for draft in _drafts(folder, entries)
+        if draft.folder == draft.final and MANIFEST not in storage(draft.final).entries()
+    }
+    return newest_first(n for n in entries if _NAME.fullmatch(n) and n not in unfinished)

@@ -7,19 +7,26 @@ import math
 import pickle
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from zpp_core import Topology
-from zpp_train._checkpoint.folder import checksum, is_checkpoint, published, sync
+from zpp_train._checkpoint.folder import (
+    MANIFEST,
+    Listing,
+    checkpoints_among,
+    found_at,
+    no_checkpoint,
+)
+from zpp_train._checkpoint.rank_files import MappedFile, RemoteFile, blocks_of, checksum, rank_file
+from zpp_train._checkpoint.storage import Place, Url, storage, sync
 
 # The newest format. A checkpoint is written in the oldest one that can hold it.
 FORMAT = 3
-MANIFEST = "manifest.json"
+MISSING = "is missing"
 RANK_STATE = "rank_state"
 # With local steps, each node has written its own values of these.
 _OF_EACH_NODE = ("masters/", "state/", "arrived/")
@@ -30,8 +37,13 @@ class DamagedError(ValueError):
     """The files are not as they were written."""
 
 
-def rank_file(rank: int) -> str:
-    return f"rank-{rank:05}.safetensors"
+class Part(NamedTuple):
+    """Elements of the tensor with this key in that rank's file."""
+
+    rank: int
+    key: str
+    start: int
+    stop: int
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -70,11 +82,10 @@ def write_tensors(
         raise OSError(f"cannot write {path}: {error}") from None
 
 
-def write_manifest(folder: Path, body: Mapping[str, Any]) -> None:
+def manifest_text(body: Mapping[str, Any]) -> bytes:
     format = _format_of(body)
     whole = {"zpp_checkpoint": format, "crc32": _crc32(body, format), "body": body}
-    (folder / MANIFEST).write_text(json.dumps(whole, separators=(",", ":")), "ascii")
-    sync(folder / MANIFEST)
+    return json.dumps(whole, separators=(",", ":")).encode("ascii")
 
 
 def topology_of(body: Mapping[str, Any]) -> Topology:
@@ -84,27 +95,30 @@ def topology_of(body: Mapping[str, Any]) -> Topology:
     return Topology.of(sizes) if isinstance(sizes, list) else Topology(job.get("nodes", 1), sizes)
 
 
-def newest_in(folder: Path) -> Path:
+def newest_in(folder: Place) -> Place:
     """`folder` itself, if it is a checkpoint."""
-    if folder.is_dir() and is_checkpoint(folder):
-        return folder
-    if not folder.is_dir() or not (found := published(folder)):
-        inner = [path for path in folder.glob("*/") if next(path.glob(f"zpp-*/{MANIFEST}"), None)]
-        hint = f"; try {inner[0]}" if inner else ""
-        raise ValueError(f"there is no checkpoint in {folder}{hint}")
+    if not (found := checkpoints_among([Listing.of(folder)], folder)):
+        raise no_checkpoint(folder)
     return found[0]
 
 
 class Checkpoint:
-    """Opening one reads only its manifest. `verify` its files before using them."""
+    """Opening one reads only its manifest. `verify` its files before using them.
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._files: dict[int, Any] = {}
-        with self._reading(MANIFEST):
-            text = (path / MANIFEST).read_bytes()
+    `others` are its folders on other disks, and `text` is its manifest if that is at hand.
+    """
+
+    def __init__(self, path: Place, *others: Place, text: bytes | None = None) -> None:
+        self.path, self._others = path, others
+        self._folders: dict[int, Place] = {}
+        self._files: dict[int, MappedFile | RemoteFile] = {}
         try:
-            whole = json.loads(text)
+            manifest = storage(found_at(path) / MANIFEST)
+            self.text = manifest.read(0, manifest.size()) if text is None else text
+        except OSError as error:
+            raise self._damaged(f"{MANIFEST} {_as_damage(error)}") from None
+        try:
+            whole = json.loads(self.text)
             self.format = whole["zpp_checkpoint"]
             self.crc32, self.body = whole.get("crc32"), whole.get("body")
         except (ValueError, KeyError, TypeError, RecursionError):
@@ -122,6 +136,8 @@ class Checkpoint:
         self.tensors: dict[str, Any] = self.body["tensors"]
         self.ranks = len(self.body["files"])
         self.local_steps: dict[str, Any] | None = self.body.get("local_steps")
+        self.steps = self.local_steps["steps"] if self.local_steps else self.body["applied_steps"]
+        self.copies: int = self.body.get("disks", {}).get("copies", 1)
 
     @property
     def kind(self) -> object:
@@ -130,21 +146,56 @@ class Checkpoint:
         frozen = {name for name in self.parameters if self.weights_key(name) is None}
         return shapes, frozen, self.body["optimizer"] is None
 
-    def verify(self, ranks: Iterable[int]) -> None:
+    def verify(self, ranks: Iterable[int]) -> list[str]:
+        """Find a good copy of each of these files. Returns what is wrong with other copies."""
+        folders, notes = [found_at(path) for path in (self.path, *self._others)], []
         for rank in ranks:
-            path, expected = self.path / rank_file(rank), self.body["files"][rank]
-            with self._reading(path.name):
-                size, crc32 = path.stat().st_size, checksum(path)
-            if size != expected["bytes"]:
-                raise self._damaged(f"{path.name} has {size} bytes instead of {expected['bytes']}")
-            if crc32 != expected["crc32"]:
-                raise self._damaged(f"{path.name} does not match its checksum")
+            problems = {folder: self.check(rank, folder) for folder in folders}
+            found = [
+                f"{problem} in {folder}" if self._others else problem
+                for folder, problem in problems.items()
+                if problem not in (None, MISSING)
+            ]
+            if None not in problems.values():
+                raise self.lost(rank, found or [MISSING])
+            notes += [f"{rank_file(rank)} {problem}" for problem in found]
+        return notes
 
-    def open(self, key: str, ranges: Ranges) -> None:
-        """Map the files that have these ranges now, so that reading them cannot fail later."""
-        for start, stop, rank, _ in self.tensors[key]["pieces"]:
-            if any(max(start, low) < min(stop, high) for low, high in ranges):
-                self._file(rank)
+    def check(self, rank: int, folder: Place) -> str | None:
+        """What is wrong with that rank's file in `folder`. If nothing is, it is read from there."""
+        file, expected = folder / rank_file(rank), self.body["files"][rank]
+        try:
+            if (size := storage(file).size()) != expected["bytes"]:
+                return f"has {size} bytes instead of {expected['bytes']}"
+            if checksum(blocks_of(file, size)) != expected["crc32"]:
+                return "does not match its checksum"
+        except OSError as error:
+            return _as_damage(error)
+        self._folders.setdefault(rank, folder)
+        return None
+
+    def lost(self, rank: int, problems: Iterable[str]) -> DamagedError:
+        """The error for a file of which no copy is good. It says where copies were written."""
+        node, disks = topology_of(self.body).node_of(rank), self.body.get("disks")
+        origin = f"node {node} saved it"
+        if disks is not None:
+            nodes, hosts = disks["nodes"], disks["hosts"]
+            own = next(disk for disk, sharers in enumerate(nodes) if node in sharers)
+            others = (nodes[(own + step) % len(nodes)][0] for step in range(1, self.copies))
+            copies = " and ".join(f"node {other} ({hosts[other]})" for other in others)
+            origin = f"node {node} ({hosts[node]}) saved it on its own disk, "
+            origin += f"and sent a copy to {copies}" if copies else "with no other copy"
+        return self._damaged(f"{rank_file(rank)} {' and '.join(problems)}; {origin}")
+
+    def open(self, key: str, ranges: Ranges, node: int | None = None) -> None:
+        """Get ready for this `read_into`, so that it cannot fail later."""
+        if self._is_of_each_node(key) and node is None:
+            for each in range(self.body["job"]["nodes"]):
+                for addend in _addends(key):
+                    self.open(addend, ranges, each)
+            return
+        for part, _ in self._parts(key, ranges, node):
+            self._open(part)
 
     def read_into(self, out: Tensor, key: str, ranges: Ranges, node: int | None = None) -> Tensor:
         """Fill the flat `out` with these ranges of a flattened tensor, end to end.
@@ -152,27 +203,34 @@ class Checkpoint:
         Where each node has saved its own values, they are those of `node`. With None, masters are
         what the nodes would agree on.
         """
+        if self._is_of_each_node(key) and node is None:
+            return out.copy_(self._mean(len(out), key, ranges))
+        for part, at in self._parts(key, ranges, node):
+            out[at : at + part.stop - part.start].copy_(self._read(part))
+        return out
+
+    def _is_of_each_node(self, key: str) -> bool:
+        return self.local_steps is not None and key.startswith(_OF_EACH_NODE)
+
+    def _parts(self, key: str, ranges: Ranges, node: int | None) -> Iterator[tuple[Part, int]]:
+        """Each with its place among the ranges' elements."""
         pieces, at = self.tensors[key]["pieces"], 0
-        if self.local_steps and key.startswith(_OF_EACH_NODE):
-            if node is None:
-                return out.copy_(self._mean(len(out), key, ranges))
+        if node is not None and self._is_of_each_node(key):
             ranks = topology_of(self.body).ranks_of(node)
             pieces = [piece for piece in pieces if piece[2] in ranks]
         for low, high in ranges:
             for start, stop, rank, offset in pieces:
                 if (first := max(start, low)) < (last := min(stop, high)):
-                    stored = slice(offset + first - start, offset + last - start)
-                    part = out[at + first - low : at + last - low]
-                    part.copy_(self._file(rank).get_slice(key)[stored])
+                    stored = offset + first - start, offset + last - start
+                    yield Part(rank, key, *stored), at + first - low
             at += high - low
-        return out
 
     def _mean(self, size: int, key: str, ranges: Ranges) -> Tensor:
         """Of masters, with what has arrived. In float64, equal values keep their bits."""
         nodes, total = self.body["job"]["nodes"], torch.zeros(size, dtype=torch.float64)
         shares = self.body["local_steps"].get("shares", [1] * nodes)
         for node, share in enumerate(shares):
-            for part in (key, key.replace("masters/", "arrived/", 1)):
+            for part in _addends(key):
                 values = self.read_into(torch.zeros(size, dtype=torch.float32), part, ranges, node)
                 total.add_(values, alpha=share)
         return total.div_(sum(shares)).float()
@@ -189,36 +247,50 @@ class Checkpoint:
 
     def rank_state(self, rank: int) -> dict[str, Any]:
         try:
-            return dict(unpack(self._file(rank).get_tensor(RANK_STATE)))
+            return dict(
+                unpack(self._read(Part(rank, RANK_STATE, 0, self.length(rank, RANK_STATE))))
+            )
         except pickle.UnpicklingError:
             raise ValueError(
                 f"{self.path / rank_file(rank)} holds objects that only their own code could load"
             ) from None
 
-    def _file(self, rank: int) -> Any:
-        from safetensors import SafetensorError, safe_open
+    def length(self, rank: int, key: str) -> int:
+        return self._file(rank).length(key)
 
+    def _open(self, part: Part) -> None:
+        self._file(part.rank)
+
+    def _read(self, part: Part) -> Tensor:
+        return self._file(part.rank).read(part.key, part.start, part.stop, self._dtype(part))
+
+    def _dtype(self, part: Part) -> torch.dtype:
+        return named_dtype("uint8" if part.key == RANK_STATE else self.tensors[part.key]["dtype"])
+
+    def _file(self, rank: int) -> MappedFile | RemoteFile:
         if rank not in self._files:
+            file = self._folders.get(rank, self.path) / rank_file(rank)
             try:
-                self._files[rank] = safe_open(self.path / rank_file(rank), "pt")
-            except (OSError, SafetensorError) as error:
+                self._files[rank] = RemoteFile(file) if isinstance(file, Url) else MappedFile(file)
+            except (FileNotFoundError, ValueError) as error:
                 raise self._damaged(f"cannot open {rank_file(rank)} ({error})") from None
         return self._files[rank]
 
-    @contextmanager
-    def _reading(self, name: str) -> Iterator[None]:
-        """Other errors, such as a lack of permission, say nothing of the checkpoint."""
-        try:
-            yield
-        except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
-            raise self._damaged(f"{name} is missing") from None
-        except OSError as error:
-            if error.errno != errno.EIO:
-                raise
-            raise self._damaged(f"{name} cannot be read ({error.strerror})") from None
-
     def _damaged(self, problem: str) -> DamagedError:
         return DamagedError(f"{self.path} is damaged: {problem}")
+
+
+def _as_damage(error: OSError) -> str:
+    """Other errors, such as a lack of permission or a cut link, say nothing of the checkpoint."""
+    if isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError):
+        return MISSING
+    if error.errno != errno.EIO:
+        raise error
+    return f"cannot be read ({error.strerror})"
+
+
+def _addends(masters: str) -> tuple[str, str]:
+    return masters, masters.replace("masters/", "arrived/", 1)
 
 
 def _format_of(body: object) -> int:

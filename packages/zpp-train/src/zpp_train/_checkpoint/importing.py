@@ -1,6 +1,5 @@
 """From a checkpoint of DeepSpeed's ZeRO to one of zpp's. It is one process, with no model."""
 
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,13 +11,12 @@ from zpp_train._checkpoint import folder as folders
 from zpp_train._checkpoint.format import (
     RANK_STATE,
     dtype_name,
+    manifest_text,
     pack,
-    rank_file,
-    write_manifest,
-    write_tensors,
 )
 from zpp_train._checkpoint.imported import IMPORTED_FROM, OR, UNNAMED
 from zpp_train._checkpoint.pickles import is_plain
+from zpp_train._checkpoint.rank_files import rank_file, write_rank_file
 from zpp_train._checkpoint.zero_checks import check_values
 from zpp_train._checkpoint.zero_files import ModelFile, read_zero_files
 from zpp_train._checkpoint.zero_partitions import Part, each_cut_evenly, parts_of_flat
@@ -65,21 +63,17 @@ class Import:
     def write(self, output: Path) -> Path:
         """The file `latest` lets an engine find it in the folder in which `load` does."""
         folders.create(output)
-        partial, files = output / folders.begin(output), []
+        draft, files = folders.Draft.numbered(output, 1, folders.new_token()), []
+        draft.begin()
         try:
             for rank, views in enumerate(self._views):
-                tensors = {key: view.clone() for key, view in views.items()}
-                tensors[RANK_STATE] = pack(self._rank_states[rank])
-                write_tensors(path := partial / rank_file(rank), tensors)
-                files.append({"bytes": path.stat().st_size, "crc32": folders.checksum(path)})
-                del tensors
-            write_manifest(partial, self._manifest() | {"files": files})
-            folders.publish(partial)
+                tensors = views | {RANK_STATE: pack(self._rank_states[rank])}
+                files.append(write_rank_file(draft.folder / rank_file(rank), tensors))
+            draft.publish(manifest_text(self._manifest() | {"files": files}))
         finally:
-            shutil.rmtree(partial, ignore_errors=True)
-        (output / "latest").write_text(folders.final_path(partial).name, "utf-8")
-        folders.sync(output / "latest")
-        return folders.final_path(partial)
+            draft.discard()
+        folders.write_file(output / "latest", draft.final.name.encode())
+        return Path(draft.final)
 
     def _add(self, key: str, part: Part, values: Tensor) -> None:
         self._views[part.rank][key] = values[part.place]

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,15 +12,10 @@ from torch.optim import Optimizer
 from zpp_optim._inner import SHARED_STATE
 from zpp_train._base.config import check_flag
 from zpp_train._checkpoint.background import saves_of
-from zpp_train._checkpoint.folder import checked_path, foreign_entries, is_checkpoint, published
-from zpp_train._checkpoint.format import (
-    Checkpoint,
-    DamagedError,
-    Ranges,
-    named_dtype,
-    newest_in,
-    topology_of,
-)
+from zpp_train._checkpoint.fetching import JobCheckpoint, opened
+from zpp_train._checkpoint.finding import listed, newest
+from zpp_train._checkpoint.folder import other_entries
+from zpp_train._checkpoint.format import DamagedError, Ranges, named_dtype, topology_of
 from zpp_train._checkpoint.imported import fit_imported
 from zpp_train._checkpoint.outer import OuterLoading
 from zpp_train._checkpoint.rank_state import (
@@ -31,6 +25,7 @@ from zpp_train._checkpoint.rank_state import (
     stateful_modules,
 )
 from zpp_train._checkpoint.snapshot import describe, own_traits
+from zpp_train._checkpoint.storage import checked_place
 from zpp_train._hf import base_traits, export_facts
 from zpp_train._hf.tensor_files import Location
 from zpp_train._job.agreement import agreement, from_all_ranks
@@ -56,9 +51,10 @@ def load(
     optimizer, group = paused(model, optimizer)
     with agreement(group) as facts:
         facts["weights_only"] = check_flag("weights_only", weights_only)
-        path = newest_in(checked_path(folder))
+        root = checked_place(folder)
+    path, groups = newest(root, group), optimizer._prepared.groups
     saves_of(optimizer._prepared).claims.forget_resume(path.parent)
-    return Loading(verified(path, group), optimizer, weights_only).run()
+    return Loading(opened(path, groups), optimizer, weights_only).run()
 
 
 @waiting_for("every rank to load the checkpoint")
@@ -69,13 +65,12 @@ def resume(folder: Location, model: nn.Module, optimizer: Optimizer) -> dict[str
     are, that is an error.
     """
     optimizer, group = paused(model, optimizer)
-    with agreement(group) as facts:
-        root = checked_path(folder)
-        paths = [newest_in(root)] if is_checkpoint(root) else published(root)
-        facts["the list of checkpoints, in a folder that all nodes must share,"] = [
-            path.name for path in paths
-        ]
-        if not paths and (others := foreign_entries(root)) and dist.get_rank(group) == 0:
+    with agreement(group):
+        root = checked_place(folder)
+    paths = listed(root, group)
+    with agreement(group):
+        is_first = optimizer._prepared.groups.topology.local_rank == 0
+        if not paths and is_first and (others := other_entries(root)):
             _logger.warning(
                 "%s has %s but no zpp checkpoint, so training starts anew", root, others[0]
             )
@@ -83,7 +78,7 @@ def resume(folder: Location, model: nn.Module, optimizer: Optimizer) -> dict[str
     saves.claims.note_resume(root, paths)
     for path in paths:
         try:
-            checkpoint = verified(path, group)
+            checkpoint = opened(path, optimizer._prepared.groups, may_choose=True)
         except DamagedError as error:
             saves.damaged.add(path)
             problems.append(str(error))
@@ -111,22 +106,6 @@ def paused(
     return optimizer, optimizer._prepared.groups.everyone
 
 
-def verified(path: Path, group: dist.ProcessGroup | None) -> Checkpoint:
-    """The ranks share out the files."""
-    damage, checkpoint = None, None
-    with agreement(group):
-        try:
-            checkpoint = Checkpoint(path)
-            rank, size = dist.get_rank(group), dist.get_world_size(group)
-            checkpoint.verify(range(rank, checkpoint.ranks, size))
-        except DamagedError as error:
-            damage = str(error)
-    if found := next(filter(None, from_all_ranks(damage, group)), None):
-        raise DamagedError(found)
-    assert checkpoint is not None
-    return checkpoint
-
-
 class Loading:
     """Building it checks all that can be checked, and changes nothing.
 
@@ -134,7 +113,9 @@ class Loading:
     exactly that. Any other job gets the mean of the weights, and one node's optimizer state.
     """
 
-    def __init__(self, saved: Checkpoint, optimizer: PreparedOptimizer, weights_only: bool) -> None:
+    def __init__(
+        self, saved: JobCheckpoint, optimizer: PreparedOptimizer, weights_only: bool
+    ) -> None:
         self._saved, self._optimizer, self._weights_only = saved, optimizer, weights_only
         self._prepared = optimizer._prepared
         group = self._prepared.groups.everyone
@@ -148,8 +129,7 @@ class Loading:
         has_same_nodes = outer is not None and topology.sizes == topology_of(saved.body).sizes
         would_mix = len(counts) > 1 and not has_same_nodes and not weights_only
         self._has_same_ranks = saved.ranks == dist.get_world_size(group) and not would_mix
-        with agreement(group) as facts:
-            facts["the checkpoint, in a folder that all nodes must share,"] = saved.crc32
+        with agreement(group):
             self._prepared.edits.check_structure()
             self._own = saved.rank_state(dist.get_rank(group) if self._has_same_ranks else 0)
             self._entries = fit_imported(saved, self._own, optimizer)
@@ -158,8 +138,11 @@ class Loading:
                 self._check_optimizer()
             self._reads = [read for entry in self._entries for read in self._plan(entry)]
             for _, key, ranges in self._reads:
-                saved.open(key, ranges)
+                saved.open(key, ranges, self._weights_node)
+            self._state_reads: list[tuple[Tensor, str, Ranges]] = []
             self._state = None if weights_only else self._optimizer_state()
+            for _, key, ranges in self._state_reads:
+                saved.open(key, ranges, self._state_node)
             node = self._weights_node
             self._outer = OuterLoading(saved, outer, self._entries, node) if outer else None
             left_out = {name for name in saved.parameters if saved.weights_key(name) is None}
@@ -173,9 +156,12 @@ class Loading:
                 unless=None if weights_only else _ON_ANOTHER_BASE,
                 warns=dist.get_rank(group) == 0,
             )
+        saved.fetch()
 
     @torch.no_grad()
     def run(self) -> dict[str, Any]:
+        for out, key, ranges in self._state_reads:
+            self._saved.read_into(out, key, ranges, self._state_node)
         if self._state is None:
             self._optimizer.zero_grad()
         else:
@@ -287,7 +273,7 @@ class Loading:
             dtype = named_dtype(self._saved.tensors[stored]["dtype"])
             out = torch.empty(facts.get("shape", entry.held.shape), dtype=dtype)
             ranges = [(0, out.numel())] if "shape" in facts else entry.held_ranges
-            self._saved.read_into(out.view(-1), stored, ranges, self._state_node)
+            self._state_reads.append((out.view(-1), stored, ranges))
             return out
         if "tensor" in facts:
             return torch.tensor(facts["tensor"], dtype=named_dtype(facts["dtype"]))

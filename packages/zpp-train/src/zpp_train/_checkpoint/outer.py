@@ -45,7 +45,8 @@ class OuterLoading:
                 (masters, f"outer/masters/{entry.name}", _ranges(outer, pieces)),
                 (momentum, f"outer/momentum/{entry.name}", _ranges(outer, pieces)),
             ]
-            saved.open(f"arrived/{entry.name}", entry.ranges)
+            if node is not None:
+                saved.open(f"arrived/{entry.name}", entry.ranges, node)
         for _, key, ranges in self._reads:
             saved.open(key, ranges)
 

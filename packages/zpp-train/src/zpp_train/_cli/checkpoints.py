@@ -8,10 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from zpp_train._base.config import DTYPES
-from zpp_train._checkpoint.export import export
-from zpp_train._checkpoint.folder import is_checkpoint, published
-from zpp_train._checkpoint.format import Checkpoint, newest_in
+from zpp_train._checkpoint.export import export, local_folder
+from zpp_train._checkpoint.folder import Listing, checkpoints_among, no_checkpoint, published
+from zpp_train._checkpoint.format import Checkpoint, DamagedError
 from zpp_train._checkpoint.importing import Import
+from zpp_train._checkpoint.storage import Place, checked_path, storage
 from zpp_train._cli.launch import UsageError
 
 
@@ -20,15 +21,21 @@ def start_export(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
         if arguments.base is not None and not arguments.merge:
             raise ValueError("--base needs --merge")
         check_output(arguments.output)
-        saved = Checkpoint(newest_in(arguments.checkpoint))
-        kind = export(
-            saved,
-            arguments.output,
-            DTYPES[arguments.dtype],
-            merge=arguments.merge,
-            base=arguments.base,
-            shard_bytes=arguments.shard_mb * 10**6,
-        )
+        saved, *others = _versions(_on_all_disks(arguments.checkpoint)[0])
+        if others:
+            raise ValueError(
+                f"{saved.path} and {others[0].path} are different checkpoints; give the folders "
+                f"of only one"
+            )
+        with local_folder(arguments.output) as output:
+            kind = export(
+                saved,
+                output,
+                DTYPES[arguments.dtype],
+                merge=arguments.merge,
+                base=arguments.base,
+                shard_bytes=arguments.shard_mb * 10**6,
+            )
     print(f"Exported the {kind} of {saved.path} to {arguments.output}, in {arguments.dtype}")
     if _has_several_models(saved):
         print(f"It is the mean of the weights of its {saved.body['job']['nodes']} nodes.")
@@ -37,6 +44,7 @@ def start_export(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
 
 def start_import(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
     with _as_usage_error():
+        checked_path(arguments.output, "zpp import")
         check_output(arguments.output)
         found = Import(
             arguments.checkpoint,
@@ -57,34 +65,69 @@ def start_import(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
 
 
 def start_inspect(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
-    folder, status = arguments.checkpoint, 0
     with _as_usage_error():
-        newest_in(folder)
-        paths = [folder] if is_checkpoint(folder) else published(folder)
-    for path in paths:
-        print(path)
-        try:
-            saved = Checkpoint(path)
-            for label, text in _described(saved):
-                print(f"  {label:<12}{text}")
-            saved.verify(range(saved.ranks))
-            print(f"  {'verified':<12}every file matches its checksum")
-        except (ValueError, OSError) as error:
-            print(f"  {'ERROR':<12}{error}")
-            status = 1
-    return status
+        found = _on_all_disks(arguments.checkpoint)
+    labels = set()
+    for paths in found:
+        for label, text in _inspected(paths):
+            print(f"  {label:<12}{text}" if label else text)
+            labels.add(label)
+    return int("ERROR" in labels)
 
 
-def check_output(folder: Path, own: str | None = None) -> None:
+def check_output(folder: Place, own: str | None = None) -> None:
     """Now, and not after the work. Checkpoints in its subfolder `own` show an earlier run."""
     try:
-        others = folder.exists() and any(path.name != own for path in folder.iterdir())
+        others = storage(folder).entries().keys() - {own}
         if others and not (own and published(folder / own)):
             raise ValueError(f"{folder} is not empty; give a new or empty folder")
-        existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-        tempfile.TemporaryFile(dir=existing).close()
+        if isinstance(folder, Path):
+            existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+            tempfile.TemporaryFile(dir=existing).close()
     except OSError as error:
-        raise ValueError(f"cannot write to {folder}: {error.strerror}") from None
+        raise ValueError(f"cannot write to {folder}: {error.strerror or error}") from None
+
+
+def _on_all_disks(folders: Sequence[Place]) -> list[tuple[Place, ...]]:
+    """Each checkpoint, newest first, as it would be named in each of the folders."""
+    listings = [Listing.of(folder) for folder in folders]
+    for folder, listing in zip(folders, listings, strict=True):
+        if not any(listing) and not (any(map(any, listings)) and storage(folder).entries()):
+            raise no_checkpoint(folder)
+    return list(zip(*(checkpoints_among(listings, folder) for folder in folders), strict=True))
+
+
+def _versions(paths: Sequence[Place]) -> list[Checkpoint]:
+    """Disks whose nodes have trained without each other may have several with one name."""
+    by_checksum: dict[int, list[Place]] = {}
+    unknown: dict[Place, DamagedError] = {}
+    for path in paths:
+        try:
+            by_checksum.setdefault(Checkpoint(path).crc32, []).append(path)
+        except DamagedError as error:
+            unknown[path] = error
+    if not by_checksum:
+        raise next(iter(unknown.values()))
+    return [Checkpoint(*own, *unknown) for own in by_checksum.values()]
+
+
+def _inspected(paths: Sequence[Place]) -> Iterator[tuple[str, str]]:
+    """Lines with their labels. That of a checkpoint's name has none."""
+    try:
+        versions = _versions(paths)
+    except (ValueError, OSError) as error:
+        yield from (("", str(paths[0])), ("ERROR", str(error)))
+        return
+    for saved in versions:
+        yield "", str(saved.path)
+        try:
+            yield from _described(saved)
+            bad_copies = saved.verify(range(saved.ranks))
+        except (ValueError, OSError) as error:
+            yield "ERROR", str(error)
+        else:
+            yield from (("ERROR", f"{problem}; another copy is good") for problem in bad_copies)
+            yield "verified", "every file matches its checksum"
 
 
 def _described(saved: Checkpoint) -> Iterator[tuple[str, str]]:
@@ -97,6 +140,9 @@ def _described(saved: Checkpoint) -> Iterator[tuple[str, str]]:
     applied = _by_node([f"{node['applied_steps']:,}" for node in nodes])
     yield "steps", f"{taken}{applied} applied"
     yield "saved on", ", ".join(f"{key}={value}" for key, value in job.items())
+    if disks := body.get("disks"):
+        hosts = ", ".join(disks["hosts"][nodes[0]] for nodes in disks["nodes"])
+        yield "disks", f"{len(disks['nodes'])} ({hosts}), and each file on {saved.copies} of them"
     if _has_several_models(saved):
         yield "weights", f"each of {len(nodes)} nodes has its own; an export is their mean"
     elif saved.local_steps:

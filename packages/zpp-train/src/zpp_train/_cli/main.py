@@ -18,11 +18,13 @@ from zpp_train._job.launchers import unjoined_tasks
 _NEEDS = {
     "context": "model",
     "save_every": "output",
+    "copies": "output",
     "lora": "model",
     "lora_rank": "lora",
     "frozen": "lora",
     "frozen_embeddings": "frozen",
 }
+_CHECKPOINT = "a checkpoint or a folder of them, as a path or a URL; or that of each node's disk"
 _DEMO_RATES = {"adamw": 2e-3, "muon": 1e-2}
 
 
@@ -111,7 +113,13 @@ def _add_train(commands: Any) -> argparse.ArgumentParser:
     add("--nodes", type=options.count, help="(default: 2, or as torchrun says)")
     _add_sizes(add, "2, or as torchrun says")
     add("--seed", type=options.seed, default=0, help="of new weights and the batches (default: 0)")
-    add("--output", type=Path, metavar="FOLDER", help="for checkpoints to resume, and the result")
+    add(
+        "--output",
+        type=options.place,
+        metavar="FOLDER",
+        help="for checkpoints to resume, and the result: shared, on each node's disk, or a URL",
+    )
+    add("--copies", type=options.count, help="disks that get each saved file (default: up to 2)")
     add("--save-every", type=options.count, metavar="STEPS", help="(default: 100)")
     add(
         "--timeout",
@@ -162,8 +170,8 @@ def _add_export(commands: Any) -> None:
     )
     command.set_defaults(start=_lazy("checkpoints.start_export"))
     add = command.add_argument
-    add("checkpoint", type=Path, help="a checkpoint, or a folder of them for the newest")
-    add("output", type=Path, help="a new or empty folder")
+    add("checkpoint", type=options.place, nargs="+", help=f"{_CHECKPOINT}. It takes the newest")
+    add("output", type=options.place, help="a new or empty folder")
     add("--dtype", choices=("fp32", "bf16", "fp16"), default="fp32", help="(default: fp32)")
     add("--merge", action="store_true", help="write the model with its LoRA adapter merged in")
     add("--base", metavar="NAME_OR_FOLDER", help="for frozen weights that the checkpoint lacks")
@@ -186,7 +194,7 @@ def _add_import(commands: Any) -> None:
     command.set_defaults(start=_lazy("checkpoints.start_import"))
     add = command.add_argument
     add("checkpoint", type=Path, help="a tag's folder, or the one above it for the latest")
-    add("output", type=Path, help="a new or empty folder")
+    add("output", type=options.place, help="a new or empty folder")
     add("--weights-only", action="store_true", help="leave out the optimizer's state")
     add("--exclude-frozen", action="store_true", help="leave out the frozen parameters")
 
@@ -198,7 +206,7 @@ def _add_inspect(commands: Any) -> None:
         description="Describe checkpoints and verify their checksums. Exits with 1 on damage.",
     )
     command.set_defaults(start=_lazy("checkpoints.start_inspect"))
-    command.add_argument("checkpoint", type=Path, help="a checkpoint, or a folder of them")
+    command.add_argument("checkpoint", type=options.place, nargs="+", help=_CHECKPOINT)
 
 
 def _add_plan(commands: Any) -> None:
@@ -260,7 +268,7 @@ def _add_doctor(commands: Any) -> None:
         const=Path(),
         type=Path,
         metavar="FOLDER",
-        help="also train, save in this shared folder (default: the current one) and resume",
+        help="also train, save in this folder (default: the current one) and resume",
     )
     add("--ranks-per-node", type=options.count, help="(default: as torchrun says)")
     add(

@@ -2,6 +2,9 @@
 
 import argparse
 import math
+from pathlib import Path
+
+from zpp_train._checkpoint.storage import Place, Url, checked_place
 
 # Of `zpp bench`.
 LOCAL_STEPS = 32
@@ -28,6 +31,13 @@ def count(text: str) -> int:
 def count_or_counts(text: str) -> int | tuple[int, ...]:
     """One for all nodes, or one for each."""
     return tuple(map(count, text.split(","))) if "," in text else count(text)
+
+
+def place(text: str) -> Place:
+    try:
+        return found if isinstance(found := checked_place(text or "."), Url) else Path(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def seed(text: str) -> int:

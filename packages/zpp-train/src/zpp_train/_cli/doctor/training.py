@@ -84,13 +84,13 @@ def against_one_process(config: Config) -> Outcome:
 
 
 def after_resuming(config: Config, folder: Path) -> Outcome:
-    """The checkpoints go to a temporary folder in `folder`, which all nodes share."""
+    """The checkpoints go to a temporary folder in `folder`, which nodes may share or not."""
     with _temporary(folder) as checkpoints:
         unbroken = Run(_network(config), config)
         for background in (False, True):
             unbroken.train(1)
             saved = zpp_train.save(
-                checkpoints, unbroken.model, unbroken.optimizer, background=background
+                checkpoints, unbroken.model, unbroken.optimizer, background=background, copies=1
             )
         unbroken.train(_STEPS - 2)
         saved.result()
@@ -159,9 +159,9 @@ def _temporary(folder: Path) -> Iterator[Path]:
     with agreement():
         if dist.get_rank() == 0:
             made = tempfile.mkdtemp(prefix="zpp-doctor-", dir=folder)
+    own = folder / Path(str(from_all_ranks(made)[0])).name
     try:
-        yield folder / Path(str(from_all_ranks(made)[0])).name
+        yield own
         from_all_ranks(None)  # Others may still be reading.
     finally:
-        if made is not None:
-            shutil.rmtree(made, ignore_errors=True)
+        shutil.rmtree(own, ignore_errors=True)

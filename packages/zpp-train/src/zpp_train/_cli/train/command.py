@@ -138,6 +138,8 @@ def _run(arguments: argparse.Namespace, device: torch.device) -> int:
     if first < done:
         show(traffic_report(sent, agreeing_bytes, config, topology, parameters, trained))
     if progress and topology.rank == 0:
+        if copying := progress.what_is_sent():
+            show(copying)
         try:
             kind = progress.export(torch.float32 if arguments.lora else DTYPES[config.precision])
         except (ValueError, OSError) as error:

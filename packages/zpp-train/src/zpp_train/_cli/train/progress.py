@@ -3,8 +3,8 @@
 import argparse
 import signal
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,14 +12,18 @@ import torch.distributed as dist
 
 from zpp_train import resume, save
 from zpp_train._checkpoint.background import saves_of
-from zpp_train._checkpoint.export import export
+from zpp_train._checkpoint.export import export, local_folder, open_model
+from zpp_train._checkpoint.fetching import opened
+from zpp_train._checkpoint.finding import listed
 from zpp_train._checkpoint.format import Checkpoint, newest_in
+from zpp_train._checkpoint.storage import Place
 from zpp_train._cli.train.task import Task
+from zpp_train._job.agreement import agreement
 from zpp_train._job.failures import waiting_for
 from zpp_train._runtime.optimizer import PreparedOptimizer
 
 CHECKPOINTS = "checkpoints"
-_KEPT = 2
+_KEPT = _COPIES = 2
 # A run goes on only with these unchanged. The topology, the wire and the length may differ.
 _SETTINGS = ("optimizer", "lr", "seed", "context", "lora", "lora_rank")
 # What a run had whose checkpoints are older than the option.
@@ -37,22 +41,27 @@ class Progress:
     ) -> None:
         self._task, self._optimizer, self._scheduler = task, optimizer, scheduler
         self._arguments, self._device = arguments, device
-        self.folder: Path = arguments.output / CHECKPOINTS
+        self.folder: Place = arguments.output / CHECKPOINTS
         self._run = {f"--{name.replace('_', '-')}": getattr(arguments, name) for name in _SETTINGS}
         self._run["the text's checksum"] = task.corpus.checksum()
         self._run["the base model's checksum"] = task.base_checksum
         self._is_terminated = self._is_due = False
         self._saved_steps, self._is_saved_agreed = 0, True
+        self._disks = self._copies = 1
+        # A save that runs behind the training, and the steps that were saved before it.
+        self._behind: tuple[Future[Place], int] | None = None
         self._vote: tuple[torch.Tensor, Any] | None = None
 
     def resume(self) -> int:
         """The number of steps that are done."""
-        saves_of(self._optimizer._prepared).claims.take(self.folder)
+        self._disks = len(saves_of(self._optimizer._prepared).claim(self.folder).nodes)
+        self._copies = self._arguments.copies or min(_COPIES, self._disks)
         try:
             extra = resume(self.folder, self._task.model, self._optimizer)
         except ValueError:
-            if newest := self._newest_extra():  # If an option differs, that is the cause to name.
-                self._check_options(newest)
+            with agreement():
+                if extra := self._newest_extra():  # If an option differs, that is the cause.
+                    self._check_options(extra)
             raise
         signal.signal(signal.SIGTERM, self._note_termination)
         if extra is None:
@@ -106,16 +115,27 @@ class Progress:
         self._is_due = self.may_save(steps)
         if stops or (self._is_due and is_applied):
             check(steps)
-            self._save(steps)
+            self._save(steps, background=self._sends_copies and not stops)
         return stops
 
     def finish(self) -> None:
         """After the nodes have agreed on one model."""
         if self._saved_steps < self._arguments.steps or not self._is_saved_agreed:
             self._save(self._arguments.steps)
+        groups = self._optimizer._prepared.groups
+        with waiting_for("the weights for the export to reach rank 0"):
+            passed_over = saves_of(self._optimizer._prepared).damaged
+            path = next(p for p in listed(self.folder, groups.everyone) if p not in passed_over)
+            self._final = opened(path, groups, may_choose=True)
+            with agreement():
+                if groups.topology.rank == 0:
+                    open_model(self._final)
+            self._final.fetch()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     def what_is_kept(self) -> str:
+        if self._behind is not None and self._behind[0].exception() is not None:
+            self._saved_steps = self._behind[1]
         if not self._saved_steps:
             return "Nothing was saved or exported. "
         return (
@@ -123,23 +143,42 @@ class Progress:
             f"with other options needs another --output. "
         )
 
-    def _save(self, steps: int) -> None:
+    @property
+    def _sends_copies(self) -> bool:
+        return min(self._copies, self._disks) > 1
+
+    def what_is_sent(self) -> str | None:
+        """Once the run is finished, and only if the nodes do not share a folder."""
+        if self._disks == 1:
+            return None
+        size = sum(file["bytes"] for file in self._final.body["files"])
+        copies = self._final.copies
+        return (
+            f"A checkpoint has {size:,} bytes, and each file is on {copies} of {self._disks} "
+            f"disks, so a save sends {size * (copies - 1):,} bytes between nodes"
+        )
+
+    def _save(self, steps: int, *, background: bool = False) -> None:
         extra = {"steps": steps, "run": self._run, "scheduler": self._scheduler.state_dict()}
-        save(
+        saved = save(
             self.folder,
             self._task.model,
             self._optimizer,
             extra=extra | {"corpus": self._task.corpus.generator.get_state()},
             keep=_KEPT,
             include_frozen=not self._arguments.lora,
+            background=background,
+            copies=self._copies,
         )
+        self._behind = saved, self._saved_steps
         self._saved_steps, self._is_due = steps, False
 
     def export(self, dtype: torch.dtype) -> str:
         """On rank 0 alone. No rank waits for it, since it may take longer than the timeout."""
-        kind = export(Checkpoint(newest_in(self.folder)), self._arguments.output, dtype)
-        if self._task.save_tokenizer is not None:
-            self._task.save_tokenizer(self._arguments.output)
+        with local_folder(self._arguments.output) as output:
+            kind = export(self._final, output, dtype)
+            if self._task.save_tokenizer is not None:
+                self._task.save_tokenizer(output)
         return kind
 
     def _note_termination(self, *_: object) -> None:

@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from zpp_train._checkpoint.background import saves_of
+from zpp_train._checkpoint.disks import claim_shared
+from zpp_train._checkpoint.fetching import opened
 from zpp_train._checkpoint.folder import published
 from zpp_train._checkpoint.format import Checkpoint, newest_in
-from zpp_train._checkpoint.load import Loading, paused, verified
+from zpp_train._checkpoint.load import Loading, paused
 from zpp_train._checkpoint.save import save
 from zpp_train._frontends.accelerate.arguments import WHOLE_MODELS
 from zpp_train._frontends.accelerate.bindings import Binding, HeldParameters
@@ -33,15 +35,17 @@ def save_all(folder: Path, bindings: Sequence[Binding], scaler: Any) -> None:
         extra = {"is_held": isinstance(binding, HeldParameters)}
         if scaler is not None and binding.prepared.outer is not None:
             extra["scaler"] = scaler.state_dict()  # Each node's own. Accelerate saves rank 0's.
-        save(own := _own(folder, index), binding.model, binding.optimizer, extra=extra, keep=1)
-        saves_of(binding.prepared).claims.release(own)  # Accelerate may delete it.
+        own, claims = _own(folder, index), saves_of(binding.prepared).claims
+        claim_shared(own, claims, "the Accelerator's save_state()")
+        save(own, binding.model, binding.optimizer, extra=extra, keep=1)
+        claims.release(own)  # Accelerate may delete it.
 
 
 def checked_loadings(folder: Path, bindings: Sequence[Binding]) -> list[Loading]:
     """It changes nothing."""
     loadings = []
     for index, binding in enumerate(bindings):
-        optimizer, group = paused(binding.model, binding.optimizer)
+        optimizer, _ = paused(binding.model, binding.optimizer)
         with agreement():
             if not published(own := _own(folder, index)):
                 raise ValueError(
@@ -49,7 +53,7 @@ def checked_loadings(folder: Path, bindings: Sequence[Binding]) -> list[Loading]
                     f"there; to start from the weights alone, load them into the model"
                 )
             path = newest_in(own)
-        saved = verified(path, group)
+        saved = opened(path, binding.prepared.groups)
         with agreement():
             _check_config(saved, binding, folder)
         loadings.append(Loading(saved, optimizer, weights_only=False))

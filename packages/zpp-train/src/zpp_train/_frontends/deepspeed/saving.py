@@ -10,11 +10,15 @@ import torch
 import torch.distributed as dist
 
 from zpp_train._checkpoint.background import saves_of
-from zpp_train._checkpoint.folder import checked_path, is_checkpoint, published, sync
-from zpp_train._checkpoint.format import Checkpoint, newest_in, write_tensors
+from zpp_train._checkpoint.fetching import opened
+from zpp_train._checkpoint.finding import listed
+from zpp_train._checkpoint.folder import Listing, no_checkpoint
+from zpp_train._checkpoint.format import Checkpoint, write_tensors
 from zpp_train._checkpoint.imported import UNNAMED
-from zpp_train._checkpoint.load import Loading, paused, verified
+from zpp_train._checkpoint.load import Loading, paused
 from zpp_train._checkpoint.save import save
+from zpp_train._checkpoint.storage import checked_path, sync
+from zpp_train._checkpoint.transfer import gathered
 from zpp_train._hf.tensor_files import Location
 from zpp_train._job.agreement import agreement
 from zpp_train._job.failures import waiting_for
@@ -39,7 +43,7 @@ def save_checkpoint(
 ) -> None:
     engine.optimizer._prepared.pause()
     with agreement() as facts:
-        root = checked_path(folder)
+        root = checked_path(folder, "an engine")
         facts.update(tag=_checked_tag(tag), save_latest=is_latest)
         scheduler = engine.lr_scheduler
         own = {name: getattr(engine, name) for name in _COUNTERS} | {
@@ -50,12 +54,12 @@ def save_checkpoint(
         extra = {"engine": own, "client_state": dict(client_state)}
         extra["lr_scheduler"] = {} if scheduler is None else scheduler.state_dict()
     pair = engine.module, engine.optimizer
-    claims = saves_of(engine.optimizer._prepared).claims
-    claims.take(root)  # All tags share the file `latest`.
+    saves = saves_of(engine.optimizer._prepared)
+    disks = saves.claim(root)  # All tags share the file `latest`.
     save(root / str(tag), *pair, extra=extra, keep=1, include_frozen=not excludes_frozen)
-    claims.release(root / str(tag))
+    saves.claims.release(root / str(tag))
     with agreement():
-        if is_latest and dist.get_rank() == 0:
+        if is_latest and disks.is_clerk:
             _replace(root / "latest", lambda path: path.write_text(str(tag), "utf-8"))
 
 
@@ -72,19 +76,35 @@ def load_checkpoint(
     prepared, group = paused(engine.module, engine.optimizer)
     scheduler = scheduler and engine.lr_scheduler is not None
     with agreement() as facts:
-        root = checked_path(folder)
-        if tag is None and (root / "latest").is_file():
-            tag = (root / "latest").read_text("utf-8").strip()
-        facts["the tag, in a folder that all nodes must share,"] = tag
+        root = checked_path(folder, "an engine")
+        facts["the tag"] = tag
         facts["what is loaded"] = optimizer, scheduler, counters
-        if tag is not None:
-            path = _checkpoint_in(root, _checked_tag(tag))
-    if tag is None:
+        file = root / "latest"
+        latest = file.read_text("utf-8").strip() if file.is_file() else None
+    # Each disk has its own file, and a new node's has none.
+    latests = sorted({each for each in gathered(latest, group) if each is not None})
+    if tag is None and len(latests) > 1:
+        raise ValueError(
+            f"the file latest in {root} names {latests[0]} on one node's disk and {latests[1]} on "
+            f"another's; give tag= to choose"
+        )
+    if tag is None and not latests:
         if dist.get_rank() == 0:
             hint = _advice_without_latest(root)
             _logger.warning("%s has no file named latest, so nothing is loaded%s", root, hint)
         return None, None
-    saved, rates = verified(path, group), engine.get_lr()
+    own = root / _checked_tag(latests[0] if tag is None else tag)
+    with agreement():
+        if _is_deepspeeds(own):
+            raise ValueError(_advice_to_import(own))
+    if not (paths := listed(own, group)):
+        if latests and root / latests[0] != own:
+            raise ValueError(
+                f"there is no checkpoint in {own}; leave out the tag to load {latests[0]}, which "
+                f"the file latest names"
+            )
+        raise no_checkpoint(own)
+    saved, rates = opened(paths[0], prepared._prepared.groups), engine.get_lr()
     with agreement():
         _check_engine(saved, engine, optimizer, scheduler, counters)
     extra = Loading(saved, prepared, weights_only=not optimizer).run()
@@ -96,7 +116,7 @@ def load_checkpoint(
     if engine.lr_scheduler is not None:  # The rates go with the scheduler, loaded or not.
         for settings, rate in zip(engine.optimizer.param_groups, rates, strict=False):
             settings["lr"] = rate
-    return str(path), extra.get("client_state", {})
+    return str(saved.path), extra.get("client_state", {})
 
 
 @waiting_for("every rank to call save_16bit_model()")
@@ -113,23 +133,10 @@ def save_weights(engine: "Engine", folder: Location, name: str, excludes_frozen:
             torch.save(state, path)
 
     with agreement():
-        root = checked_path(folder)
+        root = checked_path(folder, "an engine")
         if dist.get_rank() == 0:
             root.mkdir(parents=True, exist_ok=True)
             _replace(root / name, write)
-
-
-def _checkpoint_in(root: Path, tag: str) -> Path:
-    if _is_deepspeeds(folder := root / tag):
-        raise ValueError(_advice_to_import(folder))
-    if not folder.exists() and (latest := root / "latest").is_file():
-        newest = latest.read_text("utf-8").strip()
-        if newest != tag:
-            raise ValueError(
-                f"there is no checkpoint in {folder}; leave out the tag to load {newest}, which "
-                f"the file latest names"
-            )
-    return newest_in(folder)
 
 
 def _advice_without_latest(root: Path) -> str:
@@ -152,7 +159,7 @@ def _is_deepspeeds(folder: Path) -> bool:
 
 
 def _is_zpps(folder: Path) -> bool:
-    return folder.is_dir() and (is_checkpoint(folder) or bool(published(folder)))
+    return folder.is_dir() and any(Listing.of(folder))
 
 
 def _check_engine(

@@ -154,6 +154,7 @@ TUNING = {
     *_within("optimizer", "legacy_fusion params.fused params.foreach params.fp32_optimizer_states"),
     "optimizer.params.ns_method",  # Both of DeepSpeed's compute the polynomial that torch's does.
     *_within("checkpoint", "tag_validation load_universal parallel_write writer"),
+    "checkpoint.use_node_local_storage",  # Each save finds out which nodes share its folder.
     *_within("data_types", "grad_accum_dtype"),
 }
 
@@ -187,7 +188,6 @@ LACKING: dict[str, tuple[object, str]] = {
     "autotuning": (False, "`zpp plan` compares the layouts"),
     "gradient_allreduce_op": ("mean", "gradients are averaged; scale the loss for a sum"),
     "managed_gradient_accumulation": (True, "call engine.set_gradient_accumulation_boundary"),
-    "checkpoint.use_node_local_storage": (False, "save to a folder that all nodes share"),
     "max_grad_norm": (False, "use gradient_clipping"),
     "optimizer.params.max_grad_norm": (False, "use gradient_clipping"),
     "optimizer.params.per_head_muon": (False, "torch's Muon orthogonalizes whole matrices"),

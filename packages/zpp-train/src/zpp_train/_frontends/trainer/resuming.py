@@ -7,9 +7,9 @@ from pathlib import Path
 import torch.distributed as dist
 import transformers
 
+from zpp_train._checkpoint.finding import check_shared
 from zpp_train._checkpoint.folder import published
 from zpp_train._checkpoint.format import DamagedError
-from zpp_train._checkpoint.load import verified
 from zpp_train._job.agreement import agreement
 
 _logger = logging.getLogger("zpp")
@@ -44,7 +44,7 @@ def _problem_of(path: Path) -> str | None:
         facts[f"what {path.name} holds"] = is_cut, [each.name for each in own]
     try:
         for each in own:
-            verified(each, None)
+            check_shared(each)
     except DamagedError as error:
         return str(error)
     return f"{path} was cut short" if is_cut else None

@@ -22,6 +22,7 @@ from zpp_train._base.torch_internals import uncompiled
 from zpp_train._base.units import UnitSpec
 from zpp_train._checkpoint.background import saves_of
 from zpp_train._checkpoint.claims import Claims
+from zpp_train._checkpoint.disks import claim_shared
 from zpp_train._checkpoint.folder import published
 from zpp_train._checkpoint.load import load
 from zpp_train._checkpoint.save import save
@@ -158,7 +159,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                     )
         # Each trial of a search has a folder of its own, which its first save claims.
         if self.args.save_strategy != "no" and self.hp_search_backend is None:
-            self._claims.take(Path(self.args.output_dir))
+            claim_shared(self.args.output_dir, self._claims, "the Trainer")
         if resume_from_checkpoint is True:
             resume_from_checkpoint = newest_whole(Path(self.args.output_dir))
         output = super().train(resume_from_checkpoint, *args, **kwargs)
@@ -341,7 +342,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return super()._finalize_training(*args, **kwargs)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        self._claims.take(Path(self._get_output_dir(trial=trial)))
+        claim_shared(self._get_output_dir(trial=trial), self._claims, "the Trainer")
         limit = self.args.save_total_limit
         self.args.save_total_limit = None if self._health().grad_norm == math.inf else limit
         try:
