@@ -209,6 +209,25 @@ def kills(session: nox.Session) -> None:
 
 
 @nox.session
+def restarts(session: nox.Session) -> None:
+    """Take a node and its disk from `zpp train` under torchrun, which must go on by itself."""
+    _install_editable(session)
+    session.run("python", "tools/lose_a_node.py", *session.posargs)
+
+
+@nox.session
+def s3(session: nox.Session) -> None:
+    """Save to a real S3 server on loopback, with cut and refused requests. Needs micromamba."""
+    _borrow_torch(session)
+    _install_editable(session, "pytest", "s3fs")
+    prefix = session.cache_dir.absolute() / "seaweedfs"
+    if not (server := prefix / "bin" / "weed").exists():
+        options = "--yes", f"--prefix={prefix}", "--override-channels", "--channel=conda-forge"
+        session.run("micromamba", "create", *options, "seaweedfs=4.18", external=True)
+    session.run("python", "tools/check_s3.py", str(server))
+
+
+@nox.session
 def kernels(session: nox.Session) -> None:
     """Time the quantizer against a plain copy and its peers."""
     _install_editable(session, "torchao==0.18.0", "bitsandbytes==0.50.2")

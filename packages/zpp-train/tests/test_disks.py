@@ -19,6 +19,7 @@ from torch.testing import assert_close
 import ranks
 import resumable
 import zpp_train
+from loops import EXACT
 from zpp_train import Config, full_state_dict, load, prepare, resume, save
 from zpp_train._checkpoint import folder as folders
 from zpp_train._checkpoint import transfer, writing
@@ -166,8 +167,8 @@ def test_a_new_node_gets_only_its_ranges_and_each_of_them_once(tmp_path):
 
 def test_local_steps_on_own_disks_give_fewer_nodes_their_mean(tmp_path):
     disks = [tmp_path / name for name in "abc"]
-    agreed = ranks.run(3, 1, save_on, disks, 2, local_steps=4, precision="fp32")[0][1]
-    loaded = ranks.run(2, 1, resume_on, disks[1:], precision="fp32")[0][1]
+    agreed = ranks.run(3, 1, save_on, disks, 2, local_steps=4, **EXACT)[0][1]
+    loaded = ranks.run(2, 1, resume_on, disks[1:], **EXACT)[0][1]
     assert_close(loaded, agreed, rtol=0, atol=1e-6)
 
 
