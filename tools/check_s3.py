@@ -7,6 +7,7 @@ import contextlib
 import http.client
 import json
 import os
+import random
 import re
 import socket
 import subprocess
@@ -31,6 +32,7 @@ import ranks  # noqa: E402
 from test_disks import EXACTLY, job, run_the_command, step, zpp  # noqa: E402
 
 HOST, KEY, SECRET = "127.0.0.1", "dummy-key", "dummy-secret"
+PARTS = "master", "volume", "filer", "s3"
 DENIED = b"<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Error>"
 
 
@@ -101,11 +103,10 @@ def server(program: str, folder: Path) -> Iterator[int]:
     options |= {"s3": "true", "s3.config": folder / "s3.json", "s3.port.iceberg": 0}
     options |= {"master.volumeSizeLimitMB": 256, "volume.max": 32, "volume.minFreeSpace": "1GiB"}
     options |= {f"{part}.localSocket": folder / f"{part}.sock" for part in ("filer", "s3")}
-    with contextlib.ExitStack() as stack:
-        for part in ("master", "volume", "filer", "s3"):
-            for name in (f"{part}.port", f"{part}.port.grpc"):
-                listener = stack.enter_context(socket.create_server((HOST, 0)))
-                options[name] = listener.getsockname()[1]
+    # Below the ports of outgoing connections, which the server's own parts make as they start.
+    ports = (port for port in range(random.randrange(20_000, 30_000), 32_000) if is_free(port))
+    for part in PARTS:
+        options |= {f"{part}.port": next(ports), f"{part}.port.grpc": next(ports)}
     command = [program, "server", *(f"-{name}={value}" for name, value in options.items())]
     with (
         (folder / "log").open("w") as log,
@@ -120,6 +121,15 @@ def server(program: str, folder: Path) -> Iterator[int]:
             yield options["s3.port"]
         finally:
             process.kill()
+            for part in PARTS:  # No option moves these.
+                name = f"seaweedfs-{part}-grpc-{options[f'{part}.port.grpc']}.sock"
+                Path("/tmp", name).unlink(missing_ok=True)
+
+
+def is_free(port: int) -> bool:
+    with contextlib.suppress(OSError), socket.create_server((HOST, port)):
+        return True
+    return False
 
 
 def is_listening(port: int) -> bool:

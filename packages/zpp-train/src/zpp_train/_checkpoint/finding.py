@@ -69,8 +69,8 @@ def views_of(path: Place, group: dist.ProcessGroup | None) -> tuple[list[View], 
         except DamagedError as error:
             problem = str(error)
     stamp = hashlib.sha256(repr(sorted(entries.items())).encode()).hexdigest()[:16]
-    identity = (saved.crc32, saved.steps) if saved else (None, 0)
-    views = gathered(View(stamp, list(entries), *identity, problem), group)
+    crc32, steps = (saved.crc32, saved.steps) if saved else (None, 0)
+    views = gathered(View(stamp, list(entries), crc32, steps, problem), group)
     return [View(*view) for view in views], saved
 
 

@@ -15,7 +15,7 @@ import re
 import uuid
 from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from zpp_train._checkpoint.storage import Place, Url, storage, sync
 
@@ -24,7 +24,6 @@ _NAME = re.compile(r"zpp-(\d+)")
 _DRAFT = re.compile(r"zpp-\d+\.\w+\.partial")
 _RANK_FILE = re.compile(r"rank-.*\.safetensors")
 LOCK_FILE, MANIFEST = ".zpp-lock", "manifest.json"
-P = TypeVar("P", Path, Url)
 
 
 class Listing(NamedTuple):
@@ -65,7 +64,7 @@ def no_checkpoint(folder: Place) -> ValueError:
     return ValueError(f"there is no checkpoint in {folder}{hint}")
 
 
-def published(folder: P) -> list[P]:
+def published(folder: Place) -> list[Place]:
     """Newest first."""
     return [folder / name for name in _published(folder, storage(folder).entries())]
 

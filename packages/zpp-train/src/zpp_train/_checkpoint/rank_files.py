@@ -34,7 +34,8 @@ def write_rank_file(file: Place, tensors: Mapping[str, Tensor]) -> dict[str, int
     text += b" " * (-len(text) % 8)
     crc32 = 0
     with storage(file).writing() as opened:
-        for data in (len(text).to_bytes(8, "little"), text, *(bytes_of(t) for _, t in ordered)):
+        head = memoryview(len(text).to_bytes(8, "little") + text)
+        for data in (head, *(bytes_of(values) for _, values in ordered)):
             for at in range(0, len(data), READ_BYTES):
                 opened.write(block := data[at : at + READ_BYTES])
                 crc32 = zlib.crc32(block, crc32)

@@ -90,10 +90,8 @@ class Snapshot:
         if (outer := prepared.outer) is not None:
             self.body["job"]["local_steps"] = prepared.config.local_steps
             self.body["local_steps"] = {"steps": outer.steps, "is_agreed": outer.is_agreed}
-            by_ranks = [size / topology.world_size for size in topology.sizes]
-            shares = list(getattr(outer, "shares", by_ranks))
-            if topology.unequal or len(set(shares)) > 1:
-                self.body["local_steps"]["shares"] = shares
+            if topology.unequal or len(set(outer.shares)) > 1:
+                self.body["local_steps"]["shares"] = list(outer.shares)
 
     def is_ruined(self) -> bool:
         """A master is NaN or +inf, or a batch norm's variance. Other infinities may be meant."""

@@ -17,7 +17,7 @@ from zpp_train._checkpoint.format import Checkpoint, write_tensors
 from zpp_train._checkpoint.imported import UNNAMED
 from zpp_train._checkpoint.load import Loading, paused
 from zpp_train._checkpoint.save import save
-from zpp_train._checkpoint.storage import checked_path, sync
+from zpp_train._checkpoint.storage import Place, checked_path, sync
 from zpp_train._checkpoint.transfer import gathered
 from zpp_train._hf.tensor_files import Location
 from zpp_train._job.agreement import agreement
@@ -182,7 +182,7 @@ def _check_engine(
         )
 
 
-def _check_scheduler_state(path: Path, saved: Mapping[str, Any], scheduler: Any) -> None:
+def _check_scheduler_state(path: Place, saved: Mapping[str, Any], scheduler: Any) -> None:
     """An imported state must have the scheduler's keys, and lists for as many groups."""
     for key, value in scheduler.state_dict().items():
         fits = key in saved and (key != "base_lrs" or len(saved[key]) == len(value))
