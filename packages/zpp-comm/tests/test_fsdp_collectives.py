@@ -90,6 +90,11 @@ def test_exact_collectives_train_as_one_process_would(nodes, options, divide_by)
     assert_close(losses, [train(Model(), range(2 * nodes))] * 2 * nodes, rtol=1e-5, atol=0)
 
 
+def test_unequal_nodes_are_found_from_the_launcher():
+    losses = ranks.run(2, (1, 2), train_sharded, EXACT, {})
+    assert_close(losses, [train(Model(), range(3))] * 3, rtol=1e-5, atol=0)
+
+
 def test_quantized_collectives_follow_the_loss_with_and_without_a_node_copy():
     policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
     full, in_node = (

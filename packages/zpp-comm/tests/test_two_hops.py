@@ -1,5 +1,6 @@
 import functools
 import itertools
+import math
 
 import pytest
 import torch
@@ -11,15 +12,16 @@ from torch.testing import assert_close
 import ranks
 import zpp_comm
 from zpp_comm import Groups, WorldExchange, _chunks, _route, _transfer
+from zpp_comm._fsdp import _launched_topology
 from zpp_core import Topology, predict_world_traffic
 from zpp_quant import quantize
 
-TOPOLOGIES = [(1, 1), (1, 2), (2, 1), (2, 2), (3, 2), (1, 5)]
+TOPOLOGIES = [(1, 1), (1, 2), (2, 1), (2, 2), (3, 2), (1, 5), (3, (1, 3, 2))]
 
 
 def start():
     """Chunks are small, so that tensors span several."""
-    return Groups(Topology.from_env(), ranks.device(), chunk_elements=512)
+    return Groups(_launched_topology(), ranks.device(), chunk_elements=512)
 
 
 def values(rank, size, dtype=torch.float32):
@@ -119,6 +121,39 @@ def test_a_part_crosses_once_to_each_other_node(nodes):
     elements = 2 * 4096 * (nodes - 1)
     expected = [elements * bits / 8 for bits in (16, 8.25, 16, 4.25, 8.5)]
     assert ranks.run(nodes, 2, count_bytes) == [expected] * 2 * nodes
+
+
+def count_messages(hpz):
+    """The bytes that this rank has really sent to each other, beside those that are reported."""
+    groups, sent, launch = start(), torch.zeros(dist.get_world_size()), _transfer._start
+
+    def recorded(group, outgoing, incoming):
+        peers = [rank for rank in dist.get_process_group_ranks(group) if rank != dist.get_rank()]
+        sent[peers] += torch.tensor([message.nbytes for message in outgoing])
+        return launch(group, outgoing, incoming)
+
+    ranks.patch(_transfer, "_start", recorded)
+    exchange, world = WorldExchange(groups, hpz=hpz), dist.get_world_size()
+    unit = exchange.unit([torch.empty(shape, requires_grad=True) for shape in SHAPES])
+    shards = ones(sum(-(-shape[0] // world) * math.prod(shape[1:]) for shape in SHAPES))
+    for _ in range(2):
+        unit.gather(whole := ones(world * len(shards)), shards)
+    unit.reduce(shards, whole)
+    return sent, exchange.take_traffic()
+
+
+@pytest.mark.parametrize(
+    ("sizes", "hpz"), [((1, 3, 2), True), ((2, 4), 2), ((2, 1), None)], ids=str
+)
+def test_what_leaves_each_unequal_node_is_what_is_reported_and_predicted(sizes, hpz):
+    sent, reported = zip(*ranks.run(len(sizes), sizes, count_messages, hpz), strict=True)
+    for rank, traffic in enumerate(reported):
+        topology = Topology.of(sizes, rank)
+        ours = topology.ranks_of(topology.node)
+        by_receiver = sum(sent[sender] for sender in ours)
+        assert by_receiver.sum() - by_receiver[ours].sum() == traffic.total_bytes
+        gathers = 1 if hpz else 2
+        assert traffic == predict_world_traffic(SHAPES, topology, gathers=gathers, exact_bits=32)
 
 
 def record_launches():

@@ -157,7 +157,7 @@ def test_rank_zero_logs_what_was_chosen(backend):
     assert lines == [
         *kernels,
         f"stage 3 in bf16, on 2 node(s) of 1 {device} rank(s)",
-        "layout: world, with weights as int8, gradients as int4, an hpZ copy on every 1 rank(s)",
+        "layout: world, with weights as int8, gradients as int4, an hpZ copy on every node",
         "units: 3 × Block, the model itself",
         "buckets: 5 of at most 1,024 elements, 1 of them for small tensors, which stay exact",
         "frozen: 3 layer(s) as nf4",

@@ -135,7 +135,7 @@ def make_each_mistake(folders):
         ({"pretrained": folders["lacks"]}, r"lacks stem\.bias"),
         ({"pretrained": folders["int"]}, r"stem\.weight in .* is I8"),
         ({"pretrained": folders["other"]}, r"disagree: the start of stem\.weight"),
-        ({"pretrained": folders["one value"]}, "ranks 1 and 3 read different weights"),
+        ({"pretrained": folders["one value"]}, r"\[0, 1\] and \[2, 3\] read different weights"),
         ({"pretrained": folders["good"] / "absent"}, "there is no folder"),
         ({"pretrained": folders["good"].parent}, r"has no \.safetensors file"),
         ({"pretrained": "nobody/no-model"}, "'nobody/no-model' is no folder"),

@@ -1,6 +1,8 @@
 """qwZ and qgZ for a model that the user has sharded with FSDP2."""
 
 import hashlib
+import os
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,6 +16,7 @@ from zpp_comm._fsdp_trial import blaming_torch, check_buffer_layout
 from zpp_comm._groups import Groups
 from zpp_comm._world import UnitExchange, WorldExchange
 from zpp_core import Topology
+from zpp_core._topology import launched_sizes
 
 
 def register_fsdp_collectives(
@@ -31,7 +34,7 @@ def register_fsdp_collectives(
     """
     if groups is None:
         on_gpu = "nccl" in dist.get_backend_config() and torch.cuda.is_available()
-        groups = Groups(Topology.from_env(), "cuda" if on_gpu else "cpu")
+        groups = Groups(_launched_topology(), "cuda" if on_gpu else "cpu")
 
     def prepare() -> tuple[tuple[WorldExchange, list[ParameterGroup]], str]:
         exchange = WorldExchange(groups, weights=weights, gradients=gradients)
@@ -49,6 +52,15 @@ def register_fsdp_collectives(
         unit.module.set_custom_all_gather(CustomCollective(collectives.gather))
         unit.module.set_custom_reduce_scatter(CustomCollective(collectives.reduce))
     return exchange
+
+
+def _launched_topology() -> Topology:
+    """Each rank knows only the size of its own node."""
+    by_rank: list[Any] = [None] * dist.get_world_size()
+    if len(by_rank) == 1:
+        return Topology(1, 1)
+    dist.all_gather_object(by_rank, os.environ.get("LOCAL_WORLD_SIZE"))
+    return Topology.of(launched_sizes(by_rank, "or pass groups="), dist.get_rank())
 
 
 def _find_units(model: nn.Module, groups: Groups) -> list[ParameterGroup]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from zpp_comm import _node
 from zpp_comm._buffers import Buffers
 from zpp_comm._chunks import CHUNK_ELEMENTS
-from zpp_comm._route import Route
+from zpp_comm._route import Hops, Route
 from zpp_comm._torch_internals import all_gather_single, world_timeout
 from zpp_core import Topology
 
@@ -97,26 +97,26 @@ class Groups:
                     dist.all_to_all_single(torch.empty_like(numbers), numbers, group=group)
 
     def _route(self, size: int | None = None, *, reuses_memory: bool = False) -> Route:
-        """Among all ranks, or among runs of `size`. Every rank must ask for a size together."""
+        """Among all ranks, runs of `size`, or with True this node. All ranks ask for a size."""
         allocate = self.empty if reuses_memory else self._fresh
-        return Route(*self._hops(size), allocate, self._chunk_elements)
+        return Route(Hops(*self._hops(size), allocate), self._chunk_elements)
 
     def _fresh(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
-    def _hops(self, size: int | None) -> tuple[dist.ProcessGroup | None, dist.ProcessGroup]:
-        world_size, in_node = self.topology.world_size, self.topology.ranks_per_node
-        if size is None or size == world_size:
-            return self.cross, self.node
-        ranks = torch.arange(world_size)
-        if size == in_node:
-            return None, self.node
-        if size < in_node:
+    def _hops(self, size: int | None) -> tuple[Topology, dist.ProcessGroup, dist.ProcessGroup]:
+        topology, in_node = self.topology, self.topology.ranks_per_node
+        if size is True or set(topology.sizes) == {size}:
+            return Topology(1, in_node, topology.local_rank), self.link, self.node
+        if size is None or size == topology.world_size:
+            return topology, self.link, self.node
+        ranks, place = torch.arange(topology.world_size), topology.rank % size
+        if size <= in_node:
             self._open(node := self._mine_of(ranks.view(-1, size)))
-            return None, node
+            return Topology(1, size, place), self.link, node
         columns = ranks.view(-1, size // in_node, in_node).transpose(1, 2)
         self._open(cross := self._mine_of(columns.flatten(0, 1)))
-        return cross, self.node
+        return Topology(size // in_node, in_node, place), cross, self.node
 
     def _mine_of(
         self, rows: Tensor | Sequence[Sequence[int]], backend: str | None = None

@@ -1,16 +1,32 @@
 """Messages between this rank and some ranks of other nodes, over `Groups.link`."""
 
 from collections.abc import Mapping
+from typing import Protocol
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from zpp_comm._groups import Groups
+from zpp_comm._buffers import Allocate
 from zpp_comm._transfer import Meter, Transfer, others
+from zpp_core import Topology
+
+
+class Linked(Protocol):
+    """`Groups`, or the same of a part of its ranks."""
+
+    @property
+    def topology(self) -> Topology: ...
+
+    @property
+    def link(self) -> dist.ProcessGroup: ...
+
+    @property
+    def empty(self) -> Allocate: ...
 
 
 def over_link(
-    groups: Groups,
+    groups: Linked,
     outgoing: Mapping[int, Tensor],
     incoming: Mapping[int, Tensor],
     meter: Meter,
@@ -20,7 +36,7 @@ def over_link(
     """Bytes, by the other end's rank in the topology. All ranks call it, even with no message.
 
     `node_bytes` is what this node's ranks send together in this call, which `meter` counts. They
-    may send different amounts, and each knows the sum from the partition without asking.
+    may send different amounts, and each knows the sum without asking.
     """
     link, topology = groups.link, groups.topology
     peers = others(link)

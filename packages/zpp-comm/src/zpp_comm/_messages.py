@@ -1,15 +1,13 @@
-"""Summing messages over a group. zpp-quant's wires say how their values are written."""
+"""Room for messages. zpp-quant's wires say how their values are written."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from zpp_comm._buffers import Allocate
 from zpp_comm._spans import aligned
-from zpp_comm._transfer import Meter, Transfer, others
 from zpp_quant._balanced import Balanced as Balanced
 from zpp_quant._balanced import block_bytes as block_bytes
 from zpp_quant._balanced import unbiased as unbiased
@@ -51,38 +49,6 @@ class WithExactTail:
             message.split_with_sizes((message.numel() - tail_bytes, tail_bytes)),
             values.split_with_sizes((*sizes, values.numel() - sum(sizes))),
         )
-
-
-class Scatter:
-    """Sends row r of `rows` by wire r to rank r, where `add_to` sums what has come, in rank order.
-
-    Exact rows travel as `dtype`. A message to rank r has `nbytes[r]`, and a stream of its own.
-    """
-
-    def __init__(
-        self,
-        group: dist.ProcessGroup,
-        rows: Tensor | Sequence[Tensor],
-        wires: Sequence[Wire],
-        nbytes: Sequence[int],
-        dtype: torch.dtype,
-        allocate: Allocate,
-        meter: Meter,
-    ) -> None:
-        rank, size, peers = group.rank(), group.size(), others(group)
-        outgoing = new_messages([nbytes[peer] for peer in peers], allocate)
-        incoming = new_messages([nbytes[rank]] * len(peers), allocate)
-        for message, peer in zip(outgoing, peers, strict=True):
-            wires[peer].for_stream(rank * size + peer).write(message, rows[peer], dtype)
-        self.transfer = Transfer(group, outgoing, incoming, meter, "gradient")
-        own = (wires[rank].for_stream(peer * size + rank) for peer in peers)
-        self._incoming, self._dtype = list(zip(own, incoming, strict=True)), dtype
-
-    def add_to(self, total: Tensor) -> None:
-        self.transfer.wait()
-        for wire, message in self._incoming:
-            wire.read(message, total, self._dtype, add=True)
-        self._incoming.clear()
 
 
 def new_messages(nbytes: Sequence[int], allocate: Allocate) -> Sequence[Tensor]:

@@ -1,7 +1,12 @@
 """The two hops of a collective: between nodes, and inside each node.
 
-Only ranks with the same local rank talk across nodes, and each about its own part. So a byte
-crosses once to each node that needs it.
+Note [Stand-ins]
+On each node, one rank *stands in* for a given rank of the job: the one that equals it modulo the
+node's size. Across nodes, a rank talks only to its stand-ins, and only about its own part. So a
+byte crosses once to each node that needs it. On equal nodes those ranks have the same local rank.
+
+A node lays the job's parts out in a *grid*, in rank order, with a column for each of its ranks. If
+the nodes are unequal, the grid may begin and end with blank cells.
 
 Note [Pipeline]
 A job is a generator that yields while one hop of one chunk travels. `pipeline` starts a chunk while
@@ -9,7 +14,8 @@ those before it are in their hops. The order of launches depends only on the num
 is the same on all ranks.
 """
 
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -17,54 +23,74 @@ from torch import Tensor
 
 from zpp_comm._buffers import Allocate
 from zpp_comm._chunks import Chunk
-from zpp_comm._messages import Scatter
+from zpp_comm._link import over_link
+from zpp_comm._messages import Wire, new_messages
 from zpp_comm._node import share_rows, sum_in_fp32, trade_parts
 from zpp_comm._spans import aligned
-from zpp_comm._transfer import Meter, share
+from zpp_comm._transfer import Meter, Transfer
+from zpp_core import Topology
 
 _DONE = object()
 Gather = Generator[None, None, Tensor]
 
 
-class Route:
-    """Consecutive ranks: `node` within a node, and `cross` between nodes unless there is one."""
+class Hops(NamedTuple):
+    """As in `Groups`, of all ranks or of a run of them. On one node, `link` is not used."""
 
-    def __init__(
-        self,
-        cross: dist.ProcessGroup | None,
-        node: dist.ProcessGroup,
-        allocate: Allocate,
-        chunk_elements: int,
-    ) -> None:
-        self._cross = cross if cross is not None and cross.size() > 1 else None
-        self._node, self.allocate, self.chunk_elements = node, allocate, chunk_elements
-        self._nodes, self._index = (1, 0) if cross is None else (cross.size(), cross.rank())
-        self.size = self._nodes * node.size()
+    topology: Topology
+    link: dist.ProcessGroup
+    node: dist.ProcessGroup
+    empty: Allocate
+
+
+class Route:
+    """See Note [Stand-ins]."""
+
+    def __init__(self, hops: Hops, chunk_elements: int) -> None:
+        self._hops, self._node, self._topology = hops, hops.node, (topology := hops.topology)
+        self.allocate, self.chunk_elements = hops.empty, chunk_elements
+        self.size, self._columns = topology.world_size, topology.ranks_per_node
+        rank, ours = topology.rank, topology.ranks_of(topology.node)
+        self._blanks = -ours.start % self._columns
+        self._rows = -(-(self._blanks + self.size) // self._columns)
+        self._has_blanks = self._rows * self._columns > self.size
+        self._own_row = self._row_of(rank)
+        column = range(rank % self._columns, self.size, self._columns)
+        self._represented = [peer for peer in column if peer not in ours]
+        remote = (
+            topology.ranks_of(node) for node in range(topology.nodes) if node != topology.node
+        )
+        self._stand_ins = [theirs[(rank - theirs.start) % len(theirs)] for theirs in remote]
         self._meter = Meter()
 
     def take_traffic(self) -> dict[str, float]:
-        """The fields of a `Traffic`, since the last call."""
-        return self._meter.take(self._node.size())
+        """The fields of a `Traffic`, since the last call. The bytes are those of the whole node."""
+        return self._meter.take()
 
     def take_bytes(self) -> int:
         return int(sum(n for field, n in self.take_traffic().items() if field.endswith("_bytes")))
 
     def messages(self, nbytes: int) -> tuple[Tensor, Tensor]:
         """Room for every rank's message, to `spread`, and this rank's place in it."""
-        messages = self.allocate((self._node.size(), self._nodes, aligned(nbytes)), torch.uint8)
-        ours, padding = messages[self._node.rank()].tensor_split([nbytes], 1)
-        if nbytes < aligned(nbytes):  # It goes round the node.
-            padding.zero_()
-        return messages, ours[self._index]
+        messages = self.allocate((self._columns, self._rows, aligned(nbytes)), torch.uint8)
+        column = messages[self._topology.local_rank]
+        ours, padding = column.tensor_split([nbytes], 1)
+        if self._has_blanks or nbytes < aligned(nbytes):  # What is not filled goes round the node.
+            (column if self._has_blanks else padding).zero_()
+        return messages, ours[self._own_row]
 
     def spread(self, messages: Tensor, nbytes: int) -> Gather:
-        """Every rank's padded message, by node and local rank. Between nodes first, if any."""
-        if self._cross is not None:
-            ours = messages[self._node.rank(), :, :nbytes]
-            transfer = share(self._cross, ours, self._meter, "weight")
+        """The grid of every rank's padded message. Between nodes first, if any."""
+        if (others := self._topology.nodes - 1) > 0:
+            ours = messages[self._topology.local_rank, :, :nbytes].unbind()
+            outgoing = dict.fromkeys(self._stand_ins, ours[self._own_row])
+            incoming = {peer: ours[self._row_of(peer)] for peer in self._represented}
+            node_bytes = self._columns * others * nbytes
+            transfer = over_link(self._hops, outgoing, incoming, self._meter, "weight", node_bytes)
+            del ours, outgoing, incoming
             yield
             transfer.wait()
-        if self._node.size() > 1:
+        if self._columns > 1:
             transfer = share_rows(messages, self._node)
             yield
             transfer.wait()
@@ -75,37 +101,76 @@ class Route:
         chunk.encode(row, mine, self.allocate)
         return self.spread(messages, chunk.message_bytes)
 
+    def decode(self, chunk: Chunk, grid: Tensor, rows: Tensor) -> None:
+        """The leading dimensions of `grid` are its cells in order, however they are cut."""
+        if self._has_blanks:
+            grid = grid.flatten(0, -2).narrow(0, self._blanks, self.size)
+        chunk.decode(grid, rows, self.allocate)
+
     def gather(self, chunk: Chunk, rows: Tensor, row: Tensor) -> Iterator[None]:
         """Fill the chunk in `rows`. Our own is decoded too, so all ranks have the same result."""
-        chunk.decode((yield from self.spread_chunk(chunk, row)), rows, self.allocate)
+        self.decode(chunk, (yield from self.spread_chunk(chunk, row)), rows)
 
     def reduce(
         self, chunk: Chunk, row: Tensor, rows: Tensor, factor: float, stream: int
     ) -> Iterator[None]:
-        """Fill the chunk in `row` with `factor` times the sum of all ranks' rows for this one.
+        """Fill the chunk in `row` with the sum of all ranks' rows for it, each times its `factor`.
 
-        It yields in the first hop, between the two, and in the second.
+        The ranks of a node give the same. It yields in the first hop, between the two, and in the
+        second.
         """
-        by_local_rank = rows.view(self._nodes, self._node.size(), -1).transpose(0, 1)
-        transfer, parts = trade_parts(
-            chunk.take(by_local_rank, self.allocate), self._node, self.allocate
-        )
-        del rows, by_local_rank
+        transfer, parts = trade_parts(self._by_column(chunk, rows), self._node, self.allocate)
+        del rows
         yield
         transfer.wait()
         sums = sum_in_fp32(parts, self.allocate).mul_(factor)
         del parts
-        total = sums[self._index]
-        if self._cross is not None:
+        total = sums[self._own_row]
+        if self._topology.nodes > 1:
             yield
-            wires = [chunk.wire.for_stream(stream)] * self._nodes
-            nbytes = [chunk.message_bytes] * self._nodes
-            scatter = Scatter(
-                self._cross, sums, wires, nbytes, chunk.dtype, self.allocate, self._meter
-            )
+            wire, rank = chunk.wire.for_stream(stream), self._topology.rank
+            transfer, incoming = self._scatter(chunk, wire, sums)
             yield
-            scatter.add_to(total)
+            transfer.wait()
+            for peer, message in incoming.items():
+                self._between(wire, peer, rank).read(message, total, chunk.dtype, add=True)
         chunk.put(self.allocate(total.shape, chunk.dtype).copy_(total), row)
+
+    def _by_column(self, chunk: Chunk, rows: Tensor) -> Tensor:
+        """The transposed grid of the chunk's values. A blank repeats its neighbour."""
+        shape = self._rows, self._columns
+        if not self._has_blanks:
+            return chunk.take(rows.view(*shape, -1).transpose(0, 1), self.allocate)
+        cells = torch.arange(self._rows * self._columns, device=rows.device).view(shape).t()
+        values = chunk.take(rows, self.allocate)
+        grid = self.allocate((cells.numel(), values.shape[1]), values.dtype)
+        ranks = (cells.flatten() - self._blanks).clamp_(0, self.size - 1)
+        return torch.index_select(values, 0, ranks, out=grid).view(*cells.shape, -1)
+
+    def _scatter(
+        self, chunk: Chunk, wire: Wire, sums: Tensor
+    ) -> tuple[Transfer, dict[int, Tensor]]:
+        """Send this node's sums to the ranks for which this one stands in."""
+
+        def room_for(peers: Sequence[int]) -> dict[int, Tensor]:
+            messages = new_messages([chunk.message_bytes] * len(peers), self.allocate)
+            return dict(zip(peers, messages, strict=True))
+
+        outgoing, incoming = room_for(self._represented), room_for(self._stand_ins)
+        for peer, message in outgoing.items():
+            own = self._between(wire, self._topology.rank, peer)
+            own.write(message, sums[self._row_of(peer)], chunk.dtype)
+        node_bytes = (self.size - self._columns) * chunk.message_bytes
+        transfer = over_link(self._hops, outgoing, incoming, self._meter, "gradient", node_bytes)
+        return transfer, incoming
+
+    def _between(self, wire: Wire, sender: int, owner: int) -> Wire:
+        """Each node rounds its part of a sum with a stream of its own."""
+        node_of = self._topology.node_of
+        return wire.for_stream(node_of(sender) * self._topology.nodes + node_of(owner))
+
+    def _row_of(self, rank: int) -> int:
+        return (self._blanks + rank) // self._columns
 
 
 def pipeline(jobs: Iterable[Iterator[None]]) -> None:

@@ -34,10 +34,10 @@ class Meter:
     sent_bytes: Counter[str] = field(default_factory=Counter)
     waited_nanoseconds: Counter[str] = field(default_factory=Counter)
 
-    def take(self, ranks_per_node: int = 1) -> dict[str, float]:
-        """The fields of a `Traffic` since the last call, if so many ranks each sent as much."""
+    def take(self) -> dict[str, float]:
+        """The fields of a `Traffic` since the last call."""
         fields: dict[str, float] = {
-            f"{kind}_bytes": count * ranks_per_node for kind, count in self.sent_bytes.items()
+            f"{kind}_bytes": count for kind, count in self.sent_bytes.items()
         }
         fields |= {f"{kind}_wait_seconds": t / 1e9 for kind, t in self.waited_nanoseconds.items()}
         self.sent_bytes.clear()

@@ -33,8 +33,8 @@ class WorldExchange:
 
     `weights` and `gradients` are formats of zpp-quant, or "exact". Both are balanced by rows and
     columns, and gradients are rotated. `hpz` is the number of consecutive ranks that share a copy
-    of the weights, or None for no copy. All ranks need the same settings, and make the same calls
-    in the same order.
+    of the weights, True for a copy on each node, or None for no copy. All ranks need the same
+    settings, and make the same calls in the same order.
 
     `applied_steps` seeds the rotations, so a resumed run sets it.
     """
@@ -45,20 +45,21 @@ class WorldExchange:
         *,
         weights: str = "int8",
         gradients: str = "int4",
-        hpz: int | None = None,
+        hpz: int | bool | None = None,
     ) -> None:
         always_rotates("weights", weights)
         always_rotates("gradients", gradients)
         topology = groups.topology
-        if hpz is not None:
+        if hpz is not None and hpz is not True:
             topology.check_group_size("hpz", hpz)
         self._weights = Encoding(weights)
         self._gradients = Encoding() if gradients == "exact" else unbiased(gradients)
-        self._rank = topology.rank
+        self._local_rank, self._rank = topology.local_rank, topology.rank
+        # This rank's weight in a mean. The ranks of a node have the same.
+        self._share = 1 / topology.world_size
         self._gathers, self._reductions = (groups._route(reuses_memory=True) for _ in range(2))
-        self._in_group = (
-            None if hpz in (None, topology.world_size) else groups._route(hpz, reuses_memory=True)
-        )
+        is_whole = topology.nodes == 1 if hpz is True else hpz in (None, topology.world_size)
+        self._in_group = None if is_whole else groups._route(hpz, reuses_memory=True)
         # Weak, so that a unit's copies go with it.
         self._copies: _Copies = WeakKeyDictionary()
         self._frozen_copies: _Copies = WeakKeyDictionary()
@@ -107,7 +108,6 @@ class WorldExchange:
 
     def _gather(self, chunk: Chunk, rows: Tensor, row: Tensor, frozen: bool) -> Iterator[None]:
         group, copies = self._in_group, self._frozen_copies if frozen else self._copies
-        allocate = self._gathers.allocate
         if group is not None and chunk in copies:
             room, mine = group.messages(copies[chunk].numel())
             mine.copy_(copies[chunk].view(-1))
@@ -118,15 +118,15 @@ class WorldExchange:
             messages = yield from job
             if group is not None:
                 copies[chunk] = self._share_of(messages, group.size)
-        chunk.decode(messages, rows, allocate)
+        self._gathers.decode(chunk, messages, rows)
 
     def _share_of(self, messages: Tensor, size: int) -> Tensor:
-        """The messages of the ranks that have this one's place in their runs of `size`."""
-        in_node, place = messages.shape[1], self._rank % size
+        """The cells of the grid `messages` that have this rank's place in their runs of `size`."""
+        in_node = messages.shape[1]
         if size <= in_node:
-            share = messages[:, place::size]
+            share = messages[:, self._local_rank % size :: size]
         else:
-            share = messages[place // in_node :: size // in_node, place % in_node]
+            share = messages[self._rank % size // in_node :: size // in_node, self._local_rank]
         kept = copy_bytes(self._gathers.allocate(share.shape, torch.uint8), share)
         return kept.view(-1, messages.shape[2])
 
@@ -160,8 +160,9 @@ class UnitExchange:
 
     def reduce(self, shards: Tensor, whole: Tensor, factor: float | None = None) -> None:
         """The mean over ranks, or `factor` times the sum, of trainable parameters' gradients."""
+        factor = self._exchange._share if factor is None else factor
         with untracked():
-            pipeline(self._reductions(shards, whole, 1 / self._ranks if factor is None else factor))
+            pipeline(self._reductions(shards, whole, factor))
         increment_version(shards)
 
     def prefetch(self, shards: Callable[[], Tensor]) -> None:
@@ -173,7 +174,7 @@ class UnitExchange:
     def reduce_in_stages(self, shards: Tensor, whole: Tensor) -> Iterator[None]:
         """`reduce`, which yields once it is done with `whole`, and again while data crosses."""
         with untracked():
-            jobs = advance(advance(self._reductions(shards, whole, 1 / self._ranks)))
+            jobs = advance(advance(self._reductions(shards, whole, self._exchange._share)))
         del whole
         yield
         with untracked():

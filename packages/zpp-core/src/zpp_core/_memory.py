@@ -135,7 +135,10 @@ def predict_memory(
         codes = [shape for shape in frozen_shapes if frozen and _can_be_codes(shape)]
         dense = [*shapes, *(s for s in frozen_shapes if not (frozen and _can_be_codes(s)))]
         messages = _over_shards(dense, ranks, sent) + _over_shards(codes, ranks, stored_frozen)
-        copy_bytes = messages * ranks // sharers
+        # On unequal nodes, the ranks of one may keep a blank beside their messages.
+        blanks = -topology.ranks_of(topology.node).start % topology.ranks_per_node
+        kept = -(-(blanks + ranks) // topology.ranks_per_node) * topology.ranks_per_node
+        copy_bytes = messages * kept // sharers
 
     gradient_bytes, optimizer_bytes = elements * _FP32_BYTES, owned * _FP32_BYTES * (1 + moments)
     offloaded = 0

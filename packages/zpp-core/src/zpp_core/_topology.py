@@ -99,11 +99,32 @@ class Topology:
         """Raise unless runs of `size` ranks are equal parts of a node, or whole nodes."""
         _check_count(name, size)
         in_node = self.ranks_per_node
-        if self.world_size % size or (in_node % size and size % in_node):
+        if self.unequal:
+            if size != self.world_size and any(each % size for each in self.unequal):
+                raise ValueError(
+                    f"{name} is {size}; with nodes of {'+'.join(map(str, self.unequal))} ranks it "
+                    f"must divide the size of every node, or be True for one group on each node"
+                )
+        elif self.world_size % size or (in_node % size and size % in_node):
             raise ValueError(
                 f"{name} is {size}; with {self.nodes} node(s) of {in_node} rank(s) it must divide "
                 f"{in_node}, or be a multiple of {in_node} that divides {self.world_size}"
             )
+
+
+def launched_sizes(by_rank: Sequence[str | None], other_way: str) -> list[int]:
+    """Of the nodes, from each rank's LOCAL_WORLD_SIZE. `other_way` ends the error's advice."""
+    sizes: list[int] = []
+    texts = list(map(str, by_rank))
+    while (first := sum(sizes)) < len(texts):
+        size = int(texts[first]) if texts[first].isdecimal() else 0
+        if not size or texts[first : first + size].count(texts[first]) < size:
+            raise ValueError(
+                f"the ranks have {', '.join(texts)} as LOCAL_WORLD_SIZE, so they cannot form "
+                f"nodes; start the job with torchrun, {other_way}"
+            )
+        sizes.append(size)
+    return sizes
 
 
 def _check_count(name: str, value: object) -> None:

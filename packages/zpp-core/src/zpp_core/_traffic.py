@@ -111,10 +111,10 @@ def predict_world_traffic(
     """The weights and gradients of the `world` layout. `exact_bits` is for small tensors.
 
     A step has one reduction for each micro-batch. It has one gather with hpZ, and without it two
-    for each micro-batch.
+    for each micro-batch. The bytes are those that leave the node of `topology.rank`.
     """
 
-    def one_pass(bits: int) -> int:
+    def one_message(bits: int) -> int:
         _check_width(bits)
         total = 0
         for shape in shapes:
@@ -123,10 +123,13 @@ def predict_world_traffic(
                 total += size * (exact_bits if travels_exact(shape) else bits) // 8
             else:
                 total += shard_bytes(shape, size, bits)
-        return total * topology.ranks_per_node * (topology.nodes - 1)
+        return total
 
     _check_width(exact_bits)
-    return Traffic(reductions * one_pass(gradient_bits), gathers * one_pass(weight_bits))
+    # A node sends a sum to each rank outside it, and each of its shards to each other node.
+    sums = reductions * (topology.world_size - topology.ranks_per_node)
+    shards = gathers * topology.ranks_per_node * (topology.nodes - 1)
+    return Traffic(sums * one_message(gradient_bits), shards * one_message(weight_bits))
 
 
 def predict_zero3_traffic(

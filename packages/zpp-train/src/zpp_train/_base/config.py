@@ -167,12 +167,9 @@ def gradient_format(config: Config, topology: Topology) -> str:
     return _wire_format(config.gradients, "rot2" if config.local_steps else "int4", topology)
 
 
-def hpz_size(config: Config, topology: Topology) -> int | None:
-    if config.layout != "world" or config.hpz is False:
-        return None
-    size = topology.ranks_per_node if config.hpz is True else config.hpz
-    topology.check_group_size("hpz", size)
-    return size
+def check_hpz(config: Config, topology: Topology) -> None:
+    if not isinstance(config.hpz, bool):
+        topology.check_group_size("hpz", config.hpz)
 
 
 def check_storage_format(name: str, value: str | None) -> None:

@@ -16,6 +16,7 @@ from zpp_train._cli.launch import UsageError
 from zpp_train._job.launchers import unjoined_tasks
 
 _NEEDS = {
+    "balance": "local_steps",
     "context": "model",
     "save_every": "output",
     "copies": "output",
@@ -86,8 +87,13 @@ def _add_train(commands: Any) -> argparse.ArgumentParser:
     add("--micro-batches", type=options.count, default=1, help="micro-batches a step (default: 1)")
     add(
         "--batch-size",
-        type=options.count,
-        help="windows in a rank's micro-batch (default: 8; --model: 2)",
+        type=options.count_or_counts,
+        help="windows in a rank's micro-batch, or by node, as in 8,4 (default: 8; --model: 2)",
+    )
+    add(
+        "--balance",
+        action="store_true",
+        help="with --local-steps, move windows from slower nodes to faster ones, by timing them",
     )
     add(
         "--optimizer",
@@ -152,7 +158,7 @@ def _complete_train(arguments: argparse.Namespace, command: argparse.ArgumentPar
     given = {name for name, value in vars(arguments).items() if value not in (None, False)}
     for name, needed in _NEEDS.items():
         if name in given and needed not in given:
-            command.error(f"argument --{name.replace('_', '-')}: it needs --{needed}")
+            command.error(f"argument --{name}: it needs --{needed}".replace("_", "-"))
     if arguments.local_steps and arguments.layout != "node":
         command.error("argument --local-steps: it needs --layout node, where a node has the model")
     is_demo, demo_rate = arguments.model is None, _DEMO_RATES[arguments.optimizer]
@@ -226,8 +232,8 @@ def _add_plan(commands: Any) -> None:
     add("--model", metavar="NAME_OR_PATH", help="a Hugging Face name, folder or config.json")
     add = command.add_argument
     add("--config", type=Path, metavar="FILE", help="a ds_config.json to explain and to predict")
-    add("--nodes", type=options.count, default=2, help="(default: 2)")
-    add("--ranks-per-node", type=options.count, default=8, help="(default: 8)")
+    add("--nodes", type=options.count, help="(default: 2)")
+    _add_sizes(add, "8")
     add("--memory-gb", type=options.positive, default=80, help="of one rank's device (default: 80)")
     add("--link-mbit", type=options.positive, default=10_000, help="of one node (default: 10000)")
     add("--delay-ms", type=options.positive, help="of the link, each way (default: none)")
@@ -270,7 +276,7 @@ def _add_doctor(commands: Any) -> None:
         metavar="FOLDER",
         help="also train, save in this folder (default: the current one) and resume",
     )
-    add("--ranks-per-node", type=options.count, help="(default: as torchrun says)")
+    _add_sizes(add, "as torchrun says")
     add(
         "--timeout",
         type=options.seconds,

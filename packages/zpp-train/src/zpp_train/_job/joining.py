@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from zpp_core import Topology
+from zpp_core._topology import launched_sizes
 from zpp_train._base.torch_internals import set_default_timeout
 from zpp_train._job import leaving, lookout
 from zpp_train._job.agreement import from_all_ranks
@@ -125,7 +126,8 @@ def find_topology(
             )
         return Topology.of(ranks_per_node, rank)
     if all(seat.node_size is not None for seat in found):
-        return Topology.of(_launched_sizes([str(seat.node_size) for seat in found]), rank)
+        by_rank = [seat.node_size for seat in found]
+        return Topology.of(launched_sizes(by_rank, "or set Config.ranks_per_node"), rank)
     hosts = [seat.host for seat in found]
     sizes = [len(list(run)) for _, run in itertools.groupby(hosts)]
     if len(sizes) > len(set(hosts)):
@@ -134,19 +136,6 @@ def find_topology(
             f"start the job with torchrun, or set Config.ranks_per_node"
         )
     return Topology.of(sizes, rank)
-
-
-def _launched_sizes(by_rank: Sequence[str]) -> list[int]:
-    sizes: list[int] = []
-    while (first := sum(sizes)) < len(by_rank):
-        size = int(by_rank[first]) if by_rank[first].isdecimal() else 0
-        if not size or by_rank[first : first + size].count(by_rank[first]) < size:
-            raise ValueError(
-                f"the ranks have {', '.join(by_rank)} as LOCAL_WORLD_SIZE, so they cannot form "
-                f"nodes; start the job with torchrun, or set Config.ranks_per_node"
-            )
-        sizes.append(size)
-    return sizes
 
 
 def _select_gpu() -> torch.device:

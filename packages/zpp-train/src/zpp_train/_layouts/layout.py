@@ -61,6 +61,9 @@ class Layout(Protocol):
     def weigh(self, samples: Sequence[int]) -> None:
         """From the next step on, each rank of node n has `samples[n]`, and means follow that."""
 
+    def link_of_wholes(self) -> Link:
+        """The same for parameters that every rank holds whole. It is exact."""
+
     def count_vote(self, nbytes: int, seconds: float) -> None:
         """Each sharer has sent each other one `nbytes`, and this rank has waited so long."""
 

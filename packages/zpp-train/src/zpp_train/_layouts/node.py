@@ -78,6 +78,9 @@ class NodeLayout:
     def weigh(self, samples: Sequence[int]) -> None:
         self.exchange.shares = shares_of(samples, self.partition.topology)
 
+    def link_of_wholes(self) -> NodeLink:
+        return NodeLink(self.sharers)
+
     def reduce(self) -> list[Tensor | None]:
         return self.exchange.reduce()
 

@@ -6,7 +6,7 @@ To shards, masters and votes, all ranks are one node. Only the links know of the
 import dataclasses
 import logging
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -15,12 +15,23 @@ from zpp_comm import NodeExchange, WorldExchange
 from zpp_comm._keepers import Keepers
 from zpp_comm._outer import OuterExchange
 from zpp_core import Partition, Topology, Traffic
-from zpp_train._base.config import DTYPES, Config, gradient_format, hpz_size, weight_format
+from zpp_train._base.config import DTYPES, Config, gradient_format, weight_format
 from zpp_train._base.sizes import Sizes
 from zpp_train._job.groups import ModelGroups
 from zpp_train._layouts.layout import Link
+from zpp_train._layouts.node import NodeLink
 
 _logger = logging.getLogger("zpp")
+
+
+class _WeightedLink(NodeLink):
+    """Among all ranks, for the few parameters that are whole. Their gradients are in fp32."""
+
+    # This rank's samples, over those of the mean rank.
+    weight = 1.0
+
+    def reduce_in_stages(self, shards: Tensor, whole: Tensor) -> Iterator[None]:
+        return super().reduce_in_stages(shards, whole.mul_(self.weight))
 
 
 class WorldLayout:
@@ -39,12 +50,13 @@ class WorldLayout:
     ) -> None:
         self._topology = topology = groups.topology
         weights, gradients = weight_format(config, topology), gradient_format(config, topology)
-        hpz = hpz_size(config, topology)
+        hpz = config.hpz or None
         self._world = WorldExchange(groups, weights=weights, gradients=gradients, hpz=hpz)
         self.sharers, self.together = groups.as_one_node(), groups
         self.partition = Partition(
             shapes, self.sharers.topology, bucket_elements=sizes.bucket_elements, whole=whole
         )
+        self._wholes = _WeightedLink(self.sharers)
         self.keepers = Keepers(self.partition, self.sharers)
         self.exchange = NodeExchange(
             self.partition,
@@ -54,8 +66,9 @@ class WorldLayout:
             dtype=DTYPES[config.precision],
             offload=config.offload_optimizer,
         )
-        self.keeps_copies = hpz not in (None, topology.world_size)
-        copies = f"an hpZ copy on every {hpz} rank(s)" if self.keeps_copies else "no hpZ copy"
+        self.keeps_copies = self._world._in_group is not None
+        holders = "node" if hpz is True else f"{hpz} ranks"
+        copies = f"an hpZ copy on every {holders}" if self.keeps_copies else "no hpZ copy"
         self.description = f"world, with weights as {weights}, gradients as {gradients}, {copies}"
         self.traffic = Traffic()
         self._vote_bytes, self._vote_seconds = 0, 0.0
@@ -68,6 +81,15 @@ class WorldLayout:
 
     def link(self, parameters: Sequence[Tensor]) -> Link:
         return self._world.unit(parameters)
+
+    def link_of_wholes(self) -> Link:
+        return self._wholes
+
+    def weigh(self, samples: Sequence[int]) -> None:
+        topology = self._topology
+        total = sum(each * size for each, size in zip(samples, topology.sizes, strict=True))
+        self._world._share = samples[topology.node] / total
+        self._wholes.weight = samples[topology.node] * topology.world_size / total
 
     def count_vote(self, nbytes: int, seconds: float) -> None:
         in_node = self._topology.ranks_per_node
@@ -90,8 +112,7 @@ class WorldLayout:
 
     def _keepers_bytes(self, gradients: Sequence[Tensor | None]) -> tuple[int, int]:
         """What leaves this node in a gather of the whole tensors, and in a scatter."""
-        size, gathered, scattered = self._topology.ranks_per_node, 0, 0
-        ours = range(self._topology.node * size, (self._topology.node + 1) * size)
+        ours, gathered, scattered = self._topology.ranks_of(self._topology.node), 0, 0
         for tensor, keeper in self.keepers.keeper_of.items():
             if gradients[tensor] is not None:
                 first, last = (self.keepers.span(tensor, rank) for rank in (ours[0], ours[-1]))
@@ -100,9 +121,6 @@ class WorldLayout:
                 else:
                     gathered += last.stop - first.start
         return gathered * torch.float32.itemsize, scattered * torch.float32.itemsize
-
-    def weigh(self, samples: Sequence[int]) -> None:
-        raise NotImplementedError("set_batch_size() needs layout='node'")
 
     def end_step(self, *, applied: bool) -> None:
         self._world.end_step(applied=applied)

@@ -3,6 +3,7 @@
 import logging
 import zlib
 from collections.abc import Collection, Iterator, Sequence
+from itertools import count
 from typing import Protocol
 
 import torch
@@ -83,7 +84,7 @@ class WeightLoader:
     def load(self, sink: Sink, groups: ModelGroups, shards: int) -> None:
         """What can fail comes first, and raises on all ranks. Only then are tensors released.
 
-        Ranks that are equal modulo `shards` keep the same rows.
+        This rank is one of `shards` consecutive ones that keep each row once.
         """
         if self._files is not None:
             self._read_files(sink, groups, shards)
@@ -111,27 +112,23 @@ class WeightLoader:
     def _read_files(self, sink: Sink, groups: ModelGroups, shards: int) -> None:
         checksum = 0
 
-        def read(stored: TensorRef, rows: range) -> Pieces:
+        def read(number: int, stored: TensorRef, rows: range) -> Pieces:
             nonlocal checksum
             for piece in self._cut(rows, stored.shape):
                 values = stored.read(piece).contiguous()
-                checksum = zlib.crc32(values.view(-1).view(torch.uint8).numpy().data, checksum)
+                data = values.view(-1).view(torch.uint8).view(len(values), -1).numpy()
+                # Row by row, so that the sum does not depend on how the rows are shared out.
+                checksum += sum(map(zlib.crc32, data, count((number << 20) + piece.start)))
                 yield piece.start, values
 
         wholes = {}
         with agreement(groups.everyone):
-            for tensor, stored in self._stored.items():
+            for number, (tensor, stored) in enumerate(self._stored.items()):
                 if (rows := sink.rows(tensor)) is None:
                     wholes[tensor] = stored.read().to(tensor.dtype)
                 else:
-                    sink.add_rows(tensor, read(stored, rows))
-        checksums = from_all_ranks(checksum, groups.everyone)
-        for rank, theirs in enumerate(checksums):
-            if theirs != checksums[rank % shards]:
-                raise ValueError(
-                    f"ranks {rank % shards} and {rank} read different weights from their files; "
-                    f"give all nodes the same ones"
-                )
+                    sink.add_rows(tensor, read(number, stored, rows))
+        _compare_copies(*zip(*from_all_ranks((checksum, shards), groups.everyone), strict=True))
         for tensor, values in wholes.items():
             sink.add_whole(tensor, groups.broadcast(values))
 
@@ -158,3 +155,14 @@ class WeightLoader:
     def _cut(self, rows: range, shape: tuple[int, ...]) -> Iterator[slice]:
         step = max(1, self._piece_elements // torch.Size(shape[1:]).numel())
         return (slice(start, min(start + step, rows.stop)) for start in rows[::step])
+
+
+def _compare_copies(checksums: Sequence[int], shards: Sequence[int]) -> None:
+    """By rank: the checksum of the rows that it has read, and how many ranks share its copy."""
+    first = 0
+    while (first := first + shards[first]) < len(shards):
+        if sum(checksums[first : first + shards[first]]) != sum(checksums[: shards[0]]):
+            raise ValueError(
+                f"rank(s) {[*range(shards[0])]} and {[*range(first, first + shards[first])]} read "
+                f"different weights from their files; give all nodes the same ones"
+            )

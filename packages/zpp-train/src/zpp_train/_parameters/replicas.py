@@ -9,7 +9,6 @@ from torch import Tensor
 from zpp_train._base.hooks import weakly
 from zpp_train._guards.placeholders import Placeholders
 from zpp_train._layouts.layout import Layout
-from zpp_train._layouts.node import NodeLink
 from zpp_train._parameters.bundles import Bundle
 
 
@@ -42,7 +41,7 @@ class Replicas:
             members[first.get(index, len(buckets)), parameters[index].dtype].append(index)
         if parameters:
             layout.sharers.connect_pairs()
-        link, shapes = NodeLink(layout.sharers), layout.partition.shapes
+        link, shapes = layout.link_of_wholes(), layout.partition.shapes
         self.bundles = {
             Bundle([shapes[at] for at in indices], indices, dtype, link, layout): indices
             for (_, dtype), indices in members.items()

@@ -96,18 +96,24 @@ class Votes:
 
     def __init__(self, layout: Layout, lease: Lease) -> None:
         self._layout, self._number = layout, 1 + lease.number % (_BASE - 1)
-        self._size = layout.sharers.topology.ranks_per_node
+        topology = layout.sharers.topology
+        self._size, self._sizes = topology.ranks_per_node, topology.sizes
+        # A node of one rank votes if another node does, since a wider model may join their votes.
+        self._is_alone = max(self._sizes) == 1
         self._job = lease.groups.everyone or dist.group.WORLD
         self._has_announced = self._is_busy = False
         self._place = _Place(layout.sharers, lease)
         self._wider: _Place | None = None
         _models[self._number] = self
         for other in self._company().values():
-            if other._size == self._size:
+            if other._sizes == self._sizes:
                 other._place = self._place
 
     def announce_last_backward(self) -> None:
         """See Note [Last backward]."""
+        has_wider = any(len(votes._sizes) == 1 for votes in self._company().values())
+        if has_wider and 1 in self._sizes and not self._is_alone:
+            return  # A lone rank's buckets would leave before collectives that the others' follow.
         if self._size == 1:
             self._layout.exchange.begin_last_backward()
         else:
@@ -117,7 +123,7 @@ class Votes:
         """Vote, and do what any rank has asked of any model. It returns `Outcome.rest`."""
         company, mine = self._company(), Request(kind, self._number, unit)
         _settle(company)
-        requests = [mine] if self._size == 1 else self._cast(mine, company)
+        requests = [mine] if self._is_alone else self._cast(mine, company)
         rest = requests[0].kind if requests[-1].kind in _WAITS else None
         _check(requests, company)
         size = (self._wider or self._place).groups.topology.ranks_per_node
@@ -153,9 +159,9 @@ class Votes:
 
     def _company(self) -> dict[int, "Votes"]:
         """The models whose requests may come in a vote of this one. See Note [Several models]."""
-        if self._size == 1:
+        if self._is_alone:
             return {self._number: self}
-        return {n: v for n, v in _models.items() if v._job is self._job and v._size > 1}
+        return {n: v for n, v in _models.items() if v._job is self._job and not v._is_alone}
 
     def _cast(self, request: Request, company: dict[int, "Votes"]) -> list[Request]:
         started = time.perf_counter()

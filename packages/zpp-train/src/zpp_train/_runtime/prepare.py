@@ -13,7 +13,7 @@ from zpp_optim._checks import check_unused
 from zpp_optim._combined import combined
 from zpp_optim._interruptions import Interruptions
 from zpp_optim._reach import needed_whole
-from zpp_train._base.config import Config, hpz_size
+from zpp_train._base.config import Config, check_hpz
 from zpp_train._base.sizes import Sizes
 from zpp_train._base.torch_internals import local, uncompiled
 from zpp_train._base.units import UnitSpec, find_units
@@ -111,7 +111,7 @@ def prepare_with(
         whole = needed_whole(optimizer)
         check_precision(model, config.precision)
         found = find_units(model, units)
-        hpz_size(config, topology)  # which checks it
+        check_hpz(config, topology)
         loader = WeightLoader(model, found, pretrained, init, sizes.piece_elements)
         facts.update((f"Config.{k}", v) for k, v in vars(config).items())
         facts["Config.max_grad_norm"] = config.max_grad_norm and float(config.max_grad_norm)

@@ -20,6 +20,7 @@ from zpp_train._base.choices import LAYOUTS
 from zpp_train._base.config import Config
 from zpp_train._cli.doctor.back_ends import NoConnectionError, join_and_try
 from zpp_train._cli.doctor.training import Outcome, after_resuming, against_one_process
+from zpp_train._cli.figures import nodes_text
 from zpp_train._cli.launch import UsageError, under_torchrun
 from zpp_train._job import joining, leaving
 from zpp_train._job.agreement import agreement, from_all_ranks
@@ -60,20 +61,19 @@ def _examine(
     seats = joining.seats()
     with agreement() as facts:
         topology = joining.find_topology(arguments.ranks_per_node, seats)
-        facts["the number of ranks in a node"] = size = topology.ranks_per_node
+        facts["the number of ranks in each node"] = topology.sizes
         facts["whether --train is given"] = arguments.train is not None
         if arguments.train and not arguments.train.is_dir():
             raise ValueError(f"--train is {arguments.train}, which is no folder on this node")
     if under_torchrun():
-        names = ", ".join(seat.host for seat in seats[::size][:8]) + (
-            ", ..." if topology.nodes > 8 else ""
-        )
-        _show("topology", f"{topology.nodes} node(s) of {size} rank(s) on {names}")
+        hosts = [seats[topology.ranks_of(node).start].host for node in range(topology.nodes)]
+        names = ", ".join(hosts[:8]) + (", ..." if topology.nodes > 8 else "")
+        _show("topology", f"{nodes_text(topology)} rank(s) on {names}")
         _show("back ends", f"all ranks reach each other through {' and '.join(back_ends)}")
         _examine_links(topology, device)
     else:
         _show("network", "run `torchrun ... --no-python zpp doctor` on every node to measure it")
-    for label, check in _training_checks(arguments.train, size) if arguments.train else ():
+    for label, check in _training_checks(arguments.train, topology) if arguments.train else ():
         try:
             is_well, text = check()
         except (ValueError, OSError) as error:  # These are raised on all ranks.
@@ -99,22 +99,27 @@ def _examine_hosts(device: torch.device) -> list[str]:
 
 
 def _examine_links(topology: Topology, device: torch.device) -> None:
-    groups, size = Groups(topology, device), topology.ranks_per_node
-    if size > 1:
-        rate, delay = _measure(groups.node, device)
+    groups = Groups(topology, device)
+    if topology.world_size > topology.nodes:
+        rates, delay = _measure(groups.node, device)
+        rate = min(filter(None, rates))
         _show("inside a node", f"{rate:,.0f} Mbit/s from each rank; {delay:.2f} ms a small message")
     if topology.nodes > 1:
-        rate, delay = _measure(groups.cross, device)
-        rate *= size
+        rates, delay = _measure(groups.cross, device)
+        # Of unequal nodes, the one that has sent the most is the one that the others waited for.
+        rate = max(sum(rates[r] for r in topology.ranks_of(n)) for n in range(topology.nodes))
+        size = ",".join(map(str, topology.unequal)) or topology.ranks_per_node
         _show("between nodes", f"{rate:,.0f} Mbit/s from each node; {delay:.2f} ms a small message")
         shape = f"--nodes {topology.nodes} --ranks-per-node {size} --backend {dist.get_backend()}"
         _show("next", f"zpp plan {shape} --link-mbit {max(1, round(rate))} --parameters ...")
     groups.close()
 
 
-def _training_checks(folder: Path, size: int) -> Iterator[tuple[str, Callable[[], Outcome]]]:
+def _training_checks(
+    folder: Path, topology: Topology
+) -> Iterator[tuple[str, Callable[[], Outcome]]]:
     for layout in LAYOUTS:
-        usual = Config(layout=layout, ranks_per_node=size)
+        usual = Config(layout=layout, ranks_per_node=topology.sizes)
         exact = dataclasses.replace(usual, precision="fp32", weights="exact", gradients="exact")
         yield f"{layout}, exact", functools.partial(against_one_process, exact)
         yield f"{layout}, default", functools.partial(against_one_process, usual)
@@ -145,8 +150,8 @@ def _device(device: torch.device) -> Outcome:
     return Outcome(True, text)
 
 
-def _measure(group: dist.ProcessGroup, device: torch.device) -> tuple[float, float]:
-    """Mbit/s that leave a rank while all groups send, and a small exchange's milliseconds."""
+def _measure(group: dist.ProcessGroup, device: torch.device) -> tuple[list[float], float]:
+    """Mbit/s that leave each rank while all groups send, and a small exchange's milliseconds."""
 
     def seconds(each_bytes: int, rounds: int = 1) -> float:
         sent = torch.zeros(group.size() * each_bytes, dtype=torch.uint8, device=device)
@@ -164,4 +169,4 @@ def _measure(group: dist.ProcessGroup, device: torch.device) -> tuple[float, flo
         if total >= _MOST_BYTES:
             break
         total *= 4
-    return 8e-6 * each * (group.size() - 1) / taken, 1000 * delay
+    return from_all_ranks(8e-6 * each * (group.size() - 1) / taken), 1000 * delay

@@ -5,10 +5,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from zpp_core import Topology
 from zpp_train._base.choices import check_formats
-from zpp_train._cli.figures import bits_text
-from zpp_train._cli.launch import UsageError
+from zpp_train._cli.figures import bits_text, nodes_text
+from zpp_train._cli.launch import UsageError, given_topology
 from zpp_train._cli.plan.costs import Cost, Job, hsdp, zero3, zpp
 from zpp_train._cli.plan.shapes import Model, of_count, of_hugging_face
 from zpp_train._frontends.ds_config import keys, reader, settings
@@ -21,7 +20,7 @@ _OWN: dict[str, dict[str, Any]] = {
 _OFFLOADED = {"layout": "world", "hpz": False, "offload_optimizer": True}
 # The rest is left for activations.
 USABLE_SHARE = 0.8
-_TOKENS, _TFLOPS = 4096, 300
+_RANKS_PER_NODE, _TOKENS, _TFLOPS = 8, 4096, 300
 _LOCAL_STEPS = (8, 16, 32, 64, 128, 256, 512)
 # A step of so many times its compute hides the link; a speed-up of so many is worth some loss.
 _HIDDEN, _WORTHWHILE = 1.1, 1.5
@@ -36,7 +35,7 @@ def start(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
 
 
 def _report(arguments: argparse.Namespace) -> Iterator[str]:
-    topology, own = Topology(arguments.nodes, arguments.ranks_per_node), dict(_OWN)
+    topology, own = given_topology(arguments, _RANKS_PER_NODE), dict(_OWN)
     micro_batches, precision = arguments.micro_batches, arguments.precision
     if arguments.config is not None:
         file = reader.read(arguments.config)
@@ -68,13 +67,13 @@ def _report(arguments: argparse.Namespace) -> Iterator[str]:
         "as given" if arguments.compute_seconds else f"for {tokens} tokens at {tflops:g} TFLOP/s"
     )
     yield (
-        f"{model.parameters:,} parameters in {precision}; {topology.nodes} node(s) of "
-        f"{topology.ranks_per_node} rank(s) with {arguments.memory_gb:g} GB each; "
+        f"{model.parameters:,} parameters in {precision}; {nodes_text(topology)} "
+        f"rank(s) with {arguments.memory_gb:g} GB each; "
         f"{arguments.link_mbit:g} Mbit/s{delay}, {arguments.backend}"
     )
     yield f"{micro_batches} micro-batch(es) a step, {seconds:.3g} s of compute ({origin})\n"
-    size = own.get("this config", {}).get("ranks_per_node", topology.ranks_per_node)
-    if size != topology.ranks_per_node:
+    size = own.get("this config", {}).get("ranks_per_node")
+    if size is not None and {size} != set(topology.sizes):
         del own["this config"]
         yield f"The config shards in groups of {size}, not in nodes, so it has no row.\n"
     costs = {name: zpp(job, each) for name, each in own.items()}
@@ -82,8 +81,11 @@ def _report(arguments: argparse.Namespace) -> Iterator[str]:
         count, local = _local_steps(job, arguments.local_steps)
         costs[f"zpp, {count} local steps"] = local
     limit = USABLE_SHARE * arguments.memory_gb * 1e9
-    yield from _table(costs | {"HSDP": hsdp(job), "ZeRO-3": zero3(job)}, limit, model.parameters)
+    peers = ({} if topology.unequal else {"HSDP": hsdp(job)}) | {"ZeRO-3": zero3(job)}
+    yield from _table(costs | peers, limit, model.parameters)
     yield "\nAll are predictions. Memory is without activations; to fit, it leaves them a fifth."
+    if topology.unequal:
+        yield "They are of the fullest rank and the busiest node. HSDP needs equal nodes."
     synchronous = {name: costs[name] for name in _OWN}
     yield _recommendation(job, synchronous, limit)
     fitting = [cost.seconds for cost in synchronous.values() if cost.memory_bytes <= limit]

@@ -39,6 +39,12 @@ class Job:
     delay_seconds: float = 0
 
     @property
+    def views(self) -> list[Topology]:
+        """The job as one node of each size sees it."""
+        sizes, ranks_of = self.topology.sizes, self.topology.ranks_of
+        return [Topology.of(sizes, ranks_of(sizes.index(size)).start) for size in set(sizes)]
+
+    @property
     def bits(self) -> int:
         return 16 if self.precision in ("bf16", "fp16") else 32
 
@@ -70,33 +76,32 @@ class Cost:
 
 
 def zpp(job: Job, settings: Mapping[str, Any]) -> Cost:
-    """`settings` are arguments of `Config`."""
-    shapes, topology = job.model.shapes, job.topology
-    memory = predict_memory(
-        shapes,
-        topology,
-        precision=job.precision,
-        accumulation_steps=job.micro_batches,
-        **{key: settings[key] for key in _MEMORY_SETTINGS.split() if key in settings},
-    )
+    """Of the fullest rank and the busiest node. `settings` are arguments of `Config`."""
+    shapes = job.model.shapes
+    known = {key: settings[key] for key in _MEMORY_SETTINGS.split() if key in settings}
+    known |= {"precision": job.precision, "accumulation_steps": job.micro_batches}
+    memory = max(predict_memory(shapes, view, **known).device_bytes for view in job.views)
     weights, gradients = (settings.get(kind, "auto") for kind in ("weights", "gradients"))
     is_sharded, is_world = settings.get("stage", 3) == 3, settings.get("layout") == "world"
     # Whole parameters are never gathered, but the gradients of as many wait to cross the node.
-    held = memory.device_bytes + (job.gathered_bytes if is_sharded else job.gathered_bytes // 2)
+    held = memory + (job.gathered_bytes if is_sharded else job.gathered_bytes // 2)
     if settings.get("local_steps") is not None:
-        return Cost(held, *_local_step(job, settings, weights, gradients))
+        by_node = (_local_step(job, view, settings, weights, gradients) for view in job.views)
+        return Cost(held, *map(max, zip(*by_node, strict=True)))
     is_node = not (is_world and is_sharded)  # Whole parameters cross as in "node".
     if not is_node:
-        traffic = _world_traffic(job, settings, weights, gradients)
+        sent = [_world_traffic(job, view, settings, weights, gradients) for view in job.views]
         beside_gradients = _BACKWARD_SHARE * job.compute_seconds
     else:
-        traffic = predict_node_traffic(
-            shapes,
-            topology,
-            gradient_bits=(WIRE_BITS | {"auto": 4, "exact": 32})[gradients],
-            weight_bits=(WIRE_BITS | {"auto": 8 if is_world else 4, "exact": job.bits})[weights],
-        )
+        gradient_bits = (WIRE_BITS | {"auto": 4, "exact": 32})[gradients]
+        weight_bits = (WIRE_BITS | {"auto": 8 if is_world else 4, "exact": job.bits})[weights]
+        sent = [
+            predict_node_traffic(shapes, view, gradient_bits=gradient_bits, weight_bits=weight_bits)
+            for view in job.views
+        ]
         beside_gradients = job.last_backward_seconds
+    # All wait for the node with the most gradients to send, and then for that with most weights.
+    traffic = Traffic(max(t.gradient_bytes for t in sent), max(t.weight_bytes for t in sent))
     beside_weights = job.first_forward_seconds * is_sharded
     hidden = (settings.get("overlap") is not False) * (
         min(beside_gradients, job.wire_seconds(traffic.gradient_bytes))
@@ -106,7 +111,7 @@ def zpp(job: Job, settings: Mapping[str, Any]) -> Cost:
         hidden *= 1 - job.model.gathered_parameters / job.model.parameters
     seconds = job.compute_seconds + job.wire_seconds(traffic.total_bytes) - hidden
     trips = _NODE_TRIPS if is_node else _WORLD_TRIPS * job.model.units * job.micro_batches
-    return Cost(held, traffic.total_bytes, seconds + job.round_trip_seconds(trips))
+    return Cost(held, max(t.total_bytes for t in sent), seconds + job.round_trip_seconds(trips))
 
 
 def hsdp(job: Job) -> Cost:
@@ -134,13 +139,13 @@ def zero3(job: Job) -> Cost:
 
 
 def _local_step(
-    job: Job, settings: Mapping[str, Any], weights: str, gradients: str
+    job: Job, topology: Topology, settings: Mapping[str, Any], weights: str, gradients: str
 ) -> tuple[float, float]:
     """The mean bytes and seconds of a step. As under AdamW, no block's matrix is split."""
     shapes, bits = job.model.shapes, WIRE_BITS | {"auto": WIRE_BITS["rot2"], "exact": 32}
     timetable = predict_round(
         shapes,
-        job.topology,
+        topology,
         settings["local_steps"],
         unsplit=[at for at in range(len(job.model.own), len(shapes)) if len(shapes[at]) > 1],
         gradient_bits=bits[gradients],
@@ -158,8 +163,10 @@ def _local_step(
     return sent, seconds + min(2 * sum(late) / timetable.steps, max(late) / timetable.leg)
 
 
-def _world_traffic(job: Job, settings: Mapping[str, Any], weights: str, gradients: str) -> Traffic:
-    hpz, topology = settings.get("hpz", True), job.topology
+def _world_traffic(
+    job: Job, topology: Topology, settings: Mapping[str, Any], weights: str, gradients: str
+) -> Traffic:
+    hpz = settings.get("hpz", True)
     is_kept = hpz is True or 1 < hpz <= topology.ranks_per_node
     gathers = 1 if is_kept else 2 * job.micro_batches
 

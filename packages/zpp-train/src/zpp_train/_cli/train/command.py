@@ -9,6 +9,7 @@ import time
 from collections.abc import Sequence
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LambdaLR
@@ -22,6 +23,7 @@ from zpp_train._base.torch_internals import local
 from zpp_train._cli.checkpoints import check_output
 from zpp_train._cli.figures import nodes_text
 from zpp_train._cli.launch import LOOPBACK, UsageError, given_topology, launch, under_torchrun
+from zpp_train._cli.train.batches import Batches
 from zpp_train._cli.train.held_out import DivergedError, Watch, evaluate
 from zpp_train._cli.train.hugging_face import download, fine_tuning
 from zpp_train._cli.train.muon import muon_and_adamw
@@ -37,6 +39,7 @@ from zpp_train._runtime.optimizer import PreparedOptimizer
 
 # These may differ between nodes, or are compared by what they lead to.
 _LOCAL_ARGUMENTS = {"start", "run_rank", "text", "model", "output", "nodes", "ranks_per_node"}
+_LOCAL_ARGUMENTS |= {"batch_size"}
 _DRIFT_CHECK_STEPS = 100
 
 
@@ -78,7 +81,7 @@ def run_rank(arguments: argparse.Namespace) -> int:
 def _run(arguments: argparse.Namespace, device: torch.device) -> int:
     try:
         topology, task = _agree_on_inputs(arguments)
-        config = _config(arguments, topology, device)
+        config, batches = _config(arguments, topology, device), Batches(arguments, topology)
         everything = list(task.model.parameters())
         trainable = [parameter for parameter in everything if parameter.requires_grad]
         parameters, trained = (sum(p.numel() for p in some) for some in (everything, trainable))
@@ -90,6 +93,8 @@ def _run(arguments: argparse.Namespace, device: torch.device) -> int:
         optimizer.tie_scheduler(scheduler)
         progress = arguments.output and Progress(task, optimizer, scheduler, arguments, device)
         first = progress.resume() if progress else 0
+        if len(set(batches.sizes)) > 1:
+            batches.weigh(optimizer)
     except (ValueError, OSError) as error:
         raise UsageError(error) from None
 
@@ -108,18 +113,20 @@ def _run(arguments: argparse.Namespace, device: torch.device) -> int:
         f"{device.type}, {config.precision}, {config.layout} layout, "
         f"{arguments.optimizer}{local_steps}"
     )
+    if len(set(batches.sizes)) > 1:
+        show(f"The nodes have {batches.option}")
     if first:
         show(f"Resumed at step {first} from {progress.folder}")
     elif task.pretrained is not None:
         frozen = [p for p in task.model.parameters() if not p.requires_grad]
         if held := sum(local(p).nbytes for p in frozen):
             show(f"Frozen weights on rank 0: {held:,} bytes")
-        before = evaluate(task, optimizer, arguments.batch_size, topology, device)
+        before = evaluate(task, optimizer, batches.own_size, topology, device)
         show_loss("Held-out loss before training", before)
-    watch = Watch(task, optimizer, arguments, topology, device)
+    watch = Watch(task, optimizer, arguments, topology, device, batches)
     try:
         with logging_redirect_tqdm():
-            sent = _train(task, optimizer, arguments, topology, device, first, progress, watch)
+            sent = _train(task, optimizer, arguments, batches, device, first, progress, watch)
         if (done := first + len(sent)) == arguments.steps:
             last_bytes = optimizer.traffic.total_bytes
             optimizer.synchronize()
@@ -201,7 +208,7 @@ def _train(
     task: Task,
     optimizer: PreparedOptimizer,
     arguments: argparse.Namespace,
-    topology: Topology,
+    batches: Batches,
     device: torch.device,
     first: int,
     progress: Progress | None,
@@ -213,17 +220,17 @@ def _train(
     after a round, the last step and one that is to be saved.
     """
     steps, micro_batches = arguments.steps, arguments.micro_batches
-    windows = arguments.batch_size * topology.world_size
+    is_first = dist.get_rank() == 0
     bar = tqdm(
         range(first, steps),
         initial=first,
         total=steps,
         unit="step",
-        disable=topology.rank != 0,
+        disable=not is_first,
         mininterval=0.2 if sys.stderr.isatty() else 5,
     )
     task.model.train()
-    started, sent, stops = time.perf_counter(), [], False
+    started, tokens, sent, stops = time.perf_counter(), 0, [], False
     with bar:
         for step in bar:
             done = step + 1
@@ -231,17 +238,23 @@ def _train(
             meets |= bool(progress and progress.may_save(done))
             if progress and meets:
                 progress.begin_step()
+            batches.begin_step()
             total = torch.zeros((), device=device)
             for _ in range(micro_batches):
-                batch = task.corpus.sample(windows)[topology.rank :: topology.world_size]
-                loss = task.loss(batch.to(device)) / micro_batches
+                loss = task.loss(batches.sample(task.corpus).to(device)) / micro_batches
                 # The factor is 1, or NaN for an infinite loss, whose gradients may be finite.
                 optimizer.backward(loss * (1 + 0 * loss.detach()))
                 total += loss.detach()
             watch.step(done)
-            tokens = (done - first) * micro_batches * windows * task.corpus.context
+            tokens += micro_batches * batches.windows * task.corpus.context
             speed = tokens / (time.perf_counter() - started)
             bar.set_postfix_str(f"loss {total.item():.3f}, {speed:,.0f} tokens/s", refresh=False)
+            if arguments.balance:
+                batches.end_step(optimizer)  # The bar's loss has waited for the device.
+                if done % arguments.local_steps == 0 and done < steps and batches.balance():
+                    batches.weigh(optimizer)
+                    if is_first:
+                        bar.write(f"After step {done}, the nodes have {batches.option}")
             if meets:
                 is_applied = watch.review(done)
                 if progress:

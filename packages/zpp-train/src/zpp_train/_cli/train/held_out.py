@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from zpp_core import Topology
 from zpp_optim._scalers import MinimumScaleError
+from zpp_train._cli.train.batches import Batches
 from zpp_train._cli.train.task import Task
 from zpp_train._job.agreement import from_all_ranks
 from zpp_train._job.failures import waiting_for
@@ -38,9 +39,10 @@ class Watch:
         arguments: argparse.Namespace,
         topology: Topology,
         device: torch.device,
+        batches: Batches,
     ) -> None:
         self._task, self._optimizer, self._arguments = task, optimizer, arguments
-        self._topology, self._device = topology, device
+        self._topology, self._device, self._batches = topology, device, batches
         # The first sign of divergence with its step, and whether one was skipped since `review`.
         self._sign: tuple[int, str] | None = None
         self._has_skipped = False
@@ -74,8 +76,8 @@ class Watch:
 
         Each node uses its own weights, so that a check changes nothing.
         """
-        size, topology = self._arguments.batch_size, self._topology
-        most = None if whole else size * topology.world_size
+        size, topology = self._batches.own_size, self._topology
+        most = None if whole else min(self._batches.sizes) * topology.world_size
         loss = evaluate(self._task, self._optimizer, size, topology, self._device, most)
         self._task.model.train()
         if not math.isfinite(loss):

@@ -29,7 +29,8 @@ def traffic_report(
         "zpp (counted)": round(sum(counted) / len(counted)),
         "plain ZeRO-3 (predicted)": reduced.gradient_bytes + gathered.weight_bytes,
     }
-    lines = ["Cross-node bytes a step, leaving each node:"] + [
+    where = "node 0" if topology.unequal else "each node"
+    lines = [f"Cross-node bytes a step, leaving {where}:"] + [
         f"  {name:<25}{count:>14,} bytes {bits_text(count, trained):>8} bits per trained parameter"
         for name, count in named.items()
     ]

@@ -76,6 +76,14 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self._pair([optimizer])
         return self._wrapper_of(optimizer)
 
+    @waiting_for("the other ranks in accelerator.prepare()")
+    def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+        """Each rank cuts all data into batches, and keeps every n-th. So sizes must agree."""
+        with agreement() as facts:
+            sampler = getattr(data_loader, "batch_sampler", None)
+            facts["a prepared loader's batch_size"] = getattr(sampler, "batch_size", None)
+        return super().prepare_data_loader(data_loader, *args, **kwargs)
+
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         bindings = self._bindings()
         if not bindings and self.use_distributed:

@@ -74,6 +74,10 @@ class ZppOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
             binding.accept_weights()
             self._replication.share_buffers()
 
+    def set_batch_size(self, samples: int) -> None:
+        """As that of `zpp_optimizer`, for loaders that the accelerator has not prepared."""
+        self.zpp_optimizer.set_batch_size(samples)
+
     def _step(self) -> None:
         binding = self._begin_step()
         try:

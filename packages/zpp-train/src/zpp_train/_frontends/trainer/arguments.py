@@ -96,6 +96,12 @@ def check_arguments(args: Any, ranks: int) -> None:
         )
 
 
+def batch_facts(args: Any) -> dict[str, int]:
+    """Each rank cuts all of the data into batches, and keeps every n-th. So sizes must agree."""
+    names = (ACCUMULATION, "per_device_train_batch_size", "per_device_eval_batch_size")
+    return {name: getattr(args, name) for name in names}
+
+
 def own_config(config: Config | None, args: Any) -> Config:
     """Clipping and accumulation are the Trainer's."""
     half = _half(args)

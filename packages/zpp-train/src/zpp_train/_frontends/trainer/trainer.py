@@ -142,7 +142,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 self._config = building.build_config(self._file, args.world_size)
                 facts |= dict(sorted(self._file.values.items()))
             self._config = arguments.with_timeout(self._config, args)
-            facts["gradient_accumulation_steps"] = args.gradient_accumulation_steps
+            facts |= arguments.batch_facts(args)
             trl.check(self, self._config)
         self._settle(arguments.OF_CONFIG + (arguments.OF_OPTIMIZER if self._file else ()))
         super().create_accelerator_and_postprocess()
@@ -150,7 +150,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         trl.before_init_ends(self, self._make_runnable)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        with agreement():
+        with agreement() as facts:
+            facts |= arguments.batch_facts(self.args)
             for name, value in self._settled.items():
                 if getattr(self.args, name) != value:
                     raise ValueError(
@@ -182,7 +183,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if isinstance(count, Tensor):
             prepared = self.optimizer._prepared
             dist.all_reduce(count, group=prepared.together.everyone)
-            count = count * prepared.groups.topology.nodes  # The loss is multiplied by all ranks.
+            topology = prepared.groups.topology
+            # The loss is multiplied by all ranks, and averaged over those of this node.
+            count = count * (topology.world_size / topology.ranks_per_node)
         return batches, count
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
