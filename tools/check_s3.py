@@ -145,6 +145,7 @@ def point_clients_at(port: int) -> None:
     os.environ.update(AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull)
     os.environ.update(AWS_ENDPOINT_URL=f"http://{HOST}:{port}", AWS_DEFAULT_REGION="us-east-1")
     os.environ.update(AWS_EC2_METADATA_DISABLED="true", NO_PROXY=HOST, no_proxy=HOST)
+    os.environ.update(HF_HUB_OFFLINE="1")  # The ranks import what the tests use, if it is there.
 
 
 def go_on(url: str, first: int, stop: int, width: int = 64) -> dict:

@@ -283,6 +283,7 @@ def use_a_url(folder):
     once(os.makedirs, folder / "zpp-000001")
     for name in ("zpp-000001/rank-00007.safetensors", "zpp-000001.abc.partial"):
         once((folder / name).touch)
+    once(os.mkdir, folder / "zpp-000002")  # Some stores list a folder that has been deleted.
     assert resume(url, *pair) is None
     with logged_on_rank_0("copies is 2, but all ranks save in one folder"):
         for number in (1, 2, 3):

@@ -171,4 +171,10 @@ def _published(folder: Place, entries: Iterable[str]) -> list[str]:
         for draft in _drafts(folder, entries)
         if draft.folder == draft.final and MANIFEST not in storage(draft.final).entries()
     }
-    return newest_first(n for n in entries if _NAME.fullmatch(n) and n not in unfinished)
+    names = newest_first(n for n in entries if _NAME.fullmatch(n) and n not in unfinished)
+    # Some stores list a deleted folder for a while. A failed save's is the newest, and those that
+    # `keep` has deleted are the oldest, which spares a request for each of the others.
+    for end in (0, -1) if isinstance(folder, Url) else ():
+        while names and not storage(folder / names[end]).entries():
+            del names[end]
+    return names
