@@ -6,6 +6,7 @@ phase on one rank, and the other ranks are killed once that one is dead.
 
 import argparse
 import ctypes
+import functools
 import os
 import random
 import shutil
@@ -66,7 +67,19 @@ def kill_after(seconds: float) -> None:
     assert library.timer_settime(timer, 0, delay, None) == 0
 
 
-def watched(folder: Path, layout: str, aim: Aim | None = None) -> dict[str, list[float]]:
+def disks_in(folder: Path, copies: int | None) -> list[Path]:
+    """With `copies`, each node has its own."""
+    return [folder / "first", folder / "second"] if copies else [folder, folder]
+
+
+def train(folder: Path, layout: str, copies: int | None, stop: int = resumable.STEPS) -> tuple:
+    ranks.patch(zpp_train, "save", functools.partial(zpp_train.save, copies=copies))
+    return resumable.train(disks_in(folder, copies)[dist.get_rank() // 2], layout, stop)
+
+
+def watched(
+    folder: Path, layout: str, copies: int | None, aim: Aim | None = None
+) -> dict[str, list[float]]:
     """Train, and return the seconds of each phase's calls. The victim notes its phase in a file."""
     seconds, active = defaultdict(list), []
     is_victim, log = aim is not None and aim.rank == dist.get_rank(), None
@@ -100,7 +113,7 @@ def watched(folder: Path, layout: str, aim: Aim | None = None) -> dict[str, list
     for phase, places in PHASES.items():
         for owner, name in places:
             ranks.patch(owner, name, timed(phase, getattr(owner, name)))
-    resumable.train(folder, layout)
+    train(folder, layout, copies)
     if is_victim:
         time.sleep(10)  # The kill is on its way.
     return dict(seconds)
@@ -109,13 +122,15 @@ def watched(folder: Path, layout: str, aim: Aim | None = None) -> dict[str, list
 class Job:
     """A layout, and the checkpoints that the job finds when it starts."""
 
-    def __init__(self, folder: Path, layout: str, first: int, expected: list) -> None:
+    def __init__(
+        self, folder: Path, layout: str, first: int, expected: list, copies: int | None
+    ) -> None:
         self.layout, self.first, self._expected = layout, first, expected
-        self._start = folder / "start"
+        self._start, self._copies = folder / "start", copies
         self._start.mkdir(parents=True)
-        ranks.run(2, 2, resumable.train, self._start, layout, first)
+        ranks.run(2, 2, train, self._start, layout, copies, first)
         timing = shutil.copytree(self._start, folder / "timing")
-        self._seconds = ranks.run(2, 2, watched, timing, layout, fresh=True)
+        self._seconds = ranks.run(2, 2, watched, timing, layout, copies, fresh=True)
 
     def aim(self, phase: str, generator: random.Random) -> Aim:
         """Each moment of the phase is as likely as any other."""
@@ -131,29 +146,40 @@ class Job:
         """Returns the phase in which the kill fell, and the step from which the job went on."""
         shutil.copytree(self._start, folder)
         try:
-            ranks.run(2, 2, watched, folder, self.layout, aim, fresh=True)
+            ranks.run(2, 2, watched, folder, self.layout, self._copies, aim, fresh=True)
         except AssertionError as error:
             if not any(sign in str(error) for sign in ("the process died", "LostRank", "gloo")):
                 raise
         else:
             raise AssertionError("no rank was killed")
         phase, saved = Path(f"{folder}.phase").read_text().strip(), [0]
-        for checkpoint in map(Checkpoint, folders.published(folder)):
-            checkpoint.verify(range(checkpoint.ranks))
-            saved.append(checkpoint.rank_state(0)["extra"]["step"])
-        firsts, states = zip(*ranks.run(2, 2, resumable.train, folder, self.layout), strict=True)
+        disks = disks_in(folder, self._copies)
+        for node, disk in enumerate(disks):
+            # Those of its own ranks, if the other disk has no copy of them.
+            files = range(2 * node, 2 * node + 2) if self._copies == 1 else range(4)
+            for checkpoint in map(Checkpoint, folders.published(disk)):
+                checkpoint.verify(files)
+                saved.append(checkpoint.rank_state(files[0])["extra"]["step"])
+        results = ranks.run(2, 2, train, folder, self.layout, self._copies)
+        firsts, states = zip(*results, strict=True)
         assert set(firsts) == {max(saved)}, f"it went on from {firsts}, but had saved {saved}"
         assert max(saved) >= self.first, f"the checkpoint of step {self.first} was lost"
         assert_close(states, self._expected, rtol=0, atol=0)
-        assert firsts[0] == resumable.STEPS or not list(folder.glob("*.partial"))
+        # A draft stays for as long as the other disk has its checkpoint.
+        kept = {path.name for disk in disks for path in folders.published(disk)}
+        drafts = {path.name.partition(".")[0] for path in folder.rglob("*.partial")}
+        assert firsts[0] == resumable.STEPS or drafts <= (kept if self._copies else set())
         return phase, firsts[0]
 
 
-def main(root: Path, kills: int, seed: int) -> int:
+def main(root: Path, kills: int, seed: int, copies: int | None) -> int:
     jobs = []
     for layout in LAYOUTS:
         expected = resumable.unbroken(root / layout, layout)
-        jobs += [Job(root / f"{layout}-{first}", layout, first, expected) for first in FIRST_STEPS]
+        jobs += [
+            Job(root / f"{layout}-{first}", layout, first, expected, copies)
+            for first in FIRST_STEPS
+        ]
     generator, phases, firsts, failures = random.Random(seed), Counter(), Counter(), 0
     start = time.perf_counter()
     for number in range(kills):
@@ -183,8 +209,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=200, help="how many (default: 200)")
     parser.add_argument("--seed", type=int, default=0, help="of the moments (default: 0)")
+    parser.add_argument("--copies", type=int, choices=(1, 2), help="gives each node its own disk")
     arguments = parser.parse_args()
     if arguments.kills < 1:
         parser.error(f"--kills is {arguments.kills}; it must be at least 1")
     with tempfile.TemporaryDirectory() as root, ranks.reused():
-        sys.exit(main(Path(root), arguments.kills, arguments.seed))
+        sys.exit(main(Path(root), arguments.kills, arguments.seed, arguments.copies))

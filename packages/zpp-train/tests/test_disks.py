@@ -23,7 +23,6 @@ from loops import EXACT
 from zpp_train import Config, full_state_dict, load, prepare, resume, save
 from zpp_train._checkpoint import folder as folders
 from zpp_train._checkpoint import transfer, writing
-from zpp_train._checkpoint.background import saves_of
 from zpp_train._checkpoint.format import Checkpoint
 from zpp_train._cli import main
 from zpp_train._cli.launch import UsageError
@@ -172,6 +171,16 @@ def test_local_steps_on_own_disks_give_fewer_nodes_their_mean(tmp_path):
     assert_close(loaded, agreed, rtol=0, atol=1e-6)
 
 
+def test_unequal_nodes_count_by_their_shares_in_the_mean_and_resume_swapped(tmp_path):
+    a, b, local = tmp_path / "a", tmp_path / "b", EXACT | {"local_steps": 4}
+    agreed = ranks.run(2, (2, 1), save_on, [a, a, b], 2, **local)[0][1]
+    saved = Checkpoint(b / "zpp-000001")
+    assert (saved.format, saved.body["job"]["ranks_per_node"]) == (3, [2, 1])
+    assert_close(saved.whole("weight"), agreed["weight"], rtol=0, atol=1e-6)
+    loaded = ranks.run(2, (1, 2), resume_on, [b, tmp_path / "new", tmp_path / "new"], **EXACT)[0][1]
+    assert_close(loaded, agreed, rtol=0, atol=1e-6)
+
+
 def meet_damage(a, b):
     pair, own = job(), mine([a, b])
     for number in (1, 2):
@@ -262,7 +271,9 @@ def join_histories(a, b):
     once(os.remove, b / "zpp-000007" / "rank-00000.safetensors")
     with pytest.raises(ValueError, match=r"rank 1: another job has saved .*zpp-000007"):
         save(own, *pair)
-    saves_of(pair[1]._prepared).claims.forget_resume(own)
+    warning = "disks differ .* zpp-000002 on rank 0's, zpp-000007 on rank 1's"
+    with logged_on_rank_0(warning), pytest.raises(ValueError, match="zpp-000007 is damaged"):
+        load(own, *pair)
     save(own, *pair, keep=2, copies=2)
     assert names(a) == ["zpp-000002", "zpp-000008"]
     assert names(b) == ["zpp-000002", "zpp-000007", "zpp-000008"]

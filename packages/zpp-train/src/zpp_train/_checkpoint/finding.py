@@ -48,6 +48,10 @@ def listed(folder: Place, group: dist.ProcessGroup | None) -> list[Place]:
     with agreement(group):
         own = Listing.of(folder)
     listings = [Listing(*each) for each in gathered(own, group)]
+    newests = {each.names[0]: rank for rank, each in enumerate(listings) if each.names}
+    if len(newests) > 1 and dist.get_rank(group) == 0:
+        each = ", ".join(f"{name} on rank {rank}'s" for name, rank in newests.items())
+        _logger.warning("the disks differ in their newest checkpoint in %s: %s", folder, each)
     with agreement(group):
         return checkpoints_among(listings, folder)
 
