@@ -258,6 +258,13 @@ def scaling(session: nox.Session) -> None:
 
 
 @nox.session
+def balance(session: nox.Session) -> None:
+    """Measure `zpp train --balance` with a node that is half as fast."""
+    _install_editable(session)
+    session.run("python", "tools/measure_balance.py")
+
+
+@nox.session
 def wheels(session: nox.Session) -> None:
     """Build the five wheels into dist/."""
     _build_wheels(session, ROOT / "dist")

@@ -26,6 +26,7 @@ def test_ranks_per_node_overrides_the_variables():
         (2, {}, r"1 rank\(s\) cannot form nodes of 2"),
         (0, TORCHRUN, "ranks_per_node is 0"),
         (None, TORCHRUN | {"LOCAL_WORLD_SIZE": "4"}, "LOCAL_WORLD_SIZE"),
+        (None, TORCHRUN | {"GROUP_WORLD_SIZE": "4"}, "cannot form 4 nodes of .* Topology.of"),
         (None, TORCHRUN | {"RANK": "6"}, "rank is 6"),
         (None, TORCHRUN | {"WORLD_SIZE": "six"}, "WORLD_SIZE is 'six'"),
         (None, {"WORLD_SIZE": "2"}, "RANK is not"),

@@ -46,7 +46,7 @@ class Topology:
     def from_env(
         cls, ranks_per_node: int | None = None, environ: Mapping[str, str] = os.environ
     ) -> "Topology":
-        """Read torchrun's variables. Without them this is a job of one rank."""
+        """Read torchrun's variables, on equal nodes. Without them this is a job of one rank."""
         world_size = _read(environ, "WORLD_SIZE") if "WORLD_SIZE" in environ else 1
         _check_count("WORLD_SIZE", world_size)
         rank = _read(environ, "RANK") if world_size > 1 else 0
@@ -55,11 +55,12 @@ class Topology:
             source = "LOCAL_WORLD_SIZE"
             ranks_per_node = _read(environ, source) if world_size > 1 else 1
         _check_count(source, ranks_per_node)
-        if world_size % ranks_per_node:
+        nodes = environ.get("GROUP_WORLD_SIZE") if source == "LOCAL_WORLD_SIZE" else None
+        if world_size % ranks_per_node or nodes not in (None, str(world_size // ranks_per_node)):
             raise ValueError(
-                f"a job of {world_size} rank(s) cannot form nodes of {ranks_per_node} ({source}); "
-                f"start the same number of ranks on every node, or give a ranks_per_node that "
-                f"divides {world_size}"
+                f"a job of {world_size} rank(s) cannot form {f'{nodes} ' if nodes else ''}nodes of "
+                f"{ranks_per_node} ({source}); give a ranks_per_node that divides {world_size}, or "
+                f"the size of each node, as in Topology.of"
             )
         return cls(world_size // ranks_per_node, ranks_per_node, rank)
 
