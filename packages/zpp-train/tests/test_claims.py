@@ -33,7 +33,7 @@ def job():
 
 def save_and_wait(folder, is_local, connection):
     """Its forked child, like a DataLoader's worker, lives until the test closes the connection."""
-    claims._is_local = lambda _: is_local
+    claims.is_local = lambda _: is_local
     save(folder, *(_pair := job()), extra={"job": "first"})
     if os.fork() == 0:
         connection.send("saved")
@@ -57,7 +57,7 @@ def live_job(folder, is_local=True):
 
 
 def be_refused(folder, is_local):
-    ranks.patch(claims, "_is_local", lambda _: is_local)
+    ranks.patch(claims, "is_local", lambda _: is_local)
     pair = job()
     for read in (load, resume):
         assert read(folder, *pair) == {"job": "first"}
@@ -72,7 +72,7 @@ def be_refused(folder, is_local):
 
 
 def restart(folder, is_local):
-    ranks.patch(claims, "_is_local", lambda _: is_local)
+    ranks.patch(claims, "is_local", lambda _: is_local)
     pair = job()
     assert resume(folder, *pair) == {"job": "first"}
     save(folder, *pair, keep=1)
@@ -133,7 +133,7 @@ def is_claimed(folder):
 
 
 def share_a_folder(folder):
-    ranks.patch(claims, "_is_local", lambda _: True)
+    ranks.patch(claims, "is_local", lambda _: True)
     write, go_on = writing.write_rank_file, threading.Event()
     ranks.patch(writing, "write_rank_file", lambda *args: go_on.wait(30) and write(*args))
     first, second = job(), job()

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import itertools
 import os
 import re
 import shutil
@@ -21,6 +22,7 @@ import resumable
 import zpp_train
 from loops import EXACT
 from zpp_train import Config, full_state_dict, load, prepare, resume, save
+from zpp_train._checkpoint import disks as probing
 from zpp_train._checkpoint import folder as folders
 from zpp_train._checkpoint import transfer, writing
 from zpp_train._checkpoint.format import Checkpoint
@@ -248,6 +250,18 @@ def fail_while_saving(a, b):
 
 def test_no_failure_between_two_disks_costs_the_checkpoint_before(tmp_path):
     ranks.run(2, 1, fail_while_saving, tmp_path / "a", tmp_path / "b")
+
+
+def save_on_a_slow_file_system(folder):
+    exists, looks = probing._exists, itertools.count()
+    ranks.patch(probing, "is_local", lambda _: False)
+    ranks.patch(probing, "_exists", lambda place: next(looks) > 1 and exists(place))
+    return save(folder, *job()).result()
+
+
+def test_a_shared_folder_that_shows_new_files_late_is_still_one_disk(tmp_path):
+    path = ranks.run(2, 1, save_on_a_slow_file_system, tmp_path)[0]
+    assert "disks" not in Checkpoint(path).body
 
 
 def train_alone(folder, steps_between_saves):

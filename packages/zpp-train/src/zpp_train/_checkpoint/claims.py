@@ -107,7 +107,7 @@ _held = weakref.WeakValueDictionary[tuple[int, int], _Lock]()
 
 
 def _lock(folder: Path) -> _Lock:
-    if _is_local(folder):
+    if is_local(folder):
         descriptor = os.open(folder, os.O_RDONLY)
     else:
         descriptor = os.open(folder / LOCK_FILE, os.O_RDWR | os.O_CREAT)
@@ -121,7 +121,7 @@ def _lock(folder: Path) -> _Lock:
     return new
 
 
-def _is_local(folder: Path) -> bool:
+def is_local(folder: Path) -> bool:
     try:
         lines = os.fsdecode(Path("/proc/self/mounts").read_bytes()).splitlines()
     except OSError:

@@ -16,8 +16,7 @@ from typing import Any
 import torch.distributed as dist
 
 from zpp_core import Topology
-from zpp_train._checkpoint import claims as claiming
-from zpp_train._checkpoint.claims import Claims
+from zpp_train._checkpoint.claims import Claims, is_local
 from zpp_train._checkpoint.folder import Draft, create, new_token, write_file
 from zpp_train._checkpoint.storage import Place, checked_path, storage
 from zpp_train._checkpoint.transfer import gathered
@@ -128,7 +127,7 @@ def claim_shared(folder: object, claims: Claims, user: str) -> None:
 
 def wait_until_visible(place: Place) -> bool:
     """For what another rank has made, if it has made it on this disk."""
-    may_lag = isinstance(place, Path) and not claiming._is_local(place.parent.resolve())
+    may_lag = isinstance(place, Path) and not is_local(place.parent.resolve())
     deadline = time.monotonic() + may_lag * _VISIBLE_WITHIN_SECONDS
     while not (exists := _exists(place)) and time.monotonic() < deadline:
         time.sleep(0.1)
