@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from zpp_core import Topology
+from zpp_train._cli.options import Default
 from zpp_train._job.cores import usable_cores
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -26,12 +27,12 @@ def under_torchrun() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
-def given_topology(arguments: argparse.Namespace, default_size: int = 2) -> Topology:
+def given_topology(arguments: argparse.Namespace) -> Topology:
     """Of --nodes and --ranks-per-node."""
-    nodes, sizes = arguments.nodes, arguments.ranks_per_node or default_size
+    nodes, sizes = arguments.nodes, arguments.ranks_per_node or 2
     if isinstance(sizes, int):
-        return Topology(nodes or 2, sizes)
-    if nodes not in (None, len(sizes)):
+        return Topology(int(nodes or 2), sizes)
+    if nodes not in (None, len(sizes)) and not isinstance(nodes, Default):
         raise UsageError(f"--nodes is {nodes}, but --ranks-per-node has {len(sizes)} numbers")
     return Topology.of(sizes)
 

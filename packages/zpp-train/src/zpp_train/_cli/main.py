@@ -232,8 +232,8 @@ def _add_plan(commands: Any) -> None:
     add("--model", metavar="NAME_OR_PATH", help="a Hugging Face name, folder or config.json")
     add = command.add_argument
     add("--config", type=Path, metavar="FILE", help="a ds_config.json to explain and to predict")
-    add("--nodes", type=options.count, help="(default: 2)")
-    _add_sizes(add, "8")
+    add("--nodes", type=options.count, default=options.Default(2), help="(default: 2)")
+    _add_sizes(add, "8", 8)
     add("--memory-gb", type=options.positive, default=80, help="of one rank's device (default: 80)")
     add("--link-mbit", type=options.positive, default=10_000, help="of one node (default: 10000)")
     add("--delay-ms", type=options.positive, help="of the link, each way (default: none)")
@@ -316,9 +316,9 @@ def _add_bench(commands: Any) -> None:
     add("--plot", type=Path, metavar="FILE", help="draw step time against link speed")
 
 
-def _add_sizes(add: Callable[..., object], default: str) -> None:
-    text = f"one number, or one for each node, as in 4,2 (default: {default})"
-    add("--ranks-per-node", type=options.count_or_counts, help=text)
+def _add_sizes(add: Callable[..., object], in_words: str, default: int | None = None) -> None:
+    text = f"one number, or one for each node, as in 4,2 (default: {in_words})"
+    add("--ranks-per-node", type=options.count_or_counts, default=default, help=text)
 
 
 def _lazy(name: str) -> Callable[..., Any]:

@@ -20,7 +20,7 @@ _OWN: dict[str, dict[str, Any]] = {
 _OFFLOADED = {"layout": "world", "hpz": False, "offload_optimizer": True}
 # The rest is left for activations.
 USABLE_SHARE = 0.8
-_RANKS_PER_NODE, _TOKENS, _TFLOPS = 8, 4096, 300
+_TOKENS, _TFLOPS = 4096, 300
 _LOCAL_STEPS = (8, 16, 32, 64, 128, 256, 512)
 # A step of so many times its compute hides the link; a speed-up of so many is worth some loss.
 _HIDDEN, _WORTHWHILE = 1.1, 1.5
@@ -35,7 +35,7 @@ def start(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
 
 
 def _report(arguments: argparse.Namespace) -> Iterator[str]:
-    topology, own = given_topology(arguments, _RANKS_PER_NODE), dict(_OWN)
+    topology, own = given_topology(arguments), dict(_OWN)
     micro_batches, precision = arguments.micro_batches, arguments.precision
     if arguments.config is not None:
         file = reader.read(arguments.config)
