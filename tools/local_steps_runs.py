@@ -55,7 +55,7 @@ def train(study: Study, variant: Variant, lr: float, seed: int) -> dict[str, flo
             inner = muon_and_adamw(model, lr) if variant.optimizer == "Muon" else optimizer
             settings = {"precision": "fp32", "stage": 2, "max_grad_norm": 1.0} | variant.config
             model, optimizer = prepare(model, inner, Config(**settings))
-        scheduler = LambdaLR(optimizer, lambda step: _rate(step, steps))
+        scheduler = LambdaLR(optimizer, lambda step: rate(step, steps))
         batches = task.training[: steps * study.batch].unflatten(0, (steps, study.batch))
         for step, batch in enumerate(batches):
             if step == _STEADY_FROM:
@@ -75,7 +75,7 @@ def train(study: Study, variant: Variant, lr: float, seed: int) -> dict[str, flo
     return {"loss": float(loss), "bits": 8 * sent / count}
 
 
-def _rate(step: int, steps: int) -> float:
+def rate(step: int, steps: int) -> float:
     return min(1, (step + 1) / (0.1 * steps)) * (0.55 + 0.45 * math.cos(math.pi * step / steps))
 
 

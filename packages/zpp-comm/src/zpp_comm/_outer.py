@@ -69,15 +69,23 @@ class OuterExchange:
         isotropic: Collection[int],
         settings: OuterSettings,
     ) -> None:
-        self.fragments, self._groups = fragments, groups
-        self._weights, self._settings, self._meter = weights, settings, Meter()
+        self._weights, self._isotropic, self._meter = weights, frozenset(isotropic), Meter()
         self.anchors = [torch.empty_like(shard) for shard in weights]
-        self._masters, self._momentum = weights[0].new_zeros(2, fragments.row_size)
-        self._pieces: list[list[Piece]] = [[] for _ in weights]
+        self._is_trained = [True] * len(weights)
+        self._crossings: deque[Crossing] = deque()
+        self._sent: Any = Counter()
+        self.steps, self.is_agreed, self.changed = 0, True, set[int]()
+        self._lay_out(fragments, groups, settings)
+        weakref.finalize(self, drain, self._crossings)
+
+    def _lay_out(self, fragments: Fragments, groups: Groups, settings: OuterSettings) -> None:
+        """All that depends on who the other nodes are. The outer state starts as zeros."""
+        self.fragments, self._groups, self._settings = fragments, groups, settings
+        self._masters, self._momentum = self._weights[0].new_zeros(2, fragments.row_size)
+        self._pieces: list[list[Piece]] = [[] for _ in self._weights]
         for piece in (piece for bucket in fragments.buckets for piece in bucket.pieces):
             self._pieces[piece.tensor].append(piece)
-        self._isotropy = Isotropy(fragments, groups, isotropic)
-        self._isotropic = frozenset(isotropic)
+        self._isotropy = Isotropy(fragments, groups, self._isotropic)
         self.shares: Sequence[float] = fragments.topology.shares
         self._wires = [
             GradientMessages(fragments, bucket, groups, self._meter, settings.gradients)
@@ -87,11 +95,6 @@ class OuterExchange:
         self._messages = WeightMessages(
             fragments, groups, self._meter, settings.weights, torch.float32, self._masters, anchors
         )
-        self._is_trained = [True] * len(weights)
-        self._crossings: deque[Crossing] = deque()
-        self._sent: Any = Counter()
-        self.steps, self.is_agreed, self.changed = 0, True, set[int]()
-        weakref.finalize(self, drain, self._crossings)
 
     @property
     def traffic(self) -> Traffic:
@@ -117,7 +120,7 @@ class OuterExchange:
         for fragment in self.fragments.leaving(self.steps):
             self._send(fragment, is_plain=False)
         if not self._settings.overlaps:
-            self.settle()
+            self._complete_legs()
         for crossing in self._crossings:
             if self.steps - crossing.left_at >= leg:
                 self._turn(crossing)
@@ -126,13 +129,16 @@ class OuterExchange:
 
     def settle(self) -> None:
         """Let all that is on its way arrive. It changes no weight, and no later result."""
+        self._complete_legs()
+
+    def _complete_legs(self) -> None:
         for run in (self._turn, self._arrive):
             for crossing in self._crossings:
                 run(crossing)
 
     def synchronize(self) -> None:
         """Give every node the mean of their weights, as nearly as the formats can send it."""
-        self.settle()
+        self._complete_legs()
         while self._crossings:
             self._finish_oldest()
         for fragment in range(len(self._wires)):
@@ -141,7 +147,7 @@ class OuterExchange:
                 self._turn(self._crossings[-1 - BUCKETS_IN_FLIGHT // 2])
             if len(self._crossings) > BUCKETS_IN_FLIGHT:
                 self._finish_oldest()
-        self.settle()
+        self._complete_legs()
         self._crossings.clear()
         for tensor, (anchor, shard) in enumerate(zip(self.anchors, self._weights, strict=True)):
             if self._is_trained[tensor]:
@@ -195,7 +201,7 @@ class OuterExchange:
             return
         pieces = [piece for piece in bucket.pieces if self._is_trained[piece.tensor]]
         evened = {
-            t: _difference(self.anchors[t], self._weights[t]).to(groups.device)
+            t: difference(self.anchors[t], self._weights[t]).to(groups.device)
             for t in tensors
             if t in self._isotropic and not is_plain
         }
@@ -208,7 +214,7 @@ class OuterExchange:
             chunks[piece.node][start : start + piece.size] = (
                 evened[tensor][part]
                 if tensor in evened
-                else _difference(self.anchors[tensor][part], self._weights[tensor][part])
+                else difference(self.anchors[tensor][part], self._weights[tensor][part])
             )
         stream = (2 * self.steps + is_plain) * len(self._wires) + fragment
         sent = self._wires[fragment].send(chunks, stream)
@@ -240,7 +246,7 @@ class OuterExchange:
         self._messages.read(crossing.homeward)
         crossing.homeward = None
         for piece, before in crossing.values.items():
-            crossing.values[piece] = _difference(self.anchors[piece.tensor][piece.in_shard], before)
+            crossing.values[piece] = difference(self.anchors[piece.tensor][piece.in_shard], before)
 
     def _finish_oldest(self) -> None:
         self._arrive(crossing := self._crossings[0])
@@ -251,6 +257,6 @@ class OuterExchange:
         self.changed.update(filter(self._is_trained.__getitem__, tensors))
 
 
-def _difference(first: Tensor, second: Tensor) -> Tensor:
+def difference(first: Tensor, second: Tensor) -> Tensor:
     """A weight may be infinite on purpose, as in a mask, and then has not changed."""
     return (first - second).masked_fill_(first == second, 0)

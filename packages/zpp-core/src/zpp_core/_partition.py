@@ -25,7 +25,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from zpp_core._buckets import Cut, Load, UnevenCut, cuts, travels_exact
+from zpp_core._buckets import Cut, Load, UnevenCut, cuts, largest_shard, travels_exact
 from zpp_core._gains import gradient_extra_bytes, matrix_columns, weight_extra_bytes
 from zpp_core._segments import fractions, segments
 from zpp_core._topology import Topology
@@ -125,7 +125,8 @@ class Partition:
             raise ValueError(f"whole has {min(unknown)}, but there are {len(self.shapes)} shapes")
         self.topology = topology
         self.block_size = block_size
-        self.shards = tuple(self._shard(shape, topology.local_rank) for shape in self.shapes)
+        place = topology.ranks_per_node, topology.local_rank
+        self.shards = tuple(shard_of(shape, *place) for shape in self.shapes)
         buckets, whole = [], set(whole)
         # How much of the line each node has had so far. On equal nodes that is its row.
         self.row_sizes = taken = (0,) * topology.nodes
@@ -153,12 +154,6 @@ class Partition:
         columns = matrix_columns(shape)
         extras = gradient_extra_bytes(size, columns), weight_extra_bytes(size, columns)
         return Load(size + -size % self.block_size, *extras)
-
-    def _shard(self, shape: tuple[int, ...], local_rank: int) -> slice:
-        rows, row_size = (shape[0] if shape else 1), math.prod(shape[1:])
-        step = -(-rows // self.topology.ranks_per_node)
-        start, stop = min(rows, step * local_rank), min(rows, step * (local_rank + 1))
-        return slice(start * row_size, stop * row_size)
 
     def _in_shards(self, cut: Cut | UnevenCut) -> _Contents:
         pieces, spans = [], [cut.chunk(node) for node in range(self.topology.nodes)]
@@ -199,3 +194,11 @@ class Partition:
         rows = zip(self.row_sizes, ends, map(Load.total, own_loads), strict=True)
         chunks = tuple(Chunk(start, end - start, *load[1:]) for start, end, load in rows)
         return tuple(pieces), chunks, tuple(map(Load.total, loads))
+
+        return tuple(pieces), chunks, tuple(loads)
+
+
+def shard_of(shape: Sequence[int], ranks: int, local_rank: int) -> slice:
+    """In the flattened tensor, on a node of so many ranks."""
+    room, total = largest_shard(shape, ranks), math.prod(shape)
+    return slice(min(total, room * local_rank), min(total, room * (local_rank + 1)))

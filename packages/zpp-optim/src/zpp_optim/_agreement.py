@@ -1,7 +1,7 @@
 """Raising on every rank of a group when one has bad input, or when their settings differ.
 
-zpp-train uses `compared` and `gather_bytes` too. A group of None is the default one, and errors
-name ranks by their number in the whole job.
+zpp-train uses `compared`, `first_difference` and `gather_bytes` too. A group of None is the default
+one, and errors name ranks by their number in the whole job.
 """
 
 import hashlib
@@ -76,7 +76,8 @@ def compared(
         if theirs is not None:
             raise _KINDS[theirs[0]](f"rank {rank}: {theirs[1]}") from error
     if any(theirs != digest for _, theirs in reports.values()):
-        difference = _first_difference(from_all(texts)) or if_reordered
+        by_rank = {f"rank {rank}": theirs for rank, theirs in from_all(texts).items()}
+        difference = first_difference(by_rank) or if_reordered
         raise ValueError(f"the ranks disagree: {difference}")
 
 
@@ -99,14 +100,14 @@ def gather_bytes(data: bytes, group: dist.ProcessGroup | None, gpu: str = "cuda"
     return [bytes(received[row * width : row * width + size]) for row, size in enumerate(sizes)]
 
 
-def _first_difference(texts_by_rank: dict[int, dict[str, str]]) -> str | None:
-    (first, expected), *others = texts_by_rank.items()
-    for rank, texts in others:
+def first_difference(texts_by_place: dict[str, dict[str, str]]) -> str | None:
+    (first, expected), *others = texts_by_place.items()
+    for place, texts in others:
         for name in expected | texts:
             if expected.get(name) != texts.get(name):
                 return (
-                    f"{name} is {expected.get(name, 'absent')} on rank {first} but "
-                    f"{texts.get(name, 'absent')} on rank {rank}; it must be the same on all"
+                    f"{name} is {expected.get(name, 'absent')} on {first} but "
+                    f"{texts.get(name, 'absent')} on {place}; it must be the same on all"
                 )
     return None
 

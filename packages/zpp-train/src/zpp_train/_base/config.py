@@ -11,6 +11,7 @@ import torch
 from zpp_core import Topology
 from zpp_optim import DynamicLossScaler, StaticLossScaler
 from zpp_quant import QuantizedTensor
+from zpp_train._base.address import Address
 from zpp_train._base.choices import LAYOUTS, PRECISIONS, WIRE_FORMATS, check_formats
 
 DTYPES = {
@@ -45,6 +46,8 @@ class Config:
             many steps. Call `optimizer.synchronize()` before you evaluate.
         outer_lr, outer_momentum: of the Nesterov step on the nodes' mean change, with local steps.
             None suits the optimizer and the number of nodes.
+        coordinator: the HOST:PORT of `zpp coordinate`. Each node is then a job of its own, and may
+            leave and join while the others take their local steps.
         hpz: in "world", whether each node keeps a copy of the gathered weights until they change,
             or the number of ranks that share such a copy.
         frozen: the storage format of frozen weights. None keeps them in `precision`.
@@ -73,6 +76,7 @@ class Config:
     local_steps: int | None = None
     outer_lr: float | None = None
     outer_momentum: float | None = None
+    coordinator: str | None = None
     hpz: bool | int = True
     frozen: str | None = None
     frozen_embeddings: str | None = None
@@ -139,7 +143,9 @@ class Config:
         momentum = self.outer_momentum
         if momentum is not None and not (_is_number(momentum) and 0 <= momentum < 1):
             raise ValueError(f"outer_momentum is {momentum!r}; it must be at least 0 and below 1")
-        for name in ("outer_lr", "outer_momentum"):
+        if self.coordinator is not None:
+            Address.parse("coordinator", self.coordinator)
+        for name in ("outer_lr", "outer_momentum", "coordinator"):
             if self.local_steps is None and getattr(self, name) is not None:
                 raise ValueError(f"{name} is {getattr(self, name)!r}; set local_steps too")
 
@@ -150,6 +156,14 @@ class Config:
             )
         if self.hpz is not True and self.layout != "world":
             raise ValueError(f"hpz is {self.hpz!r}; only layout='world' has that setting")
+
+
+def refuse_coordinator(config: Config | None, front_end: str) -> None:
+    if config is not None and config.coordinator is not None:
+        raise ValueError(
+            f"{front_end} cannot take Config.coordinator: it would give every node the same data, "
+            f"and not follow the job's steps. Use prepare() with a loop of your own, or zpp train"
+        )
 
 
 def new_loss_scaler(config: Config) -> DynamicLossScaler | StaticLossScaler:

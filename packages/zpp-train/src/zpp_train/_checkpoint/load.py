@@ -24,13 +24,13 @@ from zpp_train._checkpoint.rank_state import (
     set_random_state,
     stateful_modules,
 )
-from zpp_train._checkpoint.snapshot import describe, own_traits
+from zpp_train._checkpoint.snapshot import describe
 from zpp_train._checkpoint.storage import checked_place
 from zpp_train._hf import base_traits, export_facts
 from zpp_train._hf.tensor_files import Location
 from zpp_train._job.agreement import agreement, from_all_ranks
 from zpp_train._job.failures import waiting_for
-from zpp_train._runtime.catalog import Entry
+from zpp_train._runtime.catalog import Entry, own_traits
 from zpp_train._runtime.optimizer import PreparedOptimizer, checked_pair
 
 _logger = logging.getLogger("zpp")

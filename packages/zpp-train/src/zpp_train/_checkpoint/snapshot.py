@@ -2,18 +2,17 @@
 
 import math
 import pickle
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from zpp_optim._inner import SHARED_STATE
 from zpp_train._checkpoint.format import RANK_STATE, Ranges, dtype_name, pack, unpack
 from zpp_train._checkpoint.outer import arrived_tensor, outer_tensors
 from zpp_train._checkpoint.rank_state import model_state, random_state
-from zpp_train._hf import base_traits, export_facts
-from zpp_train._runtime.catalog import Entry
+from zpp_train._hf import export_facts
+from zpp_train._runtime.catalog import Entry, own_traits
 from zpp_train._runtime.optimizer import PreparedOptimizer
 
 
@@ -138,17 +137,6 @@ def describe(entry: Entry, optimizer: PreparedOptimizer) -> dict[str, Any]:
     if entry.parameter in optimizer._prepared.changed_frozen:
         facts["changed"] = True
     return facts | ({"codes": entry.codes} if entry.codes else {})
-
-
-def own_traits(entries: Sequence[Entry], names: Set[str]) -> base_traits.Traits:
-    """This rank's part of the traits of these parameters."""
-    scales, parts = {entry.codes["scales"] for entry in entries if entry.codes}, {}
-    for entry in (entry for entry in entries if entry.name in names):
-        low, high = entry.turn
-        values = entry.shard.view(torch.float32) if entry.name in scales else entry.shard
-        total = entry.parameter.numel()
-        parts[entry.name] = base_traits.traits_of(values[low:high], entry.start + low, total)
-    return parts
 
 
 def _check_loadable(state: Mapping[str, Any]) -> None:

@@ -1,9 +1,10 @@
 """Every parameter of a prepared model by name, and the parts of it that this rank holds."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -11,6 +12,7 @@ from zpp_comm import NodeExchange
 from zpp_core import Topology
 from zpp_quant import FrozenLayer
 from zpp_train._base.torch_internals import frozen_layout, local
+from zpp_train._hf import base_traits
 from zpp_train._loading.shards import Share
 from zpp_train._parameters.plan import Plan
 
@@ -90,3 +92,14 @@ def catalog(
             trained = master, ranges, held[index], index, positions[index]
         entries.append(Entry(name, aliases, parameter, *weights, *trained, codes.get(parameter)))
     return entries
+
+
+def own_traits(entries: Sequence[Entry], names: Set[str]) -> base_traits.Traits:
+    """This rank's part of the traits of these parameters."""
+    scales, parts = {entry.codes["scales"] for entry in entries if entry.codes}, {}
+    for entry in (entry for entry in entries if entry.name in names):
+        low, high = entry.turn
+        values = entry.shard.view(torch.float32) if entry.name in scales else entry.shard
+        total = entry.parameter.numel()
+        parts[entry.name] = base_traits.traits_of(values[low:high], entry.start + low, total)
+    return parts

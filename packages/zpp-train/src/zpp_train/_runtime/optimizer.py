@@ -68,6 +68,15 @@ class PreparedOptimizer(MixedPrecisionOptimizer):
         return self._runtime.layout.traffic
 
     @property
+    def steps(self) -> int:
+        """The job's steps so far. With local steps all count, and otherwise the applied ones.
+
+        With a coordinator, it jumps ahead when this node joins a job that is further on.
+        """
+        outer = self._runtime.outer
+        return self._applied_steps if outer is None else outer.steps
+
+    @property
     def accumulation_steps(self) -> int | None:
         """As in `Config`. It can be set between steps."""
         return self._accumulation.steps
@@ -101,6 +110,7 @@ class PreparedOptimizer(MixedPrecisionOptimizer):
         as one round. Without local steps, or if no step has come since, it does nothing.
         """
         self._runtime.synchronize()
+        self._follow_skips()
 
     def set_batch_size(self, samples: int) -> None:
         """Weight the mean over nodes by their samples, of which this rank has so many in a step.
@@ -152,9 +162,29 @@ class PreparedOptimizer(MixedPrecisionOptimizer):
         self._clipped = None
 
     def _finish(self, *, publishes: bool) -> None:
+        if (elastic := self._runtime.elastic) is not None and not self._applied_steps:
+            elastic.member.tell(first_norm=self.grad_norm if self.step_applied else None)
         with self._interruptions.risking(Damage.GRADIENTS, sends=True):
             publishes = self._runtime.end_update(applied=publishes)
         super()._finish(publishes=publishes)
+
+    def _conclude(self) -> None:
+        super()._conclude()
+        self._follow_skips()
+
+    def _follow_skips(self) -> None:
+        """Bring the schedulers to the step at which this node has joined the job."""
+        if (elastic := self._runtime.elastic) is None or not elastic.skipped_steps:
+            return
+        count, elastic.skipped_steps = elastic.skipped_steps, 0
+        for tied in self._schedulers * count:
+            tied.follow(applied=True)
+        if not self._schedulers and any("initial_lr" in group for group in self.param_groups):
+            _warn_for_node(
+                self._runtime.groups.topology,
+                f"the scheduler is now {count} steps behind the job, because it is not tied; call "
+                f"optimizer.tie_scheduler(scheduler) in the place of scheduler.step()",
+            )
 
     def _in_step(self) -> AbstractContextManager[object]:
         return leaving.in_step() if self._runtime.groups.everyone is None else nullcontext()

@@ -14,14 +14,21 @@ from zpp_train._parameters.plan import Plan
 _WITH_MUON, _ON_TWO_NODES, _ON_MORE_NODES = (0.5, 0.7), (0.8, 0.6), (1.0, 0.7)
 
 
-def choose_outer_step(plan: Plan, optimizer: Optimizer, nodes: int) -> OuterStep:
+def choose_outer_step(plan: Plan, optimizer: Optimizer) -> OuterStep:
     """Muon's steps are isotropic already, and the rows of a vocabulary are not alike."""
     config, with_muon = plan.config, _updated_by_muon(optimizer)
-    lr, momentum = _WITH_MUON if with_muon else _ON_TWO_NODES if nodes <= 2 else _ON_MORE_NODES
+    has_muon = bool(with_muon)
+
+    def nesterov(nodes: int) -> tuple[float, float]:
+        lr, momentum = _WITH_MUON if has_muon else _ON_TWO_NODES if nodes <= 2 else _ON_MORE_NODES
+        return (
+            lr if config.outer_lr is None else config.outer_lr,
+            momentum if config.outer_momentum is None else config.outer_momentum,
+        )
+
     others, trained = with_muon | vocabularies(plan.model), plan.trained().items()
     return OuterStep(
-        lr if config.outer_lr is None else config.outer_lr,
-        momentum if config.outer_momentum is None else config.outer_momentum,
+        nesterov,
         {at for at, p in trained if p not in others and not travels_exact(plan.shapes[at])},
     )
 

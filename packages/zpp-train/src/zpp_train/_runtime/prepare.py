@@ -1,6 +1,6 @@
 """The entry point: from a plain model and optimizer to distributed ones."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 import torch
@@ -17,6 +17,7 @@ from zpp_train._base.config import Config, check_hpz
 from zpp_train._base.sizes import Sizes
 from zpp_train._base.torch_internals import local, uncompiled
 from zpp_train._base.units import UnitSpec, find_units
+from zpp_train._elastic.member import Member
 from zpp_train._fsdp.parameters import ShardedParameters
 from zpp_train._guards.inspection import (
     check_hooks,
@@ -41,6 +42,7 @@ from zpp_train._loading.initialization import Init
 from zpp_train._loading.loader import WeightLoader
 from zpp_train._parameters.plan import Plan
 from zpp_train._parameters.votes import Votes
+from zpp_train._runtime import membership
 from zpp_train._runtime.agreed_model import follow_agreement
 from zpp_train._runtime.bitsandbytes import keep_overrides
 from zpp_train._runtime.kernels import load_kernels
@@ -91,19 +93,23 @@ def prepare_with(
     pretrained: Location | Sequence[Location] | None = None,
     init: Init | None = None,
     group: dist.ProcessGroup | None = None,
+    own_facts: Mapping[str, object] | None = None,
 ) -> tuple[Model, PreparedOptimizer]:
     """`prepare`, on the ranks of `group`. The other ranks of the job call it with their own groups.
 
     torch makes a process group on all ranks together, so all parts need the same layout.
+    `own_facts` are the caller's, which must be the same on all ranks and nodes.
     """
     config = Config() if config is None else config
     given, model = model, uncompiled(model)
+    membership.keep_on_host(config)
     device = joining.join(config.timeout if isinstance(config, Config) else None)
     seats = joining.seats(group)
     with agreement(group) as facts:
         if not isinstance(config, Config):
             raise TypeError(f"config is a {type(config).__name__}; it must be a zpp_train.Config")
         topology = joining.find_topology(config.ranks_per_node, seats, group)
+        membership.check_one_node(config, topology)
         check_model(model)
         check_hooks(model, config.stage)
         check_unused(optimizer := combined(optimizer))
@@ -113,6 +119,7 @@ def prepare_with(
         found = find_units(model, units)
         check_hpz(config, topology)
         loader = WeightLoader(model, found, pretrained, init, sizes.piece_elements)
+        facts.update(own_facts or {})
         facts.update((f"Config.{k}", v) for k, v in vars(config).items())
         facts["Config.max_grad_norm"] = config.max_grad_norm and float(config.max_grad_norm)
         facts["Config.timeout"] = config.timeout and float(config.timeout)
@@ -123,12 +130,16 @@ def prepare_with(
         facts["units"] = [name for name, module in model.named_modules() if module in found]
         facts.update(loader.facts())
 
+    groups = ModelGroups(topology, device, group)
+    lease, member = Lease(groups), None
+    if config.coordinator is not None:
+        member = Member(
+            config.coordinator, groups, model, membership.job_facts(facts), config.timeout
+        )
     originals = set(model.parameters())
     keep_overrides(optimizer)
     plan = Plan(model, found, optimized(optimizer), whole, config)
-    groups = ModelGroups(topology, device, group)
-    lease = Lease(groups)
-    layout = _layout(plan, optimizer, groups, sizes)
+    layout = _layout(plan, optimizer, groups, sizes, member)
     holding = ShardedParameters if config.stage == 3 else WholeParameters
     interruptions = Interruptions([dist.group.WORLD if group is None else group])
     parameters = holding(plan, loader, groups, layout, Votes(layout, lease), interruptions)
@@ -148,11 +159,13 @@ def prepare_with(
     return given, prepared
 
 
-def _layout(plan: Plan, optimizer: Optimizer, groups: ModelGroups, sizes: Sizes) -> Layout:
+def _layout(
+    plan: Plan, optimizer: Optimizer, groups: ModelGroups, sizes: Sizes, member: Member | None
+) -> Layout:
     config = plan.config
     common = plan.shapes, plan.whole, config, groups, sizes
     if config.local_steps is not None:
-        return LocalLayout(*common, choose_outer_step(plan, optimizer, groups.topology.nodes))
+        return LocalLayout(*common, choose_outer_step(plan, optimizer), member)
     # Whole parameters are never gathered, so nothing of `world` applies to them.
     is_world = config.layout == "world" and config.stage == 3
     return WorldLayout(*common) if is_world else NodeLayout(*common)

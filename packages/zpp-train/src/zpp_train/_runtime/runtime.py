@@ -10,6 +10,7 @@ from torch.profiler import record_function
 
 from zpp_optim._interruptions import Damage, Interruptions, Refusal
 from zpp_train._base.torch_internals import local
+from zpp_train._elastic.exchange import ElasticExchange
 from zpp_train._guards.drift import check_drift
 from zpp_train._guards.edits import changed_after_prepare
 from zpp_train._job.agreement import agreement, from_all_ranks
@@ -23,6 +24,7 @@ from zpp_train._runtime.accumulation import CLIPPED, Accumulation, Phase
 from zpp_train._runtime.catalog import Entry, catalog
 from zpp_train._runtime.interface import STEP_COUNT
 from zpp_train._runtime.masters import Masters
+from zpp_train._runtime.membership import frozen_facts
 
 
 class Runtime:
@@ -51,6 +53,8 @@ class Runtime:
         self.masters = [
             held[0].new_empty(0) if at is None else held[at] for at in plan.master_indices
         ]
+        self.elastic = self.outer if isinstance(self.outer, ElasticExchange) else None
+        self._note_frozen()
 
     @property
     def backwards(self) -> int:
@@ -276,6 +280,11 @@ class Runtime:
         if self.outer is not None:
             self.outer.restart()
         self.parameters.accept_edits()
+        self._note_frozen()
+
+    def _note_frozen(self) -> None:
+        if self.elastic is not None and self.elastic.late_facts is not None:
+            self.elastic.late_facts = frozen_facts(self.entries(), self.elastic.member)
 
     def check_drift(self) -> None:
         self.interruptions.check(Damage.GRADIENTS)

@@ -31,6 +31,11 @@ def quantize_frozen(model: nn.Module, optimizer: Optimizer) -> list[str]:
     with agreement(runtime.groups.everyone) as facts:
         if runtime.config.frozen is None:
             raise ValueError("Config.frozen is None; give prepare() the format to quantize to")
+        if runtime.config.coordinator is not None:
+            raise ValueError(
+                "with a coordinator, a node that joins later could not repeat quantize_frozen(); "
+                "freeze the weights before prepare()"
+            )
         if runtime.has_gradients():
             raise ValueError("there are gradients; call optimizer.step() or zero_grad() first")
         runtime.edits.check_freezing()

@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from zpp_core import Topology
-from zpp_train._base.config import Config
+from zpp_train._base.config import Config, refuse_coordinator
 
 # With the variable by which `accelerate launch` switches each on.
 _OTHER_ENGINES = {
@@ -33,6 +33,7 @@ def check_arguments(given: Mapping[str, Any], config: object) -> None:
     """Before Accelerate acts on them."""
     if not isinstance(config, Config | None):
         raise TypeError(f"zpp_config is a {type(config).__name__}; it must be a zpp_train.Config")
+    refuse_coordinator(config, "the Accelerator")
     for name, variable in _OTHER_ENGINES.items():
         is_set = os.environ.get(variable, "").lower() == "true"
         if is_set or given.get(name) is not None:

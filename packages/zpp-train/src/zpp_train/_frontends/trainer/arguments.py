@@ -7,7 +7,7 @@ from typing import Any
 
 import transformers
 
-from zpp_train._base.config import Config
+from zpp_train._base.config import Config, refuse_coordinator
 from zpp_train._base.files import parse_json
 from zpp_train._frontends.ds_config.keys import (
     ACCUMULATION,
@@ -106,6 +106,7 @@ def own_config(config: Config | None, args: Any) -> Config:
     """Clipping and accumulation are the Trainer's."""
     half = _half(args)
     config = config or Config(precision=half or "fp32")
+    refuse_coordinator(config, "the Trainer")
     if half not in (None, config.precision):
         raise ValueError(
             f"TrainingArguments has {half}, but Config.precision is {config.precision}"

@@ -1,0 +1,1 @@
+"""Nodes that leave and join a job with local steps."""

@@ -1,0 +1,210 @@
+"""A node as a member of a job: being admitted, and meeting the others.
+
+All ranks of the node call the methods together. Only the first talks to the coordinator.
+"""
+
+import hashlib
+import json
+import logging
+import math
+import socket
+import time
+import uuid
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from zpp_optim._agreement import first_difference
+from zpp_train._base.address import Address
+from zpp_train._elastic import lighthouse
+from zpp_train._elastic.door import Door, facts_at
+from zpp_train._elastic.mesh import Mesh
+from zpp_train._elastic.presence import Presence
+from zpp_train._elastic.pulse import Pulse
+from zpp_train._elastic.roster import Roster, Status, calls_for_meeting
+from zpp_train._job.agreement import agreement, from_all_ranks
+from zpp_train._job.groups import ModelGroups
+
+T = TypeVar("T")
+_logger = logging.getLogger("zpp.nodes")
+_FIRST_CONTACT_SECONDS = 60.0
+_POLL_SECONDS, _REPORT_SECONDS = 0.5, 30.0
+# A node that is left out of a group stays away so long, and twice as long each further time.
+_ABSENCE_SECONDS, _LONGEST_ABSENCE_SECONDS = 5.0, 300.0
+# A node that has never been in a group gives up after so many.
+_MOST_ABSENCES = 3
+
+
+class Member:
+    """Making one raises on all ranks unless the node's `facts` are those of the job."""
+
+    def __init__(
+        self,
+        coordinator: str,
+        groups: ModelGroups,
+        model: nn.Module,
+        facts: Mapping[str, object],
+        timeout: float | None,
+    ) -> None:
+        self._coordinator, self._groups = Address.parse("coordinator", coordinator), groups
+        self.pulse, self._absences, self.has_trained = Pulse(), 0, False
+        self._model = weakref.ref(model)  # The model keeps this alive, and must be able to end.
+        self._presence: Presence | None = None
+        self.mesh: Mesh | None = None
+        with agreement(groups.node_host):
+            lighthouse.load()
+            try:
+                self._door = Door(self._coordinator)
+            except OSError as error:
+                raise ValueError(
+                    f"there is no way to the coordinator at {coordinator}: {error}"
+                ) from None
+        own = f"{socket.gethostname()}-{uuid.uuid4().hex[:4]}", self._door.address
+        names, addresses = zip(*self.from_ranks(own), strict=True)
+        self.name: str = names[0]
+        status = Status(self.name, addresses[0].host, [address.port for address in addresses])
+        if groups.topology.rank == 0:
+            self._presence = Presence(self._coordinator, status, self.pulse)
+        try:
+            self.admit(facts, timeout or _FIRST_CONTACT_SECONDS)
+        except BaseException:
+            self.close()
+            raise
+
+    def buffers(self) -> list[Tensor]:
+        return [] if (model := self._model()) is None else list(model.buffers())
+
+    def from_ranks(self, value: T) -> list[T]:
+        return from_all_ranks(value, self._groups.node_host)
+
+    def admit(self, facts: Mapping[str, object], seconds: float = math.inf) -> None:
+        """Add facts in which all nodes must agree."""
+        texts = {name: repr(value) for name, value in facts.items()}
+        self._door.facts = {**self._door.facts, **texts}
+        digest = hashlib.sha256(json.dumps(list(texts.items())).encode()).hexdigest()[:16]
+        if self._presence is not None:
+            self._presence.update(digests=[*self._presence.status.digests, digest])
+        deadline = time.monotonic() + seconds
+        silence = (
+            f"the coordinator at {self._coordinator} has not answered for {seconds:g} s; start it "
+            f"with 'zpp coordinate --listen {self._coordinator}'"
+        )
+
+        def verdict(presence: Presence) -> str | None:
+            if not presence.wait_for_admission(_POLL_SECONDS):
+                return None if time.monotonic() < deadline else silence
+            if isinstance(other := presence.refusal, Status):
+                return f"the job refuses this node: {_difference(texts, other)}"
+            return "" if other is None else f"the job refuses this node: {other}"
+
+        if problem := self._from_first(verdict, "to be admitted"):
+            raise ValueError(problem)
+
+    def tell(self, **fields: Any) -> None:
+        """Change the node's `Status`. It is the first rank's call that counts."""
+        if self._presence is not None:
+            self._presence.update(**fields)
+
+    def is_called(self) -> bool:
+        """On the first rank: whether other nodes are waiting to join this one's group."""
+        presence = self._presence
+        return presence is not None and calls_for_meeting(presence.status, presence.view)
+
+    def has_drifted(self) -> bool:
+        """On the first rank: whether a node of the group has told of another anchor."""
+        if self._presence is None or not (own := self._presence.status).anchor:
+            return False
+        mates = (node for node in self._presence.view if node.group == own.group)
+        return any(n.anchor[:1] == own.anchor[:1] and n.anchor != own.anchor for n in mates)
+
+    def leave(self) -> None:
+        """Any rank may call it alone, and again."""
+        if self.mesh is not None:
+            self.mesh.stop_sending()
+
+    def meet(self, **fields: Any) -> Mesh:
+        """Wait for a new group. Its mesh may be broken already."""
+        self.leave()
+        found = self.from_ranks((set(), set()) if self.mesh is None else self.mesh.close())
+        mates = set.intersection(*(left for left, _ in found))
+        unreached = sorted(set.union(*(names for _, names in found)))
+        fields |= {"anchor": [], "mates": sorted(mates), "unreached": unreached}
+        while True:
+            if self._presence is not None:
+                self._presence.stays_out = False
+                self._presence.get_ready(**fields)
+            roster, furthest = self._from_first(_outcome, "for the other nodes to meet")
+            if self.mesh is not None:
+                self.mesh.cut()  # Only now have all nodes read what this one sent.
+            if self.name in (names := [node.name for node in roster.nodes]):
+                break
+            self._stay_away(roster)
+            fields |= {"mates": [], "unreached": []}
+        if furthest and not roster.lead.steps:
+            raise RuntimeError(
+                f"the job's nodes have left at step {furthest}, before this one got their weights; "
+                f"the job has ended, or must be resumed from a checkpoint"
+            )
+        place = names.index(self.name), self._groups.topology.rank
+        self.mesh = Mesh(roster, *place, self._door, self.pulse)
+        return self.mesh
+
+    def note_success(self) -> None:
+        """The group that `meet` returned has begun to train."""
+        self._absences, self.has_trained = 0, True
+
+    def close(self, *, waits: bool = False) -> None:
+        """With `waits`, the other nodes first get all that this rank has sent."""
+        if self.mesh is not None:
+            self.mesh.stop_sending(for_good=True)
+            if waits:
+                with self.pulse.with_peers():
+                    self.mesh.close()
+            self.mesh.cut()
+        self._door.close()
+        if self._presence is not None:
+            self._presence.close()
+
+    def _stay_away(self, roster: Roster) -> None:
+        hosts = ", ".join(sorted({node.host for node in roster.nodes}))
+        problem = (
+            f"this node, at {self._door.address.host}, cannot exchange messages with all nodes at "
+            f"{hosts}; give each an address of the coordinator that the others can reach too, and "
+            f"open their TCP ports to each other"
+        )
+        self._absences += 1
+        if self._absences == _MOST_ABSENCES and not self.has_trained:
+            raise ConnectionError(problem)
+        seconds = min(_ABSENCE_SECONDS * 2 ** (self._absences - 1), _LONGEST_ABSENCE_SECONDS)
+        if self._presence is not None:
+            _logger.warning("%s. It tries again in %d s", problem, seconds)
+        time.sleep(seconds)
+
+    def _from_first(self, ask: Callable[[Presence], T | None], purpose: str) -> T:
+        """In short waits, so that no timeout ends the node while its weights are sound."""
+        started, due = time.monotonic(), _REPORT_SECONDS
+        while (answer := self.from_ranks(self._presence and ask(self._presence))[0]) is None:
+            if self._presence is not None and (age := time.monotonic() - started) > due:
+                due, cause = (
+                    2 * due,
+                    "" if self._presence.has_contact else ", which does not answer",
+                )
+                _logger.warning(
+                    "this node has waited %d s %s, at the coordinator %s%s",
+                    *(age, purpose, self._coordinator, cause),
+                )
+        return answer
+
+
+def _outcome(presence: Presence) -> tuple[Roster, int] | None:
+    roster = presence.wait_for_roster(_POLL_SECONDS)
+    return roster and (roster, presence.furthest)
+
+
+def _difference(own: dict[str, str], other: Status) -> str:
+    if (theirs := facts_at(other.addresses[0])) is None:
+        return f"its model or config is not that of {other.name}, which it cannot reach to ask"
+    found = first_difference({"this node": own, other.name: theirs})
+    return found or f"{other.name} has the same parameters in another order"

@@ -1,0 +1,64 @@
+"""Telling a rank that is slow from one that has stalled.
+
+Note [Stalls]
+A rank is *working* while its training thread computes or waits inside zpp, and for a little while
+after. So a long step, an evaluation or a save does not count as a stall, and a thread that is
+blocked on a lock or a dead disk soon does. A thread can also spin for ever, as it does behind a
+hung GPU, so a rank must end a step now and then too.
+"""
+
+import statistics
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from zpp_train._job import failures
+
+# Or twice a usual step, since the thread may sleep through all of a GPU's backward.
+IDLE_SECONDS = 2.5
+# Or twice a usual step, between the ends of two steps.
+BUSY_SECONDS = 600.0
+# Less than this, within the idle seconds, is a thread that only polls.
+_CPU_SECONDS = 0.02
+
+
+class Pulse:
+    """See Note [Stalls]. The training thread makes it, and any thread may ask it."""
+
+    def __init__(self) -> None:
+        self._step_seconds: deque[float] = deque(maxlen=5)
+        self._idle_seconds, self._is_with_peers = BUSY_SECONDS, False
+        self._note_thread()
+
+    @contextmanager
+    def with_peers(self, *, ends_step: bool = False) -> Iterator[None]:
+        """Around the waits for other nodes, which may take any time."""
+        if ends_step:
+            self._step_seconds.append(time.monotonic() - self._left_peers_at)
+            self._idle_seconds = max(IDLE_SECONDS, 2 * statistics.median_low(self._step_seconds))
+        self._is_with_peers = True
+        try:
+            yield
+        finally:
+            self._note_thread()
+            self._is_with_peers = False
+
+    def is_working(self) -> bool:
+        now, waits = time.monotonic(), failures.open_waits.copy().values()
+        with suppress(OSError):  # The thread has ended.
+            if (spent := time.clock_gettime(self._clock)) > self._spent + _CPU_SECONDS:
+                self._spent, self._active_at = spent, now
+        if any(wait.thread == self._thread for wait in waits):
+            self._active_at = now
+        return self._is_with_peers or (
+            now - self._active_at < self._idle_seconds
+            and now - self._left_peers_at < max(BUSY_SECONDS, self._idle_seconds)
+        )
+
+    def _note_thread(self) -> None:
+        self._thread = threading.get_ident()
+        self._clock = time.pthread_getcpuclockid(self._thread)
+        self._spent = time.clock_gettime(self._clock)
+        self._active_at = self._left_peers_at = time.monotonic()
