@@ -5,7 +5,6 @@ import hashlib
 import json
 import logging
 import os
-import queue
 import signal
 import time
 
@@ -36,11 +35,13 @@ def train(options: argparse.Namespace) -> None:
     model, optimizer = zpp_train.prepare(task.model, inner, config)
     optimizer.tie_scheduler(LambdaLR(optimizer, lambda step: rate(step, options.steps)))
     torch.seed()
-    released = queue.SimpleQueue()  # Between these two signals, the training thread hangs.
-    signal.signal(signal.SIGUSR1, lambda *_: released.get())
-    signal.signal(signal.SIGUSR2, lambda *_: released.put(None))
+    hangs = []  # Between these two signals, the loop is stuck as on a dead disk.
+    signal.signal(signal.SIGUSR1, lambda *_: hangs.append(True))
+    signal.signal(signal.SIGUSR2, lambda *_: hangs.clear())
     outer = optimizer._prepared.outer
     while optimizer.steps < options.steps:
+        while hangs:
+            time.sleep(0.1)
         started = time.monotonic()
         batch = task.training[torch.randint(len(task.training), (WINDOWS,))]
         optimizer.backward(model(batch))

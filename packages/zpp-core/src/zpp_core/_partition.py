@@ -195,8 +195,6 @@ class Partition:
         chunks = tuple(Chunk(start, end - start, *load[1:]) for start, end, load in rows)
         return tuple(pieces), chunks, tuple(map(Load.total, loads))
 
-        return tuple(pieces), chunks, tuple(loads)
-
 
 def shard_of(shape: Sequence[int], ranks: int, local_rank: int) -> slice:
     """In the flattened tensor, on a node of so many ranks."""

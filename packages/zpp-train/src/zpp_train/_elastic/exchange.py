@@ -75,7 +75,7 @@ class ElasticExchange(RegroupingExchange):
         super().restart()
 
     def advance(self) -> None:
-        with self.member.pulse.with_peers(ends_step=True):
+        with self.member.pulse.between_steps():
             self.is_agreed, before = False, self.steps
             if self._mesh is None:
                 self._meet()
@@ -91,14 +91,12 @@ class ElasticExchange(RegroupingExchange):
 
     def settle(self) -> None:
         """A checkpoint is being saved, so a meeting must not change the count of steps now."""
-        with self.member.pulse.with_peers():
-            if self._vote(self._complete_legs) is _Need.ESCAPE:
-                self._leave()
+        if self._vote(self._complete_legs) is _Need.ESCAPE:
+            self._leave()
 
     def synchronize(self) -> None:
-        with self.member.pulse.with_peers():
-            if self._mesh is None or self.steps < self._start or not self._take_mean():
-                self._meet(wants_mean=True)
+        if self._mesh is None or self.steps < self._start or not self._take_mean():
+            self._meet(wants_mean=True)
 
     def _send(self, fragment: int, *, is_plain: bool) -> None:
         if is_plain or self.steps > self._start:
@@ -122,7 +120,7 @@ class ElasticExchange(RegroupingExchange):
             need = _Need.ESCAPE
         if need is _Need.ESCAPE:
             self.member.leave()  # This node's other ranks may be waiting for the peers to follow.
-        return _Need(max(self._node.from_node(need)))
+        return _Need(self.member.highest(need))
 
     def _need_after_step(self) -> _Need:
         assert self._mesh is not None
@@ -177,7 +175,7 @@ class ElasticExchange(RegroupingExchange):
 
     def _enter(self, mesh: Mesh) -> bool:
         parts: list[Part] = []
-        if any(self._node.from_node(mesh.has_gaps)):
+        if self.member.highest(mesh.has_gaps):
             return False
         if self._vote(lambda: parts.extend(self._handover().run(mesh))) is not _Need.NONE:
             return False

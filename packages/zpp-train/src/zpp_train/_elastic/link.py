@@ -14,8 +14,9 @@ import select
 import socket
 import struct
 import threading
+import time
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 
 from zpp_train._elastic.pulse import Pulse
@@ -35,6 +36,8 @@ class Link:
     """See Note [Links]. Without a `connection` it is closed from the start.
 
     Attributes:
+        fellows: the links to all ranks of the same node. If one falls silent, the others may go on
+            pinging while they wait for it, so a wait then cuts them all.
         is_closed: whether nothing more will come.
         has_left: whether the other rank has said that it goes to a meeting.
     """
@@ -45,6 +48,7 @@ class Link:
         self._inbox = defaultdict[int, deque[bytearray]](deque)
         self._news = threading.Condition()
         self.is_closed, self.has_left, self._silence = connection is None, False, 0.0
+        self.fellows: Sequence[Link] = [self]
         if connection is not None:
             connection.settimeout(None)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -61,7 +65,8 @@ class Link:
             return self._inbox[label][0] if label in self._inbox else None
 
     def receive(self, label: int, is_futile: Callable[[], bool] = bool) -> bytearray:
-        self._wait(lambda: label in self._inbox or is_futile())
+        while not (label in self._inbox or self.is_closed or is_futile()):
+            self._wait(lambda: label in self._inbox)
         with self._news:
             if label not in self._inbox:
                 raise Broken("a node has left")
@@ -75,7 +80,8 @@ class Link:
         self.send(_ENDING if for_good else _LEAVING, b"")
 
     def wait_until_closed(self) -> None:
-        self._wait(bool)
+        while not self.is_closed:
+            self._wait(bool)
 
     def cut(self) -> None:
         """End both threads, and with them the socket."""
@@ -88,12 +94,12 @@ class Link:
             self._news.notify_all()
 
     def _wait(self, is_done: Callable[[], bool]) -> None:
-        with self._news:
-            while not (self.is_closed or is_done()):
-                if self._silence >= SILENT_SECONDS:
-                    self.cut()
-                else:
-                    self._news.wait(_TICK_SECONDS)
+        """For a moment at most."""
+        if any(link._silence >= SILENT_SECONDS for link in self.fellows):
+            for link in self.fellows:
+                link.cut()
+        with self._pulse.waiting(), self._news:
+            self._news.wait_for(lambda: self.is_closed or is_done(), _TICK_SECONDS)
 
     def _write(self, own: socket.socket) -> None:
         with suppress(OSError), own:
@@ -109,6 +115,7 @@ class Link:
             own.shutdown(socket.SHUT_WR)
 
     def _read(self, connection: socket.socket) -> None:
+        label = _PING
         with suppress(OSError, EOFError, MemoryError, OverflowError), connection:
             while True:
                 label, size = _HEADER.unpack(self._take(connection, _HEADER.size))
@@ -123,6 +130,9 @@ class Link:
         with self._news:
             self.is_closed = True
             self._news.notify_all()
+        if label not in (_LEAVING, _ENDING):  # The rank has died.
+            time.sleep(_PING_SECONDS)  # What its fellows have sent may still be on its way.
+            self._silence = SILENT_SECONDS
 
     def _take(self, connection: socket.socket, size: int) -> bytearray:
         """Silence counts only while this rank works, so that all nodes may pause together."""

@@ -77,7 +77,13 @@ class Member:
         return [] if (model := self._model()) is None else list(model.buffers())
 
     def from_ranks(self, value: T) -> list[T]:
-        return from_all_ranks(value, self._groups.node_host)
+        with self.pulse.waiting():  # Another rank may be waiting for other nodes.
+            return from_all_ranks(value, self._groups.node_host)
+
+    def highest(self, number: int) -> int:
+        """Of the node's ranks. This is quick enough for every step."""
+        with self.pulse.waiting():
+            return max(self._groups.from_node(number))
 
     def admit(self, facts: Mapping[str, object], seconds: float = math.inf) -> None:
         """Add facts in which all nodes must agree."""
@@ -160,8 +166,7 @@ class Member:
         if self.mesh is not None:
             self.mesh.stop_sending(for_good=True)
             if waits:
-                with self.pulse.with_peers():
-                    self.mesh.close()
+                self.mesh.close()
             self.mesh.cut()
         self._door.close()
         if self._presence is not None:

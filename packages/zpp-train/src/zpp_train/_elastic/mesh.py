@@ -52,6 +52,9 @@ class Mesh:
         peers = [peer for peer in range(sum(sizes)) if self.topology.node_of(peer) != node]
         with ThreadPoolExecutor(len(addresses)) as threads:
             self.links = dict(zip(peers, threads.map(connect, peers), strict=True))
+        for peer, link in self.links.items():
+            fellows = self.topology.ranks_of(self.topology.node_of(peer))
+            link.fellows = [self.links[each] for each in fellows]
 
     @property
     def has_gaps(self) -> bool:

@@ -29,21 +29,28 @@ class Pulse:
 
     def __init__(self) -> None:
         self._step_seconds: deque[float] = deque(maxlen=5)
-        self._idle_seconds, self._is_with_peers = BUSY_SECONDS, False
-        self._note_thread()
+        self._idle_seconds, self._is_waiting = BUSY_SECONDS, False
+        self._step_began_at = time.monotonic()
+        self._note_progress()
 
     @contextmanager
-    def with_peers(self, *, ends_step: bool = False) -> Iterator[None]:
-        """Around the waits for other nodes, which may take any time."""
-        if ends_step:
-            self._step_seconds.append(time.monotonic() - self._left_peers_at)
-            self._idle_seconds = max(IDLE_SECONDS, 2 * statistics.median_low(self._step_seconds))
-        self._is_with_peers = True
+    def between_steps(self) -> Iterator[None]:
+        """Around what the nodes do together after a step, which is no part of its time."""
+        self._step_seconds.append(time.monotonic() - self._step_began_at)
+        self._idle_seconds = max(IDLE_SECONDS, 2 * statistics.median_low(self._step_seconds))
+        self._note_progress()
+        yield
+        self._step_began_at = time.monotonic()
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Around a wait for other nodes, which may take any time."""
+        self._is_waiting = True
         try:
             yield
         finally:
-            self._note_thread()
-            self._is_with_peers = False
+            self._note_progress()
+            self._is_waiting = False
 
     def is_working(self) -> bool:
         now, waits = time.monotonic(), failures.open_waits.copy().values()
@@ -52,13 +59,13 @@ class Pulse:
                 self._spent, self._active_at = spent, now
         if any(wait.thread == self._thread for wait in waits):
             self._active_at = now
-        return self._is_with_peers or (
+        return self._is_waiting or (
             now - self._active_at < self._idle_seconds
-            and now - self._left_peers_at < max(BUSY_SECONDS, self._idle_seconds)
+            and now - self._progress_at < max(BUSY_SECONDS, self._idle_seconds)
         )
 
-    def _note_thread(self) -> None:
+    def _note_progress(self) -> None:
         self._thread = threading.get_ident()
         self._clock = time.pthread_getcpuclockid(self._thread)
         self._spent = time.clock_gettime(self._clock)
-        self._active_at = self._left_peers_at = time.monotonic()
+        self._active_at = self._progress_at = time.monotonic()
