@@ -53,11 +53,6 @@ class Cluster:
             time.sleep(0.02)
 
 
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return f"127.0.0.1:{server.getsockname()[1]}"
-
-
 def _coordinate(address):
     server = lighthouse.serve(Address.parse("address", address))
     signal.pause()
@@ -148,7 +143,7 @@ class Node:
         self.optimizer.synchronize()
         result = Result(weights(self.model), self.taken, self.scheduler.last_epoch, self.log)
         if self.optimizer._prepared.config.coordinator:
-            self.outer.member.close(waits=True)  # as at the end of a process
+            self.outer.member.close()  # as at the end of a process
         return result
 
 

@@ -1,6 +1,7 @@
 """Nodes that leave and join a running job. tools/faults.py throws a hundred faults at one."""
 
 import os
+import re
 import signal
 import socket
 import threading
@@ -12,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.testing import assert_close
 
+import commands
 import models
 import ranks
 import zpp_train
@@ -21,7 +23,6 @@ from elastic_nodes import (
     Node,
     assert_agreed,
     coordinator,
-    free_address,
     launcher,
     needs_torchft,
     took_every_step,
@@ -33,7 +34,7 @@ pytestmark = needs_torchft
 
 @pytest.fixture
 def cluster(tmp_path):
-    return Cluster(tmp_path, free_address())
+    return Cluster(tmp_path, f"127.0.0.1:{commands.free_port()}")
 
 
 @pytest.fixture
@@ -183,8 +184,9 @@ def out_of_step(cluster, name):
         node.optimizer.synchronize()
     node.train_to(2 * ROUND)
     if name == "b":
-        node.outer.anchors[0][0] += 1
+        max(node.outer.anchors, key=len)[0] += 1
     while node.outer._roster.generation < 3:
+        assert node.optimizer.steps < 500, node.log
         node.step()
         time.sleep(0.02)
     node.train_until_with("ab")
@@ -212,15 +214,20 @@ def host(cluster):
     return node.finish(), node.model.projection
 
 
-def applicant(cluster):
+MISFITS = [
+    ({"local_steps": 4}, "Config.local_steps is 4 on this node but 8 on z-"),
+    ({"model": models.Tied}, "parameter blocks.0.norm.weight is 'trainable .* but 'frozen"),
+    ({"seed": 1}, "the checksum of the frozen blocks.0.up.weight is"),
+]
+
+
+def misfit(cluster, settings, cause):
     cluster.wait_for("running")
-    for settings, cause in [
-        ({"local_steps": 4}, "Config.local_steps is 4 on this node but 8 on z-"),
-        ({"model": models.Tied}, "parameter blocks.0.norm.weight is trainable .* but frozen"),
-        ({"seed": 1}, "the checksum of the frozen blocks.0.up.weight is"),
-    ]:
-        with pytest.raises(ValueError, match=f"the job refuses this node: {cause}"):
-            Node(cluster, "a", **{"model": Frozen} | settings).step()
+    with pytest.raises(ValueError, match=f"the job refuses this node: {cause}"):
+        Node(cluster, "a", **{"model": Frozen} | settings).step()
+
+
+def applicant(cluster):
     node = Node(cluster, "a", model=Frozen, stage=0)
     node.model.projection.zero_()
     node.train_until_with("az")
@@ -228,7 +235,12 @@ def applicant(cluster):
 
 
 def test_another_model_or_config_is_refused_by_name_and_the_job_goes_on(start):
-    (z, ours), (a, theirs) = (node.result() for node in [start(2, host), start(2, applicant)])
+    job = start(2, host)
+    for refused in [
+        start(size, misfit, *each) for size, each in zip((2, 1, 1), MISFITS, strict=True)
+    ]:
+        refused.result()
+    (a, theirs), (z, ours) = start(2, applicant).result(), job.result()
     assert_agreed(z, a)
     assert took_every_step(z)
     assert torch.equal(ours, theirs)
@@ -264,7 +276,7 @@ def test_a_job_resumes_from_the_newest_checkpoint_of_any_node(cluster):
 def bad_settings(cluster):
     ranks.patch(member, "_FIRST_CONTACT_SECONDS", 0.1)
     for settings, cause in [
-        ({}, f"the coordinator at {cluster.address} has not answered .* zpp coordinate"),
+        ({}, f"the coordinator at {cluster.address} has not answered .*zpp coordinate"),
         ({"ranks_per_node": 1}, "each node must be a job of its own"),
         ({"local_steps": None}, "set local_steps too"),
         ({"coordinator": "localhost"}, "must be HOST:PORT"),
@@ -276,3 +288,37 @@ def bad_settings(cluster):
 
 def test_settings_that_cannot_work_are_refused_on_every_rank(cluster):
     ranks.run(1, 2, bad_settings, cluster, fresh=True)
+
+
+def read_until(process, pattern):
+    lines = []
+    for line in process.stdout:
+        lines.append(line)
+        if match := re.search(pattern, line):
+            return match
+    pytest.fail("".join(lines))
+
+
+def test_zpp_train_joins_a_job_outlives_its_founder_and_resumes(cluster):
+    def train(name, *options):
+        usual = "--coordinator", cluster.address, "--local-steps=4", "--batch-size=1"
+        output = "--output", cluster.folder / name
+        return commands.started(commands.ZPP, "train", *usual, *output, *options, backend="gloo")
+
+    listen = commands.ZPP, "coordinate", "--listen", cluster.address
+    with commands.started(*listen, backend="gloo") as server, train("a", "--steps=9999") as a:
+        read_until(server, f"Coordinating at {cluster.address}")
+        read_until(a, "step 0: this is")
+        with train("b", "--steps=9999", "--seed=1", "--micro-batches=2") as b:
+            joined = int(read_until(b, r"step (\d+): this node was at step 0, and has taken")[1])
+            a.terminate()
+            read_until(a, "Stopped at step")
+            read_until(b, "going on without")
+            b.terminate()
+            stopped = int(read_until(b, r"Stopped at step (\d+)")[1])
+            assert (a.wait(), b.wait()) == (143, 143)
+        assert stopped > joined > 0
+        with train("b", f"--steps={stopped + 2}", "--seed=1") as b:
+            read_until(b, f"Resumed at step {stopped}")
+            read_until(b, "Saved the")
+            assert b.wait() == 0

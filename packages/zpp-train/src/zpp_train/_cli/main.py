@@ -19,6 +19,7 @@ _NEEDS = {
     "balance": "local_steps",
     "context": "model",
     "save_every": "output",
+    "coordinator": "local_steps",
     "copies": "output",
     "lora": "model",
     "lora_rank": "lora",
@@ -53,6 +54,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     commands = parser.add_subparsers(dest="command", required=True)
 
     training = _add_train(commands)
+    _add_coordinate(commands)
     _add_export(commands)
     _add_import(commands)
     _add_inspect(commands)
@@ -112,6 +114,12 @@ def _add_train(commands: Any) -> argparse.ArgumentParser:
         metavar="STEPS",
         help="each node trains alone, and the model crosses the link once in so many steps",
     )
+    add(
+        "--coordinator",
+        type=options.address,
+        metavar="HOST:PORT",
+        help="with --local-steps, be one node of the job that `zpp coordinate` has there",
+    )
     add("--layout", choices=LAYOUTS, default="node", help="(default: node)")
     add("--precision", choices=PRECISIONS, help="(default: bf16, but fp32 for --model on CPUs)")
     add("--weights", choices=WIRE_FORMATS, default="auto", help="wire format (default: auto)")
@@ -161,11 +169,32 @@ def _complete_train(arguments: argparse.Namespace, command: argparse.ArgumentPar
             command.error(f"argument --{name}: it needs --{needed}".replace("_", "-"))
     if arguments.local_steps and arguments.layout != "node":
         command.error("argument --local-steps: it needs --layout node, where a node has the model")
+    if arguments.coordinator and (arguments.nodes or 1) > 1:
+        command.error("argument --nodes: with --coordinator, each node runs its own zpp train")
+    if arguments.coordinator and arguments.balance:
+        command.error("argument --balance: with --coordinator, give each node its --batch-size")
     is_demo, demo_rate = arguments.model is None, _DEMO_RATES[arguments.optimizer]
     arguments.batch_size = arguments.batch_size or (8 if is_demo else 2)
     arguments.lr = arguments.lr or (demo_rate if is_demo else 5e-4 if arguments.lora else 5e-5)
     arguments.lora_rank = arguments.lora_rank or 8
     arguments.save_every = arguments.save_every or 100
+
+
+def _add_coordinate(commands: Any) -> None:
+    command = commands.add_parser(
+        "coordinate",
+        help="let nodes leave and join a job with local steps",
+        description="Tell the nodes of one job who is there. It holds no weights, and can be "
+        "started again at any time. Whoever can reach its address can join the job.",
+    )
+    command.set_defaults(start=_lazy("coordinate.start"))
+    command.add_argument(
+        "--listen",
+        type=options.address,
+        required=True,
+        metavar="HOST:PORT",
+        help="an address of this host that all nodes reach, and nobody else",
+    )
 
 
 def _add_export(commands: Any) -> None:

@@ -4,6 +4,7 @@ import argparse
 import math
 from pathlib import Path
 
+from zpp_train._base.address import Address
 from zpp_train._checkpoint.storage import Place, Url, checked_place
 
 # Of `zpp bench`.
@@ -40,6 +41,13 @@ def count_or_counts(text: str) -> int | tuple[int, ...]:
 def place(text: str) -> Place:
     try:
         return found if isinstance(found := checked_place(text or "."), Url) else Path(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def address(text: str) -> Address:
+    try:
+        return Address.parse("the address", text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 

@@ -8,7 +8,6 @@ on from its step. Those that were in its group take their missing steps, and the
 """
 
 import logging
-import threading
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from enum import IntEnum
@@ -60,7 +59,7 @@ class ElasticExchange(RegroupingExchange):
         self._roster: Roster | None = None
         # The group's first step, and for each node the step since which it has trained.
         self._start, self._since, self._own_since = 0, [0], 0
-        weakref.finalize(self, _end, member)
+        weakref.finalize(self, member.close)  # before the base class waits for its crossings
 
     def set_samples(self, samples: int) -> None:
         """In one step of this whole node. The others learn of it in a meeting."""
@@ -210,8 +209,3 @@ class ElasticExchange(RegroupingExchange):
 
     def _handover(self) -> Handover:
         return Handover(self.member, self.fragments, self.anchors, self.member.buffers())
-
-
-def _end(member: Member) -> None:
-    """Garbage may be collected on one of the links' own threads, which must not wait for them."""
-    member.close(waits=not threading.current_thread().daemon)

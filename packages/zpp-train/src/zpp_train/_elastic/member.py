@@ -8,11 +8,12 @@ import json
 import logging
 import math
 import socket
+import threading
 import time
 import uuid
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from torch import Tensor, nn
 
@@ -49,10 +50,10 @@ class Member:
         timeout: float | None,
     ) -> None:
         self._coordinator, self._groups = Address.parse("coordinator", coordinator), groups
-        self.pulse, self._absences, self.has_trained = Pulse(), 0, False
+        self.pulse, self._absences, self._has_trained = Pulse(), 0, False
         self._model = weakref.ref(model)  # The model keeps this alive, and must be able to end.
         self._presence: Presence | None = None
-        self.mesh: Mesh | None = None
+        self._meshes: list[Mesh] = []  # the latest, if there has been one
         with agreement(groups.node_host):
             lighthouse.load()
             try:
@@ -67,11 +68,9 @@ class Member:
         status = Status(self.name, addresses[0].host, [address.port for address in addresses])
         if groups.topology.rank == 0:
             self._presence = Presence(self._coordinator, status, self.pulse)
-        try:
-            self.admit(facts, timeout or _FIRST_CONTACT_SECONDS)
-        except BaseException:
-            self.close()
-            raise
+        # At the latest when the process ends.
+        self.close = weakref.finalize(self, _close, self._door, self._presence, self._meshes)
+        self.admit(facts, timeout or _FIRST_CONTACT_SECONDS)
 
     def buffers(self) -> list[Tensor]:
         return [] if (model := self._model()) is None else list(model.buffers())
@@ -106,7 +105,7 @@ class Member:
             return "" if other is None else f"the job refuses this node: {other}"
 
         if problem := self._from_first(verdict, "to be admitted"):
-            raise ValueError(problem)
+            self._give_up(problem, ValueError)
 
     def tell(self, **fields: Any) -> None:
         """Change the node's `Status`. It is the first rank's call that counts."""
@@ -127,13 +126,13 @@ class Member:
 
     def leave(self) -> None:
         """Any rank may call it alone, and again."""
-        if self.mesh is not None:
-            self.mesh.stop_sending()
+        for mesh in self._meshes:
+            mesh.stop_sending()
 
     def meet(self, **fields: Any) -> Mesh:
         """Wait for a new group. Its mesh may be broken already."""
         self.leave()
-        found = self.from_ranks((set(), set()) if self.mesh is None else self.mesh.close())
+        found = self.from_ranks(self._meshes[0].close() if self._meshes else (set(), set()))
         mates = set.intersection(*(left for left, _ in found))
         unreached = sorted(set.union(*(names for _, names in found)))
         fields |= {"anchor": [], "mates": sorted(mates), "unreached": unreached}
@@ -142,35 +141,28 @@ class Member:
                 self._presence.stays_out = False
                 self._presence.get_ready(**fields)
             roster, furthest = self._from_first(_outcome, "for the other nodes to meet")
-            if self.mesh is not None:
-                self.mesh.cut()  # Only now have all nodes read what this one sent.
+            while self._meshes:  # Only now have all nodes read what this one sent.
+                self._meshes.pop().cut()
             if self.name in (names := [node.name for node in roster.nodes]):
                 break
             self._stay_away(roster)
             fields |= {"mates": [], "unreached": []}
         if furthest and not roster.lead.steps:
-            raise RuntimeError(
+            self._give_up(
                 f"the job's nodes have left at step {furthest}, before this one got their weights; "
                 f"the job has ended, or must be resumed from a checkpoint"
             )
         place = names.index(self.name), self._groups.topology.rank
-        self.mesh = Mesh(roster, *place, self._door, self.pulse)
-        return self.mesh
+        self._meshes.append(Mesh(roster, *place, self._door, self.pulse))
+        return self._meshes[0]
 
     def note_success(self) -> None:
         """The group that `meet` returned has begun to train."""
-        self._absences, self.has_trained = 0, True
+        self._absences, self._has_trained = 0, True
 
-    def close(self, *, waits: bool = False) -> None:
-        """With `waits`, the other nodes first get all that this rank has sent."""
-        if self.mesh is not None:
-            self.mesh.stop_sending(for_good=True)
-            if waits:
-                self.mesh.close()
-            self.mesh.cut()
-        self._door.close()
-        if self._presence is not None:
-            self._presence.close()
+    def _give_up(self, problem: str, kind: type[Exception] = ConnectionError) -> NoReturn:
+        self.close()
+        raise kind(problem)
 
     def _stay_away(self, roster: Roster) -> None:
         hosts = ", ".join(sorted({node.host for node in roster.nodes}))
@@ -180,8 +172,8 @@ class Member:
             f"open their TCP ports to each other"
         )
         self._absences += 1
-        if self._absences == _MOST_ABSENCES and not self.has_trained:
-            raise ConnectionError(problem)
+        if self._absences == _MOST_ABSENCES and not self._has_trained:
+            self._give_up(problem)
         seconds = min(_ABSENCE_SECONDS * 2 ** (self._absences - 1), _LONGEST_ABSENCE_SECONDS)
         if self._presence is not None:
             _logger.warning("%s. It tries again in %d s", problem, seconds)
@@ -190,7 +182,10 @@ class Member:
     def _from_first(self, ask: Callable[[Presence], T | None], purpose: str) -> T:
         """In short waits, so that no timeout ends the node while its weights are sound."""
         started, due = time.monotonic(), _REPORT_SECONDS
-        while (answer := self.from_ranks(self._presence and ask(self._presence))[0]) is None:
+        while True:
+            own = None if self._presence is None else ask(self._presence)
+            if (answer := self.from_ranks(own)[0]) is not None:
+                return answer
             if self._presence is not None and (age := time.monotonic() - started) > due:
                 due, cause = (
                     2 * due,
@@ -200,12 +195,23 @@ class Member:
                     "this node has waited %d s %s, at the coordinator %s%s",
                     *(age, purpose, self._coordinator, cause),
                 )
-        return answer
+
+
+def _close(door: Door, presence: Presence | None, meshes: list[Mesh]) -> None:
+    """The other nodes first get all that this rank has sent."""
+    for mesh in meshes:
+        mesh.stop_sending(for_good=True)
+        if not threading.current_thread().daemon:  # A link's own thread may collect garbage.
+            mesh.close()
+        mesh.cut()
+    door.close()
+    if presence is not None:
+        presence.close()
 
 
 def _outcome(presence: Presence) -> tuple[Roster, int] | None:
     roster = presence.wait_for_roster(_POLL_SECONDS)
-    return roster and (roster, presence.furthest)
+    return None if roster is None else (roster, presence.furthest)
 
 
 def _difference(own: dict[str, str], other: Status) -> str:

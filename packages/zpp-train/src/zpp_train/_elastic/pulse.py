@@ -30,7 +30,8 @@ class Pulse:
     def __init__(self) -> None:
         self._step_seconds: deque[float] = deque(maxlen=5)
         self._idle_seconds, self._is_waiting = BUSY_SECONDS, False
-        self._step_began_at = time.monotonic()
+        self._step_began_at = self._progress_at = time.monotonic()
+        self._spent = 0.0
         self._note_progress()
 
     @contextmanager

@@ -1,8 +1,10 @@
 """`zpp train`."""
 
 import argparse
+import logging
 import math
 import os
+import secrets
 import signal
 import sys
 import time
@@ -17,8 +19,9 @@ from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from zpp_core import Topology
-from zpp_train import Config, prepare
+from zpp_train import Config
 from zpp_train._base.config import DTYPES
+from zpp_train._base.sizes import Sizes
 from zpp_train._base.torch_internals import local
 from zpp_train._cli.checkpoints import check_output
 from zpp_train._cli.figures import nodes_text
@@ -36,6 +39,7 @@ from zpp_train._job.agreement import agreement, from_all_ranks
 from zpp_train._job.failures import LostRankError
 from zpp_train._job.launchers import check_launcher
 from zpp_train._runtime.optimizer import PreparedOptimizer
+from zpp_train._runtime.prepare import prepare_with
 
 # These may differ between nodes, or are compared by what they lead to.
 _LOCAL_ARGUMENTS = {"start", "run_rank", "text", "model", "output", "nodes", "ranks_per_node"}
@@ -57,7 +61,10 @@ def start(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
         raise UsageError(error) from None
     if under_torchrun():
         return run_rank(arguments)
-    topology = given_topology(arguments)
+    size = 2
+    if arguments.coordinator:  # This host is one node.
+        arguments.nodes, size = 1, max(1, torch.cuda.device_count())
+    topology = given_topology(arguments, size)
     environ = {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK}
     environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # The download is done.
     if 0 < (gpus := torch.cuda.device_count()) < topology.world_size:
@@ -87,13 +94,22 @@ def _run(arguments: argparse.Namespace, device: torch.device) -> int:
         parameters, trained = (sum(p.numel() for p in some) for some in (everything, trainable))
         optimizers = _optimizers(task.model, arguments)
         torch.manual_seed(arguments.seed)
-        _, optimizer = prepare(task.model, optimizers, config, pretrained=task.pretrained)
-        torch.manual_seed(arguments.seed + topology.rank)  # for dropout
+        # Nodes that have only a coordinator in common compare these too.
+        facts = {"--steps": arguments.steps, "--context": task.corpus.context}
+        _, optimizer = prepare_with(
+            task.model, optimizers, config, Sizes(), pretrained=task.pretrained, own_facts=facts
+        )
+        seed = arguments.seed
+        if config.coordinator:  # No node knows its place among the others, so each draws its own.
+            task.corpus.generator.manual_seed(seed := from_all_ranks(secrets.randbits(32))[0])
+            logging.basicConfig(format="%(message)s")
+            logging.getLogger("zpp.nodes").setLevel(logging.INFO)
+        torch.manual_seed(seed + topology.rank)  # for dropout
         scheduler = LambdaLR(optimizer, lambda step: _rate(step, arguments.steps))
         optimizer.tie_scheduler(scheduler)
         progress = arguments.output and Progress(task, optimizer, scheduler, arguments, device)
         first = progress.resume() if progress else 0
-        if len(set(batches.sizes)) > 1:
+        if len(set(batches.sizes)) > 1 or config.coordinator:
             batches.weigh(optimizer)
     except (ValueError, OSError) as error:
         raise UsageError(error) from None
@@ -107,6 +123,7 @@ def _run(arguments: argparse.Namespace, device: torch.device) -> int:
 
     share = "" if trained == parameters else f" ({trained:,} trained)"
     local_steps = f", {config.local_steps} local steps" if config.local_steps else ""
+    local_steps += f", with the nodes at {config.coordinator}" if config.coordinator else ""
     show(
         f"Training {task.name} of {parameters:,} parameters{share} on {len(task.corpus):,} "
         f"{task.token_name}s of text: {nodes_text(topology)} rank(s), "
@@ -126,8 +143,8 @@ def _run(arguments: argparse.Namespace, device: torch.device) -> int:
     watch = Watch(task, optimizer, arguments, topology, device, batches)
     try:
         with logging_redirect_tqdm():
-            sent = _train(task, optimizer, arguments, batches, device, first, progress, watch)
-        if (done := first + len(sent)) == arguments.steps:
+            done, sent = _train(task, optimizer, arguments, batches, device, first, progress, watch)
+        if done >= arguments.steps:
             last_bytes = optimizer.traffic.total_bytes
             optimizer.synchronize()
             agreeing_bytes = optimizer.traffic.total_bytes - last_bytes
@@ -172,6 +189,7 @@ def _config(arguments: argparse.Namespace, topology: Topology, device: torch.dev
         weights=arguments.weights,
         gradients=arguments.gradients,
         local_steps=arguments.local_steps,
+        coordinator=arguments.coordinator and str(arguments.coordinator),
         frozen=arguments.frozen,
         frozen_embeddings=arguments.frozen_embeddings,
         accumulation_steps=arguments.micro_batches,
@@ -213,8 +231,8 @@ def _train(
     first: int,
     progress: Progress | None,
     watch: Watch,
-) -> list[int]:
-    """Returns the bytes of each step that it took. After SIGTERM, those end short of --steps.
+) -> tuple[int, list[int]]:
+    """Returns the job's steps, which SIGTERM leaves short, and the bytes of each that it took.
 
     The ranks *meet* to decide whether to save or stop: after every step, or with local steps only
     after a round, the last step and one that is to be saved.
@@ -222,7 +240,6 @@ def _train(
     steps, micro_batches = arguments.steps, arguments.micro_batches
     is_first = dist.get_rank() == 0
     bar = tqdm(
-        range(first, steps),
         initial=first,
         total=steps,
         unit="step",
@@ -230,10 +247,10 @@ def _train(
         mininterval=0.2 if sys.stderr.isatty() else 5,
     )
     task.model.train()
-    started, tokens, sent, stops = time.perf_counter(), 0, [], False
+    started, done, tokens, sent, stops = time.perf_counter(), first, 0, [], False
     with bar:
-        for step in bar:
-            done = step + 1
+        while done < steps and not stops:
+            done += 1
             meets = done % (arguments.local_steps or 1) == 0 or done == steps
             meets |= bool(progress and progress.may_save(done))
             if progress and meets:
@@ -246,6 +263,7 @@ def _train(
                 optimizer.backward(loss * (1 + 0 * loss.detach()))
                 total += loss.detach()
             watch.step(done)
+            done = max(done, optimizer.steps)  # A node that joins a job skips to its step.
             tokens += micro_batches * batches.windows * task.corpus.context
             speed = tokens / (time.perf_counter() - started)
             bar.set_postfix_str(f"loss {total.item():.3f}, {speed:,.0f} tokens/s", refresh=False)
@@ -260,9 +278,8 @@ def _train(
                 if progress:
                     stops = progress.end_step(done, watch.check, is_applied=is_applied)
             sent.append(optimizer.traffic.total_bytes)  # A save sends the next steps' bytes early.
-            if stops:
-                break
-    return sent
+            bar.update(done - bar.n)
+    return done, sent
 
 
 def _rate(step: int, steps: int) -> float:

@@ -30,6 +30,8 @@ def traffic_report(
         "plain ZeRO-3 (predicted)": reduced.gradient_bytes + gathered.weight_bytes,
     }
     where = "node 0" if topology.unequal else "each node"
+    if config.coordinator:
+        where, named = "this node", dict([next(iter(named.items()))])
     lines = [f"Cross-node bytes a step, leaving {where}:"] + [
         f"  {name:<25}{count:>14,} bytes {bits_text(count, trained):>8} bits per trained parameter"
         for name, count in named.items()
