@@ -169,8 +169,9 @@ def _complete_train(arguments: argparse.Namespace, command: argparse.ArgumentPar
             command.error(f"argument --{name}: it needs --{needed}".replace("_", "-"))
     if arguments.local_steps and arguments.layout != "node":
         command.error("argument --local-steps: it needs --layout node, where a node has the model")
-    if arguments.coordinator and (arguments.nodes or 1) > 1:
-        command.error("argument --nodes: with --coordinator, each node runs its own zpp train")
+    has_nodes = (arguments.nodes or 1) > 1 or isinstance(arguments.ranks_per_node, tuple)
+    if arguments.coordinator and has_nodes:
+        command.error("argument --coordinator: each node runs its own zpp train, as one node")
     if arguments.coordinator and arguments.balance:
         command.error("argument --balance: with --coordinator, give each node its --batch-size")
     is_demo, demo_rate = arguments.model is None, _DEMO_RATES[arguments.optimizer]

@@ -61,10 +61,10 @@ def start(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
         raise UsageError(error) from None
     if under_torchrun():
         return run_rank(arguments)
-    size = 2
     if arguments.coordinator:  # This host is one node.
-        arguments.nodes, size = 1, max(1, torch.cuda.device_count())
-    topology = given_topology(arguments, size)
+        arguments.nodes = 1
+        arguments.ranks_per_node = arguments.ranks_per_node or max(1, torch.cuda.device_count())
+    topology = given_topology(arguments)
     environ = {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK}
     environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # The download is done.
     if 0 < (gpus := torch.cuda.device_count()) < topology.world_size:
