@@ -25,6 +25,19 @@ def frozen_formats(model: nn.Module, config: Config) -> dict[Tensor, str]:
     return {weight: of_embeddings if weight in embeddings else config.frozen for weight in weights}
 
 
+def stored_parts(model: nn.Module, config: Config) -> dict[Tensor, list[Tensor]]:
+    """For each weight that becomes codes, meta tensors like the parameters that replace it.
+
+    Each of those is sharded along dimension 0, as any parameter is. `model` does not change, and
+    may be on the meta device.
+    """
+    found = {}
+    for weight, format in frozen_formats(model, config).items():
+        rounded = QuantizedTensor.empty(weight.shape, format, device="meta")
+        found[weight] = [rounded.codes, rounded.scales]
+    return found
+
+
 def settle_frozen_layers(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
     """A `FrozenLayer` decodes to the dtype of its one empty buffer."""
     for module in model.modules():
