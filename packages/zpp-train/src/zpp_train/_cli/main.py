@@ -10,24 +10,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
-from zpp_train._base.choices import LAYOUTS, PRECISIONS, WIRE_FORMATS
+from zpp_train._base.choices import PRECISIONS
 from zpp_train._cli import options
 from zpp_train._cli.launch import UsageError
+from zpp_train._cli.train import flags, settings
 from zpp_train._job.launchers import unjoined_tasks
 
-_NEEDS = {
-    "balance": "local_steps",
-    "context": "model",
-    "save_every": "output",
-    "coordinator": "local_steps",
-    "copies": "output",
-    "lora": "model",
-    "lora_rank": "lora",
-    "frozen": "lora",
-    "frozen_embeddings": "frozen",
-}
 _CHECKPOINT = "a checkpoint or a folder of them, as a path or a URL; or that of each node's disk"
-_DEMO_RATES = {"adamw": 2e-3, "muon": 1e-2}
 
 
 def main() -> int:
@@ -63,7 +52,10 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     _add_bench(commands)
     arguments = parser.parse_args(argv)
     if arguments.command == "train":
-        _complete_train(arguments, training)
+        if arguments.settings is not None:
+            settings.take_as_defaults(arguments.settings, training)
+            arguments = parser.parse_args(argv)
+        flags.complete(arguments, training)
     return arguments
 
 
@@ -78,107 +70,8 @@ def _add_train(commands: Any) -> argparse.ArgumentParser:
     command.set_defaults(
         start=_lazy("train.command.start"), run_rank=_lazy("train.command.run_rank")
     )
-    add = command.add_argument
-    add(
-        "text",
-        nargs="?",
-        type=Path,
-        help="a UTF-8 text or JSON Lines file (default: Python's language reference)",
-    )
-    add("--steps", type=options.count, default=200, help="optimizer steps (default: 200)")
-    add("--micro-batches", type=options.count, default=1, help="micro-batches a step (default: 1)")
-    add(
-        "--batch-size",
-        type=options.count_or_counts,
-        help="windows in a rank's micro-batch, or by node, as in 8,4 (default: 8; --model: 2)",
-    )
-    add(
-        "--balance",
-        action="store_true",
-        help="with --local-steps, move windows from slower nodes to faster ones, by timing them",
-    )
-    add(
-        "--optimizer",
-        choices=tuple(_DEMO_RATES),
-        default="adamw",
-        help="muon leaves embeddings and vectors to AdamW (default: adamw)",
-    )
-    add(
-        "--lr",
-        type=options.positive,
-        help="the peak rate (default: 2e-3, or 1e-2 for muon; --model: 5e-5; --lora: 5e-4)",
-    )
-    add(
-        "--local-steps",
-        type=options.count,
-        metavar="STEPS",
-        help="each node trains alone, and the model crosses the link once in so many steps",
-    )
-    add(
-        "--coordinator",
-        type=options.address,
-        metavar="HOST:PORT",
-        help="with --local-steps, be one node of the job that `zpp coordinate` has there",
-    )
-    add("--layout", choices=LAYOUTS, default="node", help="(default: node)")
-    add("--precision", choices=PRECISIONS, help="(default: bf16, but fp32 for --model on CPUs)")
-    add("--weights", choices=WIRE_FORMATS, default="auto", help="wire format (default: auto)")
-    add("--gradients", choices=WIRE_FORMATS, default="auto", help="wire format (default: auto)")
-    add("--nodes", type=options.count, help="(default: 2, or as torchrun says)")
-    _add_sizes(add, "2, or as torchrun says")
-    add("--seed", type=options.seed, default=0, help="of new weights and the batches (default: 0)")
-    add(
-        "--output",
-        type=options.place,
-        metavar="FOLDER",
-        help="for checkpoints to resume, and the result: shared, on each node's disk, or a URL",
-    )
-    add("--copies", type=options.count, help="disks that get each saved file (default: up to 2)")
-    add("--save-every", type=options.count, metavar="STEPS", help="(default: 100)")
-    add(
-        "--timeout",
-        type=options.seconds,
-        metavar="SECONDS",
-        help="to wait for a rank (default: torch's)",
-    )
-    add = command.add_argument_group("fine-tuning").add_argument
-    add("--model", metavar="NAME_OR_FOLDER", help="a Hugging Face model with safetensors weights")
-    add("--context", type=options.count, help="tokens in a window (default: 128)")
-    add("--lora", action="store_true", help="train only adapters, on the blocks' linear layers")
-    add("--lora-rank", type=options.count, help="(default: 8)")
-    add(
-        "--frozen",
-        type=options.storage_format,
-        metavar="FORMAT",
-        help="of the frozen weights: int8, nf4, ...",
-    )
-    add(
-        "--frozen-embeddings",
-        type=options.storage_format,
-        metavar="FORMAT",
-        help="(default: as --frozen)",
-    )
+    flags.add_to(command)
     return command
-
-
-def _complete_train(arguments: argparse.Namespace, command: argparse.ArgumentParser) -> None:
-    """Refuse options that would have no effect, and fill in defaults that depend on others."""
-    given = {name for name, value in vars(arguments).items() if value not in (None, False)}
-    for name, needed in _NEEDS.items():
-        if name in given and needed not in given:
-            command.error(f"argument --{name}: it needs --{needed}".replace("_", "-"))
-    if arguments.local_steps and arguments.layout != "node":
-        command.error("argument --local-steps: it needs --layout node, where a node has the model")
-    has_nodes = (arguments.nodes or 1) > 1 or isinstance(arguments.ranks_per_node, tuple)
-    if arguments.coordinator and has_nodes:
-        command.error("argument --coordinator: each node runs its own zpp train, as one node")
-    if arguments.coordinator and arguments.balance:
-        command.error("argument --balance: with --coordinator, give each node its --batch-size")
-    is_demo, demo_rate = arguments.model is None, _DEMO_RATES[arguments.optimizer]
-    arguments.batch_size = arguments.batch_size or (8 if is_demo else 2)
-    arguments.lr = arguments.lr or (demo_rate if is_demo else 5e-4 if arguments.lora else 5e-5)
-    arguments.lora_rank = arguments.lora_rank or 8
-    arguments.save_every = arguments.save_every or 100
 
 
 def _add_coordinate(commands: Any) -> None:
@@ -263,7 +156,7 @@ def _add_plan(commands: Any) -> None:
     add = command.add_argument
     add("--config", type=Path, metavar="FILE", help="a ds_config.json to explain and to predict")
     add("--nodes", type=options.count, default=options.Default(2), help="(default: 2)")
-    _add_sizes(add, "8", 8)
+    options.add_sizes(add, "8", 8)
     add("--memory-gb", type=options.positive, default=80, help="of one rank's device (default: 80)")
     add("--link-mbit", type=options.positive, default=10_000, help="of one node (default: 10000)")
     add("--delay-ms", type=options.positive, help="of the link, each way (default: none)")
@@ -306,7 +199,7 @@ def _add_doctor(commands: Any) -> None:
         metavar="FOLDER",
         help="also train, save in this folder (default: the current one) and resume",
     )
-    _add_sizes(add, "as torchrun says")
+    options.add_sizes(add, "as torchrun says")
     add(
         "--timeout",
         type=options.seconds,
@@ -344,11 +237,6 @@ def _add_bench(commands: Any) -> None:
     add("--no-hsdp", action="store_true", help="leave HSDP out too, as on a link too slow for it")
     add("--json", type=Path, metavar="FILE", help="write all times and bytes")
     add("--plot", type=Path, metavar="FILE", help="draw step time against link speed")
-
-
-def _add_sizes(add: Callable[..., object], in_words: str, default: int | None = None) -> None:
-    text = f"one number, or one for each node, as in 4,2 (default: {in_words})"
-    add("--ranks-per-node", type=options.count_or_counts, default=default, help=text)
 
 
 def _lazy(name: str) -> Callable[..., Any]:

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+from collections.abc import Callable
 from pathlib import Path
 
 from zpp_train._base.address import Address
@@ -25,6 +26,11 @@ _SUFFIXES = {"K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}
 
 class Default(int):
     """A count that the user has not given."""
+
+
+def add_sizes(add: Callable[..., object], in_words: str, default: int | None = None) -> None:
+    text = f"one number, or one for each node, as in 4,2 (default: {in_words})"
+    add("--ranks-per-node", type=count_or_counts, default=default, help=text)
 
 
 def count(text: str) -> int:

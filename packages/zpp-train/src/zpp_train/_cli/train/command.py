@@ -43,7 +43,7 @@ from zpp_train._runtime.prepare import prepare_with
 
 # These may differ between nodes, or are compared by what they lead to.
 _LOCAL_ARGUMENTS = {"start", "run_rank", "text", "model", "output", "nodes", "ranks_per_node"}
-_LOCAL_ARGUMENTS |= {"batch_size"}
+_LOCAL_ARGUMENTS |= {"batch_size", "settings"}
 _DRIFT_CHECK_STEPS = 100
 
 
