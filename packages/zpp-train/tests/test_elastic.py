@@ -89,6 +89,17 @@ def test_the_momentum_that_a_node_follows_is_the_owners(start):
     start(1, momentum_after_rounds).result()
 
 
+def freezing_late(cluster):
+    node = Node(cluster, "a", frozen="int8")
+    node.model.blocks[0].requires_grad_(False)
+    with pytest.raises(ValueError, match="freeze the weights before prepare"):
+        zpp_train.quantize_frozen(node.model, node.optimizer)
+
+
+def test_weights_cannot_become_codes_after_prepare(start):
+    start(1, freezing_late).result()
+
+
 def founder(cluster, name, first_rank, fault=None):
     node = Node(cluster, name, first_rank)
     node.start_with("a", "b", "c")

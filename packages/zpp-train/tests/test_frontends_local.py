@@ -278,3 +278,15 @@ def test_the_accelerator_equals_prepare_and_resumes(tmp_path):
     (first_scale, first), (second_scale, second) = ranks.run(2, 1, with_the_accelerator, tmp_path)
     assert (first_scale, second_scale) == (256, 128)
     assert_close(first, second, **SAME)
+
+
+def with_a_coordinator(folder):
+    config = Config(**LOCAL, coordinator="127.0.0.1:1")
+    with pytest.raises(ValueError, match=r"the Trainer cannot take Config\.coordinator"):
+        trainer_of(folder, config)
+    with fresh_accelerate(), pytest.raises(ValueError, match="the Accelerator cannot take"):
+        maker(zpp_train.Accelerator)(zpp_config=config)
+
+
+def test_front_ends_that_deal_out_the_data_refuse_a_coordinator(tmp_path):
+    ranks.run(1, 1, with_a_coordinator, tmp_path)
