@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import tempfile
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ from hypothesis import HealthCheck, settings
 import ranks
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # No test needs the Hub, but bitsandbytes would ask it.
+_cache = tempfile.TemporaryDirectory(prefix="zpp-cache-")
+os.environ["ZPP_CACHE"] = _cache.name
 ranks.take_turns()  # The commands that tests start have ranks too.
 
 settings.register_profile(

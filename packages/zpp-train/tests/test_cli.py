@@ -18,7 +18,6 @@ from zpp_train._cli import main
 from zpp_train._cli.bench import command as bench
 from zpp_train._cli.bench import network
 from zpp_train._cli.train.gpt import GPT
-from zpp_train._cli.train.text import read_text
 
 TEXT = "Größe zählt — 大小 is a line of text.\n" * 40
 
@@ -91,7 +90,7 @@ def test_a_bad_text_file_gives_one_line(content, message, tmp_path, monkeypatch,
         ("null", "must be an object"),
         ('{"text": "\\ud800"}', "is not valid JSON"),
         ('["text"]', "must be an object"),
-        ('{"content": "a"}', 'either "text" or "messages"'),
+        ('{"content": "a"}', 'either "text" or "messages", or "prompt" and "completion", but has'),
         ('{"text": 5, "messages": null}', "must be a string"),
         ('{"messages": [{"role": "user"}]}', '"role" and "content"'),
         ('{"messages": [{"role": "user", "content": "a"}]}', "need --model"),
@@ -122,31 +121,6 @@ def run_here(monkeypatch, *argv):
     monkeypatch.setattr(sys, "argv", ["zpp", *argv])
     monkeypatch.setattr(main.signal, "signal", lambda *_: None)
     return main.main()
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_windows_file_reads_as_the_same_text(encoding, tmp_path):
-    (tmp_path / "text").write_text(TEXT, encoding, newline="\r\n")
-    assert read_text(tmp_path / "text") == TEXT.encode()
-
-
-def test_json_lines_may_have_comments_trailing_commas_and_capitals(tmp_path):
-    text = "see http://a.b/#c, /* d */ ,]" * 30
-    (tmp_path / "a.jsonl").write_text(f'// mine\n{{"Text": "{text}",}}, # one\n', "utf-8")
-    assert read_text(tmp_path / "a.jsonl") == text.encode()
-
-
-def test_plain_json_lines_need_no_hjson(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "hjson.decoder", None)
-    (tmp_path / "a.jsonl").write_text(json.dumps({"text": TEXT + "\U0001f600"}) + "\n \n", "utf-8")
-    assert read_text(tmp_path / "a.jsonl") == (TEXT + "\U0001f600").encode()
-
-
-def test_a_text_beyond_the_limit_is_refused_unread(tmp_path):
-    with (tmp_path / "text").open("wb") as file:
-        file.truncate(10**9 + 1)
-    with pytest.raises(ValueError, match="the limit is 1,000,000,000"):
-        read_text(tmp_path / "text")
 
 
 @pytest.mark.parametrize(

@@ -117,13 +117,13 @@ def make_each_mistake(folder, broken):
         {"model": broken / "missing"},
         {"model": broken / "shape"},
         {"text": broken / "bad.jsonl"},
-        {"options": ["--context", "99999"]},
         {"options": ["--lora"]},
     ]:
         given = good | (change if dist.get_rank() >= 2 else {})
         options = "--context", 16, *given.get("options", ())
         results.append(run_command(given["text"], "--model", given["model"], *options))
     results.append(run_command(good["text"], "--model", good["model"], "--output", broken))
+    results.append(run_command(good["text"], "--model", good["model"], "--context", 99999))
     return results
 
 
@@ -139,9 +139,9 @@ def test_bad_input_on_one_node_stops_all_ranks_with_one_line_a_node(folder, tmp_
         "safetensors, which is missing",
         r"has shape \(100, 128\), but",
         "line 2 of .* is not valid JSON",
-        "the model takes at most",
         "--lr is .* on rank 0|--lora is False on rank 0",
         "is not empty",
+        "the model takes at most",
     ]
     for rank, results in enumerate(ranks.run(2, 2, make_each_mistake, folder, tmp_path)):
         for (code, output), message in zip(results, messages, strict=True):

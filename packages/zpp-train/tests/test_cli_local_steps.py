@@ -131,7 +131,7 @@ def test_a_run_stopped_in_mid_round_resumes_to_the_bits_of_an_unbroken_one(runs,
 def test_the_held_out_loss_is_that_of_the_exported_model(name, runs, root, monkeypatch):
     assert Checkpoint(newest_in(root / name / "checkpoints")).local_steps["is_agreed"]
     demo = small_demo(monkeypatch)
-    untrained = demo.loss(windows := demo.corpus.held_out(WINDOWS)).item()
+    untrained = demo.loss(windows := demo.corpus.batch(demo.corpus.held_out(WINDOWS))).item()
     demo.model.load_state_dict(load_file(root / name / "model.safetensors"))
     shown = float(re.search(r"Held-out loss: (\S+)", runs[name][1])[1])
     assert shown == pytest.approx(demo.loss(windows).item(), abs=2e-4)

@@ -36,7 +36,7 @@ def train(options, folder=None, signalled_step=None, seconds_a_window=0):
 
         def loss(batch):
             if real.model.training:
-                taken.append(batch.cpu())
+                taken.append(batch.joined().cpu())
                 if len(taken) == signalled_step:
                     signal.raise_signal(signal.SIGTERM)
             return real.loss(batch)
@@ -101,7 +101,8 @@ def test_balancing_moves_windows_to_the_faster_node_and_uses_each_once():
     assert [[*map(len, own)] for own in (fast, slow)] == [[3] * 4 + [n] * 5 for n in (4, 2)]
     corpus = task.demo(main.parse(["train"])).corpus
     for pair in zip(fast, slow, strict=True):
-        assert sorted(torch.cat(pair).tolist()) == sorted(corpus.sample(6).tolist())
+        expected = corpus.batch(corpus.take(6)).joined()
+        assert sorted(torch.cat(pair).tolist()) == sorted(expected.tolist())
 
 
 nodes = st.lists(st.tuples(st.integers(1, 4), st.integers(1, 9), st.floats(0.1, 9)), min_size=2)

@@ -19,8 +19,8 @@ from zpp_train._cli.bench.contenders import HSDP, Contender, contenders
 from zpp_train._cli.bench.report import Link, Results, Samples
 from zpp_train._cli.launch import UsageError, launch, under_torchrun
 from zpp_train._cli.options import CONTENDERS
+from zpp_train._cli.train.data import byte_corpus
 from zpp_train._cli.train.gpt import CONTEXT, GPT
-from zpp_train._cli.train.text import Corpus, read_text
 from zpp_train._job.agreement import from_all_ranks
 
 _WIDTH = 384
@@ -78,14 +78,15 @@ def _check(arguments: argparse.Namespace) -> None:
 
 def run_rank(arguments: argparse.Namespace) -> int:
     topology = Topology.from_env()
-    corpus = Corpus.of_bytes(read_text(None), CONTEXT, seed=topology.rank)
+    corpus = byte_corpus(None, CONTEXT, seed=topology.rank)
 
     def build() -> GPT:
         torch.manual_seed(0)
         return GPT(_WIDTH, arguments.layers)
 
     def batches() -> list[Tensor]:
-        return [corpus.sample(_WINDOWS_PER_RANK) for _ in range(arguments.micro_batches)]
+        drawn = (corpus.take(_WINDOWS_PER_RANK) for _ in range(arguments.micro_batches))
+        return [corpus.batch(windows).joined() for windows in drawn]
 
     def show(text: str) -> None:
         if topology.rank == 0:

@@ -4,12 +4,10 @@ import argparse
 import statistics
 import time
 from collections.abc import Sequence
-from typing import TypeVar
-
-from torch import Tensor
+from typing import NamedTuple, TypeVar
 
 from zpp_core import Topology
-from zpp_train._cli.train.text import Corpus
+from zpp_train._cli.train.data import Batch, Corpus
 from zpp_train._job.agreement import agreement, from_all_ranks
 from zpp_train._job.failures import waiting_for
 from zpp_train._runtime.optimizer import PreparedOptimizer
@@ -20,6 +18,13 @@ _LEAST_TIMED_STEPS = 4
 _WORTHWHILE = 0.95
 # Activations grow with the batch, so a node takes at most so many times what it was given.
 _MOST_GROWTH = 2
+
+
+class Step(NamedTuple):
+    """This rank's micro-batches, each with the factor for its mean loss, and the job's tokens."""
+
+    micro_batches: list[tuple[Batch, float]]
+    tokens: int
 
 
 class Batches:
@@ -41,13 +46,13 @@ class Batches:
                     f"--batch-size has {len(each)} numbers, but the job has {topology.nodes} "
                     f"node(s); give one number, or one for each node"
                 )
-        self._topology = topology
+        self._topology, self._trains_alone = topology, bool(arguments.local_steps)
         by_node = self._by_node(option if isinstance(option, int) else option[topology.node])
         for node, sizes in enumerate(by_node):
             if len(set(sizes)) > 1:
                 raise ValueError(f"the ranks of node {node} have {sizes} as --batch-size; give one")
         self.given = self.sizes = tuple(sizes[0] for sizes in by_node)
-        self._own_places = own_places(self.sizes, topology)
+        self._deal()
         self._started, self._busy_seconds = 0.0, list[float]()
 
     @property
@@ -63,9 +68,18 @@ class Batches:
     def option(self) -> str:
         return f"--batch-size {','.join(map(str, self.sizes))}"
 
-    def sample(self, corpus: Corpus) -> Tensor:
-        """This rank's next micro-batch."""
-        return corpus.sample(self.windows)[self._own_places]
+    def draw(self, corpus: Corpus) -> Step:
+        """With the factors, each token that carries loss counts alike in the step's gradient.
+
+        A rank knows the windows of all, so it needs no message to count their tokens. The optimizer
+        weighs each rank by its share of the windows, which the factors undo.
+        """
+        drawn = [corpus.take(self.windows) for _ in range(self._micro_batches)]
+        counted = sum(windows[at].counted for windows in drawn for at in self._joint_places)
+        own = [corpus.batch([windows[at] for at in self._own_places]) for windows in drawn]
+        joint = len(self._joint_places)
+        weighted = [(batch, batch.counted * joint / (counted * len(batch))) for batch in own]
+        return Step(weighted, sum(window.tokens for windows in drawn for window in windows))
 
     def weigh(self, optimizer: PreparedOptimizer) -> None:
         """Have each window count alike in the mean over nodes."""
@@ -90,8 +104,18 @@ class Batches:
         self._busy_seconds.clear()
         before, ranks = self.sizes, self._topology.sizes
         self.sizes = balanced(before, seconds, self.given, ranks)
-        self._own_places = own_places(self.sizes, self._topology)
+        self._deal()
         return self.sizes != before
+
+    def _deal(self) -> None:
+        """`_joint_places` are the windows whose gradients go into the same step as this rank's."""
+        topology = self._topology
+        self._own_places = own_places(self.sizes, topology)
+        self._joint_places = [
+            place
+            for place, rank in enumerate(_takers(self.sizes, topology))
+            if not self._trains_alone or topology.node_of(rank) == topology.node
+        ]
 
     def _by_node(self, value: T) -> list[list[T]]:
         by_rank, topology = from_all_ranks(value), self._topology
@@ -100,9 +124,12 @@ class Batches:
 
 def own_places(sizes: Sequence[int], topology: Topology) -> list[int]:
     """Of this rank's windows among those of the job."""
+    return [place for place, rank in enumerate(_takers(sizes, topology)) if rank == topology.rank]
+
+
+def _takers(sizes: Sequence[int], topology: Topology) -> list[int]:
     by_rank = [sizes[topology.node_of(rank)] for rank in range(topology.world_size)]
-    takers = [r for turn in range(max(sizes)) for r, size in enumerate(by_rank) if size > turn]
-    return [place for place, rank in enumerate(takers) if rank == topology.rank]
+    return [r for turn in range(max(sizes)) for r, size in enumerate(by_rank) if size > turn]
 
 
 def balanced(

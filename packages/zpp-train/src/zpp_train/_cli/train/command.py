@@ -27,12 +27,13 @@ from zpp_train._cli.checkpoints import check_output
 from zpp_train._cli.figures import nodes_text
 from zpp_train._cli.launch import LOOPBACK, UsageError, given_topology, launch, under_torchrun
 from zpp_train._cli.train.batches import Batches
+from zpp_train._cli.train.data import byte_corpus, find_source, patiently
+from zpp_train._cli.train.gpt import CONTEXT
 from zpp_train._cli.train.held_out import DivergedError, Watch, evaluate
 from zpp_train._cli.train.hugging_face import download, fine_tuning
 from zpp_train._cli.train.muon import muon_and_adamw
 from zpp_train._cli.train.progress import CHECKPOINTS, Progress
 from zpp_train._cli.train.task import Task, demo
-from zpp_train._cli.train.text import read_documents, read_text
 from zpp_train._cli.train.traffic import traffic_report
 from zpp_train._job import joining, leaving
 from zpp_train._job.agreement import agreement, from_all_ranks
@@ -53,9 +54,9 @@ def start(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
         if under_torchrun():
             joining.join(arguments.timeout)
         elif arguments.model is None:
-            read_text(arguments.text)
+            byte_corpus(arguments.text, CONTEXT, arguments.seed)
         else:
-            read_documents(arguments.text)
+            find_source(arguments.text)
             download(arguments.model)  # once, and not by each rank
     except ValueError as error:
         raise UsageError(error) from None
@@ -101,7 +102,7 @@ def _run(arguments: argparse.Namespace, device: torch.device) -> int:
         )
         seed = arguments.seed
         if config.coordinator:  # No node knows its place among the others, so each draws its own.
-            task.corpus.generator.manual_seed(seed := from_all_ranks(secrets.randbits(32))[0])
+            task.corpus.reorder(seed := from_all_ranks(secrets.randbits(32))[0])
             logging.basicConfig(format="%(message)s")
             logging.getLogger("zpp.nodes").setLevel(logging.INFO)
         torch.manual_seed(seed + topology.rank)  # for dropout
@@ -130,6 +131,8 @@ def _run(arguments: argparse.Namespace, device: torch.device) -> int:
         f"{device.type}, {config.precision}, {config.layout} layout, "
         f"{arguments.optimizer}{local_steps}"
     )
+    for note in task.corpus.notes:
+        show(note)
     if len(set(batches.sizes)) > 1:
         show(f"The nodes have {batches.option}")
     if first:
@@ -212,13 +215,14 @@ def _agree_on_inputs(arguments: argparse.Namespace) -> tuple[Topology, Task]:
             )
         if arguments.output is not None and topology.rank == 0:
             check_output(arguments.output, own=CHECKPOINTS)
-        task = demo(arguments) if arguments.model is None else fine_tuning(arguments)
         for name, value in vars(arguments).items():
             if name not in _LOCAL_ARGUMENTS:
                 facts[f"--{name.replace('_', '-')}"] = value
         facts["whether --output is given"] = arguments.output is not None
-        facts["the text's checksum"] = task.corpus.checksum()
         facts["the number of ranks in each node"] = topology.sizes
+    task = patiently(lambda: demo(arguments) if arguments.model is None else fine_tuning(arguments))
+    with agreement() as facts:
+        facts["the text's checksum"] = task.corpus.checksum()
     return topology, task
 
 
@@ -237,7 +241,7 @@ def _train(
     The ranks *meet* to decide whether to save or stop: after every step, or with local steps only
     after a round, the last step and one that is to be saved.
     """
-    steps, micro_batches = arguments.steps, arguments.micro_batches
+    steps = arguments.steps
     is_first = dist.get_rank() == 0
     bar = tqdm(
         initial=first,
@@ -257,14 +261,15 @@ def _train(
                 progress.begin_step()
             batches.begin_step()
             total = torch.zeros((), device=device)
-            for _ in range(micro_batches):
-                loss = task.loss(batches.sample(task.corpus).to(device)) / micro_batches
+            drawn = batches.draw(task.corpus)
+            for batch, factor in drawn.micro_batches:
+                loss = task.loss(batch.to(device)) * factor
                 # The factor is 1, or NaN for an infinite loss, whose gradients may be finite.
                 optimizer.backward(loss * (1 + 0 * loss.detach()))
                 total += loss.detach()
             watch.step(done)
             done = max(done, optimizer.steps)  # A node that joins a job skips to its step.
-            tokens += micro_batches * batches.windows * task.corpus.context
+            tokens += drawn.tokens
             speed = tokens / (time.perf_counter() - started)
             bar.set_postfix_str(f"loss {total.item():.3f}, {speed:,.0f} tokens/s", refresh=False)
             if arguments.balance:

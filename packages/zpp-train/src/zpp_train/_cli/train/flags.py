@@ -27,7 +27,8 @@ def add_to(command: argparse.ArgumentParser) -> None:
         "text",
         nargs="?",
         type=Path,
-        help="a UTF-8 text or JSON Lines file (default: Python's language reference)",
+        help="a file of text, JSON Lines, CSV or Parquet, a folder of them, or a dataset's name "
+        "(default: Python's language reference)",
     )
     add(
         "--settings",

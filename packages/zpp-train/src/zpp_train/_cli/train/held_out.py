@@ -106,8 +106,8 @@ def evaluate(
     windows = task.corpus.held_out(task.held_out_windows)[:most_windows]
     mine, total = windows[topology.rank :: topology.world_size], torch.zeros((), device=device)
     for first in range(0, len(mine), batch_size):
-        batch = mine[first : first + batch_size]
-        total += task.loss(batch.to(device)) * len(batch)
+        batch = task.corpus.batch(mine[first : first + batch_size])
+        total += task.loss(batch.to(device)) * batch.counted
     optimizer.zero_grad()  # This serves the ranks that have more batches.
     dist.all_reduce(total)
-    return float(total) / len(windows)
+    return float(total) / sum(window.counted for window in windows)

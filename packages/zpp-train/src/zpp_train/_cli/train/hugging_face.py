@@ -5,16 +5,13 @@ import hashlib
 import importlib
 import logging
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn import functional
 
+from zpp_train._cli.train.data import NextTokenLoss, token_corpus
 from zpp_train._cli.train.task import Task
-from zpp_train._cli.train.text import Corpus, Document, read_documents
 from zpp_train._hf.tensor_files import HF_EXTRA, locate, read_headers
 from zpp_train._loading.loader import NEW_ADAPTERS
 
@@ -31,7 +28,7 @@ def download(name: str) -> Path:
 
 def fine_tuning(arguments: argparse.Namespace) -> Task:
     transformers = _imported("transformers")
-    documents, folder = read_documents(arguments.text), download(arguments.model)
+    folder = download(arguments.model)
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -49,18 +46,11 @@ def fine_tuning(arguments: argparse.Namespace) -> Task:
         raise ValueError(f"{arguments.model} is a {config.model_type}, not a causal language model")
     model.name_or_path = model.config.name_or_path = arguments.model
     context = _context(arguments.context, getattr(config, "max_position_embeddings", None))
-    tokens = _tokenize(documents, tokenizer, arguments)
-    if len(tokens) and tokens.max() >= model.get_input_embeddings().num_embeddings:
-        raise ValueError(f"the tokenizer of {arguments.model} gives tokens that its model lacks")
-    corpus = Corpus(tokens, context, arguments.seed)
+    vocabulary = model.get_input_embeddings().num_embeddings
+    corpus = token_corpus(arguments.text, tokenizer, context, arguments.seed, vocabulary)
     # What is trained is fp32, which suits any --precision, whatever the files hold.
     model = _with_lora(model, arguments.lora_rank) if arguments.lora else model.float()
-
-    def loss(windows: Tensor) -> Tensor:
-        logits = model(input_ids=windows[:, :-1], use_cache=False).logits
-        return functional.cross_entropy(logits.flatten(0, 1).float(), windows[:, 1:].flatten())
-
-    save, checksum = tokenizer.save_pretrained, _checksum(folder)
+    loss, save, checksum = NextTokenLoss(model), tokenizer.save_pretrained, _checksum(folder)
     return Task(arguments.model, model, loss, corpus, "token", 32, folder, save, checksum)
 
 
@@ -84,28 +74,6 @@ def _context(given: int | None, limit: int | None) -> int:
     if limit and given > limit:
         raise ValueError(f"--context is {given}, but the model takes at most {limit} tokens")
     return given
-
-
-def _tokenize(
-    documents: Sequence[Document], tokenizer: Any, arguments: argparse.Namespace
-) -> Tensor:
-    """All documents end to end. A chat template brings its own special tokens."""
-    tokens: list[int] = []
-    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    for document in documents:
-        if isinstance(document.content, str):
-            ids = tokenizer(document.content, verbose=False).input_ids
-            tokens += ids if ids[-1:] == end else ids + end
-            continue
-        place = f"line {document.line} of {arguments.text}"
-        if not tokenizer.chat_template:
-            raise ValueError(f'{place} has "messages", but {arguments.model} has no chat template')
-        try:
-            text = tokenizer.apply_chat_template(document.content, tokenize=False)
-        except Exception as error:
-            raise ValueError(f"{place} does not fit the model's chat template: {error}") from None
-        tokens += tokenizer(text, add_special_tokens=False, verbose=False).input_ids
-    return torch.tensor(tokens, dtype=torch.int32)
 
 
 def _with_lora(model: Any, rank: int) -> Any:

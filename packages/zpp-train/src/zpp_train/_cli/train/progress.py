@@ -70,7 +70,7 @@ class Progress:
         if extra["steps"] > self._arguments.steps:
             raise ValueError(f"{self.folder} is at step {extra['steps']}, which is past --steps")
         self._scheduler.load_state_dict(extra["scheduler"])
-        self._task.corpus.generator.set_state(extra["corpus"])
+        self._task.corpus.seek(extra["corpus"])
         self._saved_steps = int(extra["steps"])
         outer = self._optimizer._prepared.outer
         self._is_saved_agreed = outer is None or outer.is_agreed
@@ -164,7 +164,7 @@ class Progress:
             self.folder,
             self._task.model,
             self._optimizer,
-            extra=extra | {"corpus": self._task.corpus.generator.get_state()},
+            extra=extra | {"corpus": self._task.corpus.position()},
             keep=_KEPT,
             include_frozen=not self._arguments.lora,
             background=background,

@@ -28,6 +28,8 @@ def as_text(arguments: argparse.Namespace, **found: object) -> str:
         needed = flags.NEEDS.get(action.dest)
         if (value := values[action.dest]) is None or value is False:
             continue
+        if key == "text" and not Path(str(value).partition(":")[0]).exists():
+            value = str(value)  # the name of a dataset
         if needed is None or values[needed]:
             kept[key] = _plain(value, may_be_path=action.type is None and not action.choices)
     return json.dumps(kept, indent=2) + "\n"

@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from zpp_train._cli.train.data import Batch, Corpus, byte_corpus
 from zpp_train._cli.train.gpt import CONTEXT, GPT
-from zpp_train._cli.train.text import Corpus, read_text
 
 _WIDTH = 128
 _LAYERS = 2
@@ -17,11 +17,11 @@ _LAYERS = 2
 
 @dataclass(frozen=True)
 class Task:
-    """`loss` takes windows of tokens. `base_checksum` tells the models under an adapter apart."""
+    """`loss` is a mean over tokens. `base_checksum` tells the models under an adapter apart."""
 
     name: str
     model: nn.Module
-    loss: Callable[[Tensor], Tensor]
+    loss: Callable[[Batch], Tensor]
     corpus: Corpus
     token_name: str
     held_out_windows: int
@@ -31,7 +31,9 @@ class Task:
 
 
 def demo(arguments: argparse.Namespace) -> Task:
-    corpus = Corpus.of_bytes(read_text(arguments.text), CONTEXT, arguments.seed)
+    corpus = byte_corpus(arguments.text, CONTEXT, arguments.seed)
     torch.manual_seed(arguments.seed)
     model = GPT(_WIDTH, _LAYERS)
-    return Task("a GPT", model, model, corpus, "byte", held_out_windows=512)
+    return Task(
+        "a GPT", model, lambda batch: model(batch.joined()), corpus, "byte", held_out_windows=512
+    )

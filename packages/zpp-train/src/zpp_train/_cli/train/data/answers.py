@@ -1,0 +1,58 @@
+"""Where a chat template puts the answers.
+
+Few templates mark them, and many write a turn differently once it is no longer the last. So the
+chat is written again with a placeholder for one answer, and the answer is what differs.
+"""
+
+import datetime
+import operator
+from collections.abc import Sequence
+from itertools import compress, count
+from typing import Any
+
+from zpp_train._cli.train.data.samples import Chat, Message
+
+# A character for private use, which no template trims or escapes.
+_PLACEHOLDER = "\U000f0000"
+# Some templates write today's date, which would give each day's run other tokens.
+_DATE = datetime.datetime(2025, 1, 1)
+Span = tuple[int, int]
+
+
+def written(chat: Chat, tokenizer: Any) -> tuple[str, list[Span]]:
+    """The chat's text, and the characters of each answer, without the token that ends its turn."""
+    if not tokenizer.chat_template:
+        raise ValueError(f"{chat.place} is a chat, but the model has no chat template")
+
+    def write(messages: list[Message], *, prompts: bool = False) -> str:
+        try:
+            options = {"add_generation_prompt": prompts, "strftime_now": _DATE.strftime}
+            return str(tokenizer.apply_chat_template(messages, tokenize=False, **options))
+        except Exception as error:
+            raise ValueError(
+                f"{chat.place} does not fit the model's chat template: {error}"
+            ) from None
+
+    text, spans = write(chat.messages), []
+    for at in chat.answers:
+        earlier, answer, later = chat.messages[:at], chat.messages[at], chat.messages[at + 1 :]
+        other = write([*earlier, {"role": answer["role"], "content": _PLACEHOLDER}, *later])
+        start = shared_length(text, other)
+        if (mark := other.find(_PLACEHOLDER, start)) < 0:
+            raise ValueError(
+                f"the model's chat template leaves out message {at + 1} of {chat.place}, "
+                f"whose role is {answer['role']!r}"
+            )
+        end = len(text) - shared_length(text[start:][::-1], other[:mark:-1])
+        # The model must write all that follows the prompt for an answer, such as an empty thought.
+        prompt = write(earlier, prompts=True) if earlier else text
+        if len(prompt) < start and text.startswith(prompt) and prompt != write(earlier):
+            start = len(prompt)
+        spans.append((start, end))
+    return text, spans
+
+
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """Of the start that they have in common."""
+    differences = compress(count(), map(operator.ne, first, second))
+    return next(differences, min(len(first), len(second)))
