@@ -159,6 +159,13 @@ def plan(session: nox.Session) -> None:
 
 
 @nox.session
+def peaks(session: nox.Session) -> None:
+    """Check the memory of `zpp plan` against the peaks of `zpp train`. Needs the Hub."""
+    _install_editable(session, "transformers", "peft", "datasets")
+    session.run("python", "tools/check_plan_memory.py", *session.posargs)
+
+
+@nox.session
 def deepspeed(session: nox.Session) -> None:
     """Compare losses and norms with the real DeepSpeed's, and that with its patched self."""
     _install_with_deepspeed(session)

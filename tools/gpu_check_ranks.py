@@ -134,7 +134,7 @@ def peak_memory(setting: Setting, settings: dict[str, Any]) -> Outcome:
     own = [tuple(p.shape) for name, p in model.named_parameters() if not name.startswith("blocks")]
     block = [tuple(p.shape) for p in model.blocks[0].parameters()]
     topology = joining.find_topology(None, joining.seats())
-    outline = shapes.Model(own, block, len(model.blocks))
+    outline = shapes.Model.of_layers(own, block, len(model.blocks))
     job = costs.Job(outline, topology, "bf16", MICRO_BATCHES, 1, 1, "nccl")
     planned = costs.zpp(job, settings).memory_bytes
     gc.collect()

@@ -8,9 +8,11 @@ import pytest
 import torch
 
 from commands import output_of
+from peaks import Case, save_random_model
 from zpp_train._cli.launch import UsageError
 from zpp_train._cli.main import parse
-from zpp_train._cli.plan.shapes import _MLP_MATRICES, of_count, of_hugging_face
+from zpp_train._cli.plan.configs import llama_of
+from zpp_train._cli.plan.shapes import of_count, of_sizes
 
 
 def run(*argv):
@@ -122,17 +124,98 @@ def test_a_count_is_met_exactly(count):
     assert of_count(count).parameters == count
 
 
-@pytest.mark.parametrize("kind", _MLP_MATRICES)
-def test_a_known_architecture_has_the_parameters_of_the_real_model(kind, tmp_path):
-    transformers = pytest.importorskip("transformers")
+SMALL = {"hidden_size": 256, "intermediate_size": 896, "num_hidden_layers": 3}
+SMALL |= {"num_attention_heads": 8, "num_key_value_heads": 2, "vocab_size": 2000}
+
+
+@pytest.fixture
+def transformers():
+    pytest.importorskip("peft")
+    return pytest.importorskip("transformers")
+
+
+def counts(output):
+    """Of all parameters, and of the trained ones."""
+    found = re.findall(r"^([\d,]+) (?:parameters|are trained)", output, re.M)
+    return [int(each.replace(",", "")) for each in found]
+
+
+def test_the_peak_of_a_fine_tune_is_predicted(transformers, tmp_path):
+    model = save_random_model(tmp_path / "model", "llama", **SMALL)
+    for case in (
+        Case(model, "--lora --frozen int8", sizes=(2, 1), context=128),
+        Case(model, "--lora --frozen nf4 --lora-rank 4", "world", context=32),
+    ):
+        assert case.planned_bytes() == pytest.approx(case.measured_bytes(tmp_path), rel=0.05)
+
+
+def test_a_large_fine_tune_fits_only_with_checkpointing(transformers, tmp_path, capsys):
+    config = llama_of(70 * 10**9) | {"num_hidden_layers": 8}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    run("plan", "--model", tmp_path, "--lora", "--frozen=int8", "--memory-gb=16")
+    without, with_checkpoints = capsys.readouterr().out.split("With --activation-checkpointing")
+    table, (everything, trained) = rows(without), counts(without)
+    assert not any(fits for fits, *_ in table.values())
+    assert rows(with_checkpoints)["zpp, node"][0]
+    assert "Recommended: Config(frozen='int8', acc" in with_checkpoints
+    # Only adapters cross the link, and only they get gradients.
+    assert (table["HSDP"][1], table["zpp, node"][1] < 8) == (16, True)
+    assert table["zpp, node"][2] == pytest.approx(4 * everything * 4096 / 300e12, rel=0.01)
+    # Without hpZ, a node sends its half of the codes twice.
+    bits = table["zpp, world without hpZ"][1] * trained / everything
+    assert bits == pytest.approx(8.25, rel=0.02)
+
+
+@pytest.mark.parametrize("count", [10**6, 8 * 10**9, 70 * 10**9, 405 * 10**9])
+def test_a_count_becomes_a_llama_of_that_size(count, tmp_path):
+    config = llama_of(count) | {"tie_word_embeddings": False}
+    assert of_sizes(config, tmp_path).parameters == pytest.approx(count, rel=0.005)
+
+
+def test_any_causal_architecture_is_planned_and_idle_experts_cost_no_time(
+    transformers, tmp_path, capsys
+):
+    config = transformers.AutoConfig.for_model("olmoe", **SMALL, num_experts=16)
+    config.save_pretrained(tmp_path)
+    with torch.device("meta"):
+        real = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+    run("plan", "--model", tmp_path, "--tokens=100", "--tflops=1e-3", "--precision=fp32")
+    output = capsys.readouterr().out
+    assert counts(output) == [real]
+    assert "Memory is the peak for 1 window(s) of 100 tokens" in output
+    idle = 3 * (16 - config.num_experts_per_tok) * 3 * 256 * 896
+    assert f"{6 * (real - idle) * 100 / 1e9:.3g} s of compute" in output
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral", "gemma2", "gpt2", "gpt_neox", "opt", "phi"])
+def test_without_transformers_a_config_gives_about_the_same_count(
+    kind, transformers, tmp_path, capsys, monkeypatch
+):
     config = transformers.AutoConfig.for_model(kind, num_hidden_layers=2)
     config.save_pretrained(tmp_path)
     with torch.device("meta"):
         real = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
-    assert of_hugging_face(str(tmp_path)).parameters == pytest.approx(real, rel=0.002)
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    run("plan", "--model", tmp_path)
+    output = capsys.readouterr().out
+    assert counts(output) == [pytest.approx(real, rel=0.03)]
+    assert "an ordinary transformer's, since this needs transformers" in output
+    with pytest.raises(UsageError, match="needs transformers"):
+        run("plan", "--model", tmp_path, "--lora")
 
 
-def test_an_unknown_architecture_asks_for_a_count(tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "t5"}')
-    with pytest.raises(UsageError, match="'t5'; give --parameters"):
-        run("plan", "--model", tmp_path)
+@pytest.mark.parametrize(
+    ("config", "options", "message"),
+    [
+        ({"model_type": "t5"}, "", "no usable causal language model"),
+        ({"model_type": "llama", "num_hidden_layers": 10**9}, "", "the limit is 10000"),
+        ({"model_type": "gpt2", "n_layer": 1}, "--context=2048", "at most 1024 tokens"),
+        ({"model_type": "gpt2", "n_layer": 1}, "--context=3 --tokens=8", "multiple of --context"),
+        ({}, "--frozen=int8", "--frozen needs --lora"),
+        ({}, "--lora --frozen-embeddings=int8", "--frozen-embeddings needs --frozen"),
+    ],
+)
+def test_bad_input_is_named(config, options, message, transformers, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(UsageError, match=message):
+        run("plan", "--model", tmp_path, *options.split())

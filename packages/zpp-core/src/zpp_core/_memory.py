@@ -63,6 +63,7 @@ def predict_memory(
     topology: Topology,
     *,
     frozen_shapes: Iterable[Shape] = (),
+    code_shapes: Iterable[Shape] = (),
     layout: str = "node",
     stage: int | None = None,
     precision: str = "bf16",
@@ -80,7 +81,8 @@ def predict_memory(
 
     The settings are those of `zpp_train.Config`. The layout "replicated" is a plain model under
     zpp-optim alone, by default in stage 0. `moments` is the optimizer's state for each element:
-    2 for Adam.
+    2 for Adam. `code_shapes` are the rows, and bytes in a row, of frozen tensors that are quantized
+    already, and of their scales.
     """
     _check("layout", layout, _STAGES)
     stage = (0 if layout == "replicated" else 3) if stage is None else stage
@@ -97,6 +99,7 @@ def predict_memory(
         if layout != "node":
             raise ValueError(f"local_steps is {local_steps}, which only layout='node' supports")
     shapes, frozen_shapes = _listed("shapes", shapes), _listed("frozen_shapes", frozen_shapes)
+    code_shapes = _listed("code_shapes", code_shapes)
     if hpz is not True and layout != "world":
         raise ValueError(f"hpz is {hpz!r}; only layout='world' has that setting")
     if offload_parameters and not (offload_optimizer and stage == 3):
@@ -112,6 +115,7 @@ def predict_memory(
         if offload_optimizer or (weights, gradients) != ("auto", "auto"):
             raise ValueError("layout is 'replicated', which has no offload and no wire formats")
         frozen_bytes = _over_shards(frozen_shapes, 1, stored_frozen)
+        frozen_bytes += sum(map(math.prod, code_shapes))
         return _replicated(shapes, topology.world_size, stage, width, moments, frozen_bytes)
 
     is_world = layout == "world" and stage == 3  # Whole parameters cross as in "node".
@@ -119,7 +123,8 @@ def predict_memory(
     parts = ranks if stage == 3 else 1
     elements = _over_shards(shapes, ranks, lambda _, count: count)
     weight_bytes = _over_shards(shapes, parts, lambda _, count: count * width)
-    frozen_bytes = _over_shards(frozen_shapes, parts, stored_frozen)
+    code_bytes = _over_shards(code_shapes, parts, lambda _, count: count)
+    frozen_bytes = _over_shards(frozen_shapes, parts, stored_frozen) + code_bytes
     owned, copy_bytes, message_bytes, sharers = elements, 0, 0, _hpz_size(hpz, topology)
     outer_bytes = waiting_bytes = 0
     if local_steps is not None:
@@ -138,7 +143,7 @@ def predict_memory(
         # On unequal nodes, the ranks of one may keep a blank beside their messages.
         blanks = -topology.ranks_of(topology.node).start % topology.ranks_per_node
         kept = -(-(blanks + ranks) // topology.ranks_per_node) * topology.ranks_per_node
-        copy_bytes = messages * kept // sharers
+        copy_bytes = (messages + code_bytes) * kept // sharers
 
     gradient_bytes, optimizer_bytes = elements * _FP32_BYTES, owned * _FP32_BYTES * (1 + moments)
     offloaded = 0

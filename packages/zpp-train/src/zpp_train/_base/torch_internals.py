@@ -10,10 +10,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.distributed.utils import _apply_to_tensors
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 
 from zpp_quant import FrozenLayer
 
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
 map_tensors = _apply_to_tensors  # It looks into dataclasses too.
@@ -168,6 +169,11 @@ def uncompiled(model: Any) -> Any:
     while isinstance(model, torch._dynamo.OptimizedModule):
         model = model._orig_mod
     return model
+
+
+def aliases_an_argument(operator: Any) -> bool:
+    """Whether it writes to one of its arguments, or returns a view of one."""
+    return any(argument.alias_info is not None for argument in operator._schema.arguments)
 
 
 def will_run(node: Any) -> bool:

@@ -173,13 +173,20 @@ def _add_plan(commands: Any) -> None:
     add(
         "--tokens",
         type=options.count,
-        help="in a rank's micro-batch, to estimate that (default: 4096)",
+        help="in a rank's micro-batch, to estimate that and activations (default: 4096)",
     )
     add(
         "--tflops",
         type=options.positive,
         help="that a rank sustains, to estimate that (default: 300)",
     )
+    add = command.add_argument_group("as in zpp train").add_argument
+    add("--context", type=options.count, help="tokens in a window (default: as many as it takes)")
+    add("--activation-checkpointing", action="store_true", help="run each block again in backward")
+    add("--lora", action="store_true", help="train only adapters, on the blocks' linear layers")
+    add("--lora-rank", type=options.count, help="(default: 8)")
+    for flag in ("--frozen", "--frozen-embeddings"):
+        add(flag, type=options.storage_format, metavar="FORMAT", help="int8, nf4, ...")
 
 
 def _add_doctor(commands: Any) -> None:

@@ -1,1 +1,1 @@
-"""`zpp plan`. It imports no torch."""
+"""`zpp plan`. Only a model on the meta device makes it import torch."""

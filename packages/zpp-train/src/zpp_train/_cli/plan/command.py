@@ -1,15 +1,16 @@
-"""`zpp plan`. It imports no torch."""
+"""`zpp plan`."""
 
 import argparse
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from zpp_train._base.choices import check_formats
 from zpp_train._cli.figures import bits_text, nodes_text
 from zpp_train._cli.launch import UsageError, given_topology
-from zpp_train._cli.plan.costs import Cost, Job, hsdp, zero3, zpp
-from zpp_train._cli.plan.shapes import Model, of_count, of_hugging_face
+from zpp_train._cli.plan.costs import Cost, Job, hsdp, operations, zero3, zpp
+from zpp_train._cli.plan.workload import Workload
 from zpp_train._frontends.ds_config import keys, reader, settings
 
 _OWN: dict[str, dict[str, Any]] = {
@@ -18,9 +19,12 @@ _OWN: dict[str, dict[str, Any]] = {
     "zpp, world without hpZ": {"layout": "world", "hpz": False},
 }
 _OFFLOADED = {"layout": "world", "hpz": False, "offload_optimizer": True}
-# The rest is left for activations.
-USABLE_SHARE = 0.8
-_TOKENS, _TFLOPS = 4096, 300
+# The rest is left for activations, or where those are counted, for the driver and the allocator.
+USABLE_SHARE, _USABLE_WITH_ACTIVATIONS = 0.8, 0.9
+_TFLOPS = 300
+_FORMATS = ("frozen", "frozen_embeddings")
+_NEEDS = {"lora_rank": "lora", "frozen": "lora", "frozen_embeddings": "frozen"}
+_NEED_A_MODEL = ("local_steps", "delay_ms", "lora", "context", "activation_checkpointing")
 _LOCAL_STEPS = (8, 16, 32, 64, 128, 256, 512)
 # A step of so many times its compute hides the link; a speed-up of so many is worth some loss.
 _HIDDEN, _WORTHWHILE = 1.1, 1.5
@@ -35,7 +39,9 @@ def start(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
 
 
 def _report(arguments: argparse.Namespace) -> Iterator[str]:
+    _check(arguments)
     topology, own = given_topology(arguments), dict(_OWN)
+    formats = {key: getattr(arguments, key) for key in _FORMATS if getattr(arguments, key)}
     micro_batches, precision = arguments.micro_batches, arguments.precision
     if arguments.config is not None:
         file = reader.read(arguments.config)
@@ -48,20 +54,26 @@ def _report(arguments: argparse.Namespace) -> Iterator[str]:
         batch = settings.batch_of(file, topology.world_size)
         own["this config"] = understood = settings.config_arguments(file, topology.world_size)
         check_formats(understood)
-        if precision not in (None, understood["precision"]):
-            raise ValueError(
-                f"--precision is {precision}, but {file.name} has {understood['precision']}"
-            )
+        for key, value in ({"precision": precision} | formats).items():
+            if value not in (None, found := understood.get(key)):
+                raise ValueError(f"{_flag(key)} is {value}, but {file.name} has {found or 'none'}")
+        if arguments.lora:
+            formats = {key: understood[key] for key in _FORMATS if understood.get(key)}
         micro_batches, precision = batch.accumulation_steps, understood["precision"]
         yield from _explained(file, understood, batch)
-    if (model := _model(arguments)) is None:
+    if arguments.model is None and arguments.parameters is None:
         return
     micro_batches, precision = micro_batches or 1, precision or "bf16"
-    tokens, tflops = arguments.tokens or _TOKENS, arguments.tflops or _TFLOPS
-    estimate = 6 * model.active_parameters * tokens * micro_batches / (tflops * 1e12)
-    seconds = arguments.compute_seconds or estimate
+    workload = Workload(arguments, formats | {"precision": precision})
+    if arguments.compute_seconds and arguments.tokens and workload.windows is None:
+        raise ValueError("--compute-seconds replaces --tokens; give one or the other")
+    model, tokens, tflops = workload.model, workload.tokens, arguments.tflops or _TFLOPS
+    checkpoints = arguments.activation_checkpointing
+    per_token = sum(operations(model, checkpoints=checkpoints))
+    seconds = arguments.compute_seconds or per_token * tokens * micro_batches / (tflops * 1e12)
     link = arguments.link_mbit, arguments.backend, (arguments.delay_ms or 0) / 1000
-    job = Job(model, topology, precision, micro_batches, seconds, *link)
+    moments = workload.trace(checkpoints=checkpoints)
+    job = Job(model, topology, precision, micro_batches, seconds, *link, checkpoints, moments)
     delay = f" and {arguments.delay_ms:g} ms each way" if arguments.delay_ms else ""
     origin = (
         "as given" if arguments.compute_seconds else f"for {tokens} tokens at {tflops:g} TFLOP/s"
@@ -71,6 +83,14 @@ def _report(arguments: argparse.Namespace) -> Iterator[str]:
         f"rank(s) with {arguments.memory_gb:g} GB each; "
         f"{arguments.link_mbit:g} Mbit/s{delay}, {arguments.backend}"
     )
+    if workload.lora_rank:
+        stored = formats.get("frozen", precision)
+        if "frozen_embeddings" in formats:
+            stored += f", with embeddings in {formats['frozen_embeddings']}"
+        yield (
+            f"{model.trained_parameters:,} are trained, in adapters of rank {workload.lora_rank}; "
+            f"the rest are frozen in {stored}"
+        )
     yield f"{micro_batches} micro-batch(es) a step, {seconds:.3g} s of compute ({origin})\n"
     size = own.get("this config", {}).get("ranks_per_node")
     if size is not None and {size} != set(topology.sizes):
@@ -80,17 +100,23 @@ def _report(arguments: argparse.Namespace) -> Iterator[str]:
     if has_local_row := arguments.local_steps or topology.nodes > 1:
         count, local = _local_steps(job, arguments.local_steps)
         costs[f"zpp, {count} local steps"] = local
-    limit = USABLE_SHARE * arguments.memory_gb * 1e9
+    limit = (_USABLE_WITH_ACTIVATIONS if moments else USABLE_SHARE) * arguments.memory_gb * 1e9
     peers = ({} if topology.unequal else {"HSDP": hsdp(job)}) | {"ZeRO-3": zero3(job)}
-    yield from _table(costs | peers, limit, model.parameters)
-    yield "\nAll are predictions. Memory is without activations; to fit, it leaves them a fifth."
+    yield from _table(costs | peers, limit, model.trained_parameters)
+    yield ""
+    yield from workload.notes
+    yield from _what_is_counted(job, workload, costs["zpp, node"])
     if topology.unequal:
         yield "They are of the fullest rank and the busiest node. HSDP needs equal nodes."
     synchronous = {name: costs[name] for name in _OWN}
-    yield _recommendation(job, synchronous, limit)
+    if moments and not checkpoints and costs["zpp, node"].memory_bytes > limit:
+        yield from _with_checkpoints(job, workload, synchronous, limit, formats)
+    else:
+        yield _recommendation(job, synchronous, limit, formats)
     fitting = [cost.seconds for cost in synchronous.values() if cost.memory_bytes <= limit]
     if has_local_row and fitting and min(fitting) >= _WORTHWHILE * local.seconds:
-        yield _local_recommendation(job, count, local, min(fitting) / local.seconds, limit)
+        speed_up = min(fitting) / local.seconds
+        yield _local_recommendation(job, {"local_steps": count} | formats, local, speed_up, limit)
 
 
 def _local_steps(job: Job, given: int | None) -> tuple[int, Cost]:
@@ -101,18 +127,59 @@ def _local_steps(job: Job, given: int | None) -> tuple[int, Cost]:
     return count, cost
 
 
-def _model(arguments: argparse.Namespace) -> Model | None:
-    if arguments.compute_seconds and (arguments.tokens or arguments.tflops):
-        raise ValueError("--compute-seconds replaces --tokens and --tflops; give one or the others")
-    if arguments.model is not None:
-        return of_hugging_face(arguments.model)
-    if arguments.parameters is not None:
-        return of_count(arguments.parameters)
-    if arguments.config is None:
-        raise ValueError("give --parameters, --model or --config")
-    if arguments.local_steps or arguments.delay_ms:
-        raise ValueError("--local-steps and --delay-ms need --parameters or --model")
-    return None
+def _check(arguments: argparse.Namespace) -> None:
+    """Refuse options that would have no effect."""
+    if arguments.compute_seconds and arguments.tflops:
+        raise ValueError("--compute-seconds replaces --tflops; give one or the other")
+    for name, needed in _NEEDS.items():
+        if getattr(arguments, name) and not getattr(arguments, needed):
+            raise ValueError(f"{_flag(name)} needs {_flag(needed)}")
+    if arguments.model is None and arguments.parameters is None:
+        if arguments.config is None:
+            raise ValueError("give --parameters, --model or --config")
+        for name in _NEED_A_MODEL:
+            if getattr(arguments, name):
+                raise ValueError(f"{_flag(name)} needs --parameters or --model")
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _what_is_counted(job: Job, workload: Workload, node: Cost) -> Iterator[str]:
+    if job.moments is None or workload.windows is None:
+        yield "All are predictions. Memory is without activations; to fit, it leaves them a fifth."
+    else:
+        (count, length), units = workload.windows, node.peak.unit_bytes
+        yield (
+            f"All are predictions. Memory is the peak for {count} window(s) of {length:,} tokens, "
+            f"{'with' if job.checkpoints else 'without'} activation checkpointing; to fit, it "
+            f"leaves a tenth free."
+        )
+        yield (
+            f"In node, that is {_size(node.state_bytes)} of weights and the optimizer's state, "
+            f"{_size(units)} of gathered units and their buffers, and "
+            f"{_size(node.peak.total_bytes - units)} of activations, logits and decoded weights."
+        )
+    if workload.lora_rank:
+        yield "Bits are for each trained parameter. HSDP and ZeRO-3 keep frozen weights dense."
+
+
+def _with_checkpoints(
+    job: Job, workload: Workload, costs: dict[str, Cost], limit: float, formats: dict[str, str]
+) -> Iterator[str]:
+    """The advice where `node` does not fit as the user asked."""
+    moments = workload.trace(checkpoints=True)
+    if not moments or any(cost.memory_bytes <= limit for cost in costs.values()):
+        yield _recommendation(job, costs, limit, formats)
+    if moments:
+        before, after = (sum(operations(job.model, checkpoints=each)) for each in (False, True))
+        seconds = job.compute_seconds * after / before
+        job = replace(job, compute_seconds=seconds, checkpoints=True, moments=moments)
+        costs = {name: zpp(job, each) for name, each in _OWN.items()}
+        yield "\nWith --activation-checkpointing:"
+        yield from _table(costs, limit, job.model.trained_parameters)
+        yield _recommendation(job, costs, limit, formats)
 
 
 def _explained(
@@ -139,22 +206,29 @@ def _table(costs: dict[str, Cost], limit: float, parameters: int) -> Iterator[st
         yield row(name, *sizes, bits_text(cost.sent_bytes, parameters), f"{cost.seconds:,.3f}")
 
 
-def _recommendation(job: Job, costs: dict[str, Cost], limit: float) -> str:
+def _recommendation(job: Job, costs: dict[str, Cost], limit: float, formats: dict[str, str]) -> str:
     if fitting := [name for name, cost in costs.items() if cost.memory_bytes <= limit]:
         best = min(fitting, key=lambda name: costs[name].seconds)
-        code = _config_of(job, _OWN[best])
+        code = _config_of(job, _OWN[best] | formats)
         return f"Recommended: {code}, the fastest that fits of zpp's with default formats."
-    offloaded = zpp(job, _OFFLOADED)
+    is_frozen = job.model.trained_parameters < job.model.parameters
+    chosen = _OFFLOADED | ({"offload_parameters": True} if is_frozen else {}) | formats
+    offloaded = zpp(job, chosen)
     if offloaded.memory_bytes <= limit:
         return (
-            f"Recommended: more nodes, or {_as_code(_OFFLOADED)}, which leaves "
+            f"Recommended: more nodes, or {_as_code(chosen)}, which leaves "
             f"{_size(offloaded.memory_bytes)} on each device."
         )
-    return "Nothing fits. Add nodes, or train LoRA adapters over frozen int8 weights."
+    if min(cost.peak.total_bytes for cost in costs.values()) > limit and job.moments:
+        return "Nothing fits, on any number of nodes. Try fewer --tokens."
+    if is_frozen:
+        return "Nothing fits. Add nodes, or try fewer --tokens or a narrower --frozen."
+    return "Nothing fits. Add nodes, or train adapters, with --lora --frozen int8."
 
 
-def _local_recommendation(job: Job, count: int, cost: Cost, speed_up: float, limit: float) -> str:
-    chosen: dict[str, Any] = {"local_steps": count}
+def _local_recommendation(
+    job: Job, chosen: dict[str, Any], cost: Cost, speed_up: float, limit: float
+) -> str:
     gain = f"{speed_up:.1f} times as fast"
     if cost.memory_bytes > limit:
         chosen["offload_optimizer"] = True
@@ -178,4 +252,5 @@ def _as_code(arguments: dict[str, Any]) -> str:
 
 def _size(count: float) -> str:
     power = min(4, int(math.log(max(count, 1), 1000)))
-    return f"{count / 1000**power:,.1f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+    number = count / 1000**power
+    return f"{number:,.{2 if number < 10 else 1}f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"

@@ -1,6 +1,6 @@
 """Memory, bytes and time of one step, for `zpp plan`. docs/layouts.md explains the model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,14 +12,15 @@ from zpp_core import (
     predict_world_traffic,
     predict_zero3_traffic,
 )
+from zpp_core._buckets import largest_shard
 from zpp_core._rounds import predict_round
 from zpp_train._base.choices import WIRE_BITS
-from zpp_train._cli.plan.shapes import Model
+from zpp_train._cli.plan.peak import Moment, Peak, Sharing, replay
+from zpp_train._cli.plan.shapes import Model, Shapes
 
 _MEMORY_SETTINGS = (
     "layout stage weights gradients hpz offload_optimizer offload_parameters local_steps"
 )
-_BACKWARD_SHARE = 2 / 3
 # A master, two moments and a gradient, in fp32.
 _PEER_STATE_BYTES = 16
 # Round trips that a step loses to delay. All but the first are for each unit, and those of `world`
@@ -29,6 +30,8 @@ _NODE_TRIPS, _HSDP_TRIPS, _WORLD_TRIPS, _ZERO3_TRIPS = 2.5, 2, 7, 3
 
 @dataclass(frozen=True)
 class Job:
+    """Without `moments`, the activations of a micro-batch are not known."""
+
     model: Model
     topology: Topology
     precision: str
@@ -37,6 +40,8 @@ class Job:
     link_mbit: float
     backend: str
     delay_seconds: float = 0
+    checkpoints: bool = False
+    moments: Sequence[Moment] | None = None
 
     @property
     def views(self) -> list[Topology]:
@@ -49,17 +54,29 @@ class Job:
         return 16 if self.precision in ("bf16", "fp16") else 32
 
     @property
+    def backward_share(self) -> float:
+        forward, backward = operations(self.model, checkpoints=self.checkpoints)
+        return backward / (forward + backward)
+
+    @property
     def last_backward_seconds(self) -> float:
-        return _BACKWARD_SHARE * self.compute_seconds / self.micro_batches
+        return self.backward_share * self.compute_seconds / self.micro_batches
 
     @property
     def first_forward_seconds(self) -> float:
-        return (1 - _BACKWARD_SHARE) * self.compute_seconds / self.micro_batches
+        return (1 - self.backward_share) * self.compute_seconds / self.micro_batches
 
-    @property
-    def gathered_bytes(self) -> int:
-        """The model's own unit and one block, with their gradients."""
-        return 2 * self.model.gathered_parameters * self.bits // 8
+    def peak(self, ranks: int, in_node: int, *, gathers: bool = True, hops: bool = False) -> Peak:
+        """Without moments: the model's own unit and one block, with their gradients or buffers."""
+        width = self.bits // 8
+        if self.moments is not None:
+            sharing = Sharing(ranks, in_node, width, gathers, hops, self.backend == "gloo")
+            return replay(self.moments, self.model, sharing)
+        own, *blocks = (unit.whole_bytes(width) for unit in self.model.units)
+        # Whole parameters are never gathered, but the gradients of as many wait to cross the node.
+        gradients = self.model.gathered_parameters * width
+        held = 2 * (own + max(blocks, default=0)) if gathers else gradients
+        return Peak(held, held)
 
     def wire_seconds(self, sent_bytes: float) -> float:
         return 8 * sent_bytes / (self.link_mbit * 1e6)
@@ -70,9 +87,22 @@ class Job:
 
 @dataclass(frozen=True)
 class Cost:
-    memory_bytes: float
+    """`state_bytes` last from step to step, and `peak` is what a micro-batch adds."""
+
+    state_bytes: float
+    peak: Peak
     sent_bytes: float
     seconds: float
+
+    @property
+    def memory_bytes(self) -> float:
+        return self.state_bytes + self.peak.total_bytes
+
+
+def operations(model: Model, *, checkpoints: bool) -> tuple[int, int]:
+    """For each token, in forward and in backward. Frozen weights need no gradient of their own."""
+    active = model.parameters - model.idle_parameters
+    return 2 * active, 2 * (active * (1 + checkpoints) + min(active, model.trained_parameters))
 
 
 def zpp(job: Job, settings: Mapping[str, Any]) -> Cost:
@@ -80,18 +110,23 @@ def zpp(job: Job, settings: Mapping[str, Any]) -> Cost:
     shapes = job.model.shapes
     known = {key: settings[key] for key in _MEMORY_SETTINGS.split() if key in settings}
     known |= {"precision": job.precision, "accumulation_steps": job.micro_batches}
-    memory = max(predict_memory(shapes, view, **known).device_bytes for view in job.views)
+    known |= {"frozen_shapes": job.model.frozen_shapes, "code_shapes": job.model.code_shapes}
     weights, gradients = (settings.get(kind, "auto") for kind in ("weights", "gradients"))
     is_sharded, is_world = settings.get("stage", 3) == 3, settings.get("layout") == "world"
-    # Whole parameters are never gathered, but the gradients of as many wait to cross the node.
-    held = memory + (job.gathered_bytes if is_sharded else job.gathered_bytes // 2)
+    is_node = not (is_world and is_sharded)  # Whole parameters cross as in "node".
+
+    def held_in(view: Topology) -> tuple[int, Peak]:
+        ranks = view.ranks_per_node if is_node else view.world_size
+        peak = job.peak(ranks, view.ranks_per_node, gathers=is_sharded, hops=not is_node)
+        return predict_memory(shapes, view, **known).device_bytes, peak
+
+    held = max(map(held_in, job.views), key=lambda each: each[0] + each[1].total_bytes)
     if settings.get("local_steps") is not None:
         by_node = (_local_step(job, view, settings, weights, gradients) for view in job.views)
-        return Cost(held, *map(max, zip(*by_node, strict=True)))
-    is_node = not (is_world and is_sharded)  # Whole parameters cross as in "node".
+        return Cost(*held, *map(max, zip(*by_node, strict=True)))
     if not is_node:
         sent = [_world_traffic(job, view, settings, weights, gradients) for view in job.views]
-        beside_gradients = _BACKWARD_SHARE * job.compute_seconds
+        beside_gradients = job.backward_share * job.compute_seconds
     else:
         gradient_bits = (WIRE_BITS | {"auto": 4, "exact": 32})[gradients]
         weight_bits = (WIRE_BITS | {"auto": 8 if is_world else 4, "exact": job.bits})[weights]
@@ -108,34 +143,41 @@ def zpp(job: Job, settings: Mapping[str, Any]) -> Cost:
         + min(beside_weights, job.wire_seconds(traffic.weight_bytes))
     )
     if not is_node:  # The first units' weights and the last ones' gradients travel alone.
-        hidden *= 1 - job.model.gathered_parameters / job.model.parameters
+        hidden *= 1 - job.model.gathered_parameters / job.model.trained_parameters
     seconds = job.compute_seconds + job.wire_seconds(traffic.total_bytes) - hidden
-    trips = _NODE_TRIPS if is_node else _WORLD_TRIPS * job.model.units * job.micro_batches
-    return Cost(held, max(t.total_bytes for t in sent), seconds + job.round_trip_seconds(trips))
+    trips = _NODE_TRIPS if is_node else _WORLD_TRIPS * len(job.model.units) * job.micro_batches
+    return Cost(*held, max(t.total_bytes for t in sent), seconds + job.round_trip_seconds(trips))
 
 
 def hsdp(job: Job) -> Cost:
     """FSDP2 inside each node, and one all-reduce between them."""
-    nodes, parameters = job.topology.nodes, job.model.parameters
+    nodes, parameters = job.topology.nodes, job.model.trained_parameters
     sent = 2 * (nodes - 1) / nodes * parameters * job.bits / 8
     wire = job.wire_seconds(sent)
     hidden = 0 if job.backend == "gloo" else min(job.last_backward_seconds, wire)
-    delays = job.round_trip_seconds(_HSDP_TRIPS * job.model.units)
-    memory = _PEER_STATE_BYTES * parameters / job.topology.ranks_per_node + job.gathered_bytes
-    return Cost(memory, sent, job.compute_seconds + wire - hidden + delays)
+    delays = job.round_trip_seconds(_HSDP_TRIPS * len(job.model.units))
+    held = _held_by_a_peer(job, job.topology.ranks_per_node)
+    return Cost(*held, sent, job.compute_seconds + wire - hidden + delays)
 
 
 def zero3(job: Job) -> Cost:
     """FSDP2 over all ranks. gloo's reduce-scatter sends twice the ideal bytes."""
-    parameters, is_gloo = job.model.parameters, job.backend == "gloo"
-    ideal = predict_zero3_traffic(
-        parameters, job.topology, bits=job.bits, micro_batches=job.micro_batches
+    of_all, of_trained = (
+        predict_zero3_traffic(each, job.topology, bits=job.bits, micro_batches=job.micro_batches)
+        for each in (job.model.parameters, job.model.trained_parameters)
     )
-    sent = ideal.total_bytes + is_gloo * ideal.gradient_bytes
-    delays = job.round_trip_seconds(_ZERO3_TRIPS * job.model.units * job.micro_batches)
+    is_gloo = job.backend == "gloo"
+    sent = of_all.weight_bytes + (1 + is_gloo) * of_trained.gradient_bytes
+    delays = job.round_trip_seconds(_ZERO3_TRIPS * len(job.model.units) * job.micro_batches)
     times = job.compute_seconds, job.wire_seconds(sent) + delays
-    memory = _PEER_STATE_BYTES * parameters / job.topology.world_size + job.gathered_bytes
-    return Cost(memory, sent, sum(times) if is_gloo else max(times))
+    held = _held_by_a_peer(job, job.topology.world_size)
+    return Cost(*held, sent, sum(times) if is_gloo else max(times))
+
+
+def _held_by_a_peer(job: Job, ranks: int) -> tuple[float, Peak]:
+    trained = job.model.trained_parameters
+    state = _PEER_STATE_BYTES * trained + (job.model.parameters - trained) * job.bits / 8
+    return state / ranks, job.peak(ranks, ranks)
 
 
 def _local_step(
@@ -143,11 +185,12 @@ def _local_step(
 ) -> tuple[float, float]:
     """The mean bytes and seconds of a step. As under AdamW, no block's matrix is split."""
     shapes, bits = job.model.shapes, WIRE_BITS | {"auto": WIRE_BITS["rot2"], "exact": 32}
+    in_blocks = range(len(job.model.own.trained), len(shapes))
     timetable = predict_round(
         shapes,
         topology,
         settings["local_steps"],
-        unsplit=[at for at in range(len(job.model.own), len(shapes)) if len(shapes[at]) > 1],
+        unsplit=[at for at in in_blocks if len(shapes[at]) > 1],
         gradient_bits=bits[gradients],
         weight_bits=bits[weights],
     )
@@ -170,9 +213,9 @@ def _world_traffic(
     is_kept = hpz is True or 1 < hpz <= topology.ranks_per_node
     gathers = 1 if is_kept else 2 * job.micro_batches
 
-    def predict(where: Topology, gathers: int, reductions: int) -> Traffic:
+    def of_dense(shapes: Shapes, where: Topology, gathers: int, reductions: int) -> Traffic:
         return predict_world_traffic(
-            job.model.shapes,
+            shapes,
             where,
             gathers=gathers,
             reductions=reductions,
@@ -181,11 +224,20 @@ def _world_traffic(
             exact_bits=job.bits,
         )
 
-    if is_kept or not 1 < hpz < topology.world_size:
-        return predict(topology, gathers, job.micro_batches)
+    def of_frozen(where: Topology) -> int:
+        """Codes travel as they are."""
+        codes = sum(largest_shard(shape, where.world_size) for shape in job.model.code_shapes)
+        dense = of_dense(job.model.frozen_shapes, where, 1, 0).weight_bytes
+        return gathers * (dense + codes * where.ranks_per_node * (where.nodes - 1))
+
+    shapes = job.model.shapes
+    if is_kept:  # The copies of frozen weights outlive a step.
+        return of_dense(shapes, topology, gathers, job.micro_batches)
+    if not 1 < hpz < topology.world_size:
+        trained = of_dense(shapes, topology, gathers, job.micro_batches)
+        return Traffic(trained.gradient_bytes, trained.weight_bytes + of_frozen(topology))
     # The copy spans several nodes, so the later gathers still cross between those.
-    first = predict(topology, 1, job.micro_batches)
-    later = predict(
-        Topology(hpz // topology.ranks_per_node, topology.ranks_per_node), gathers - 1, 0
-    )
-    return Traffic(first.gradient_bytes, first.weight_bytes + later.weight_bytes)
+    group = Topology(hpz // topology.ranks_per_node, topology.ranks_per_node)
+    first = of_dense(shapes, topology, 1, job.micro_batches)
+    later = of_dense(shapes, group, gathers - 1, 0).weight_bytes + of_frozen(group)
+    return Traffic(first.gradient_bytes, first.weight_bytes + later)

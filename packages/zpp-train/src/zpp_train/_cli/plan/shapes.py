@@ -1,72 +1,80 @@
-"""The shapes of a transformer's tensors, without the seconds that importing transformers takes."""
+"""The shapes of a model's tensors, unit by unit, and sketches of them that need no torch."""
 
-import importlib
 import math
-import re
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from zpp_train._base.files import read_json_object
-
 Shapes = list[tuple[int, ...]]
-_GATED = "llama mistral mixtral qwen2 qwen3 qwen3_moe phi3 olmo2 granite smollm3 gemma gemma2"
-# For each known model_type, the matrices of its MLP.
-_MLP_MATRICES = dict.fromkeys(f"{_GATED} gemma3_text".split(), 3)
-_MLP_MATRICES |= dict.fromkeys(("gpt2", "gpt_neox", "gptj", "opt", "phi"), 2)
-_TIED_BY_DEFAULT = ("gpt2", "opt", "gemma", "gemma2", "gemma3_text", "smollm3")
-_LEARNED_POSITIONS = ("gpt2", "opt")
-_MAX_LAYERS = 10_000
+# A config with one of these has layer norms, and such models have no gate in their MLP.
+_LAYER_NORM_KEYS = {"layer_norm_eps", "layer_norm_epsilon", "n_embd", "ffn_dim", "rotary_pct"}
+
+
+@dataclass(frozen=True)
+class Unit:
+    """`frozen` tensors are dense. `codes` are the parts of quantized ones, in rows and bytes."""
+
+    trained: Shapes
+    frozen: Shapes = field(default_factory=list)
+    codes: Shapes = field(default_factory=list)
+
+    def whole_bytes(self, element_bytes: int) -> int:
+        return (count(self.trained) + count(self.frozen)) * element_bytes + count(self.codes)
 
 
 @dataclass(frozen=True)
 class Model:
-    """`idle_parameters` are those of the experts that a token does not use."""
+    """`own` has what lies in no block. `idle_parameters` are the experts that a token skips."""
 
-    own: Shapes
-    block: Shapes
-    layers: int
+    own: Unit
+    blocks: Sequence[Unit]
+    parameters: int
     idle_parameters: int = 0
+
+    @classmethod
+    def of_layers(cls, own: Shapes, block: Shapes, layers: int, idle: int = 0) -> "Model":
+        """One whose blocks are alike, and whose tensors are all trained."""
+        return cls(Unit(own), [Unit(block)] * layers, count(own) + count(block) * layers, idle)
+
+    @property
+    def units(self) -> list[Unit]:
+        return [self.own, *self.blocks]
 
     @property
     def shapes(self) -> Shapes:
-        return self.own + self.block * self.layers
+        """Of the trained tensors."""
+        return [shape for unit in self.units for shape in unit.trained]
 
     @property
-    def parameters(self) -> int:
-        return _count(self.own) + _count(self.block) * self.layers
+    def frozen_shapes(self) -> Shapes:
+        return [shape for unit in self.units for shape in unit.frozen]
 
     @property
-    def active_parameters(self) -> int:
-        return self.parameters - self.idle_parameters
+    def code_shapes(self) -> Shapes:
+        return [shape for unit in self.units for shape in unit.codes]
 
     @property
-    def units(self) -> int:
-        return self.layers + 1
+    def trained_parameters(self) -> int:
+        return count(self.shapes)
 
     @property
     def gathered_parameters(self) -> int:
-        return _count(self.own) + _count(self.block)
+        """The trained ones of the model's own unit and its largest block."""
+        return count(self.own.trained) + max((count(b.trained) for b in self.blocks), default=0)
 
 
 def of_count(parameters: int) -> Model:
     """Blocks of twelve square matrices, with a width of about 128 for each layer."""
     width = 2 ** max(6, round(math.log2(parameters * 128 / 12) / 3))
     block: Shapes = [(3 * width, width), (width, width), (4 * width, width), (4 * width, width)]
-    layers, rest = divmod(parameters, _count(block))
+    layers, rest = divmod(parameters, count(block))
     rows, rest = divmod(rest, width)
-    return Model([(rows, width), (rest,)], block if layers else [], layers)
+    return Model.of_layers([(rows, width), (rest,)], block, layers)
 
 
-def of_hugging_face(source: str) -> Model:
-    """From a config.json, its folder, or a name on the Hub. Biases are left out."""
-    path = _config_file(source)
-    config = read_json_object(path)
-    if not isinstance(kind := config.get("model_type"), str) or kind not in _MLP_MATRICES:
-        raise ValueError(
-            f"{path} has the model_type {kind!r}; give --parameters for any but "
-            f"{', '.join(sorted(_MLP_MATRICES))}"
-        )
+def of_sizes(config: Mapping[str, Any], path: Path) -> Model:
+    """An ordinary transformer with the sizes in a config.json, without biases and positions."""
 
     def size(*names: str, default: int | None = None) -> int:
         value: Any = next((config[name] for name in names if config.get(name) is not None), default)
@@ -80,36 +88,19 @@ def of_hugging_face(source: str) -> Model:
     head = size("head_dim", default=width // heads)
     keys = size("num_key_value_heads", default=heads) * head
     inner = ("moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim")
-    mlp: Shapes = [(size(*inner, default=4 * width), width)] * _MLP_MATRICES[kind]
+    matrices = 3 if _LAYER_NORM_KEYS.isdisjoint(config) else 2
+    mlp: Shapes = [(size(*inner, default=4 * width), width)] * matrices
     experts = size("num_local_experts", "num_experts", default=1)
-    idle = (experts - size("num_experts_per_tok", default=1)) * _count(mlp)
+    idle = (experts - size("num_experts_per_tok", default=1)) * count(mlp)
     if experts > 1:
         mlp = [(experts, *shape) for shape in mlp] + [(experts, width)]
     attention: Shapes = [(heads * head, width), (keys, width), (keys, width), (width, heads * head)]
-    is_tied = config.get("tie_word_embeddings", kind in _TIED_BY_DEFAULT)
-    own: Shapes = [(size("vocab_size"), width)] * (1 if is_tied else 2)
-    if kind in _LEARNED_POSITIONS:
-        own.append((size("max_position_embeddings", "n_positions"), width))
-    if (layers := size("num_hidden_layers", "n_layer")) > _MAX_LAYERS:
-        raise ValueError(f"{path} has {layers} layers; the limit is {_MAX_LAYERS}")
-    return Model([*own, (width,)], [*attention, *mlp, (width,), (width,)], layers, idle * layers)
+    # transformers 4 saves this key only where it is false.
+    embeddings = 1 if config.get("tie_word_embeddings", True) else 2
+    own: Shapes = [*[(size("vocab_size"), width)] * embeddings, (width,)]
+    layers = size("num_hidden_layers", "n_layer")
+    return Model.of_layers(own, [*attention, *mlp, (width,), (width,)], layers, idle * layers)
 
 
-def _config_file(source: str) -> Path:
-    path = Path(source).expanduser()
-    if path.exists() or path.suffix == ".json" or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source):
-        return path / "config.json" if path.is_dir() else path
-    try:
-        return Path(
-            importlib.import_module("huggingface_hub").hf_hub_download(source, "config.json")
-        )
-    except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise ValueError(
-            f"{source} is no file or folder, and its config.json could not be fetched from the "
-            f"Hub: {reason}"
-        ) from None
-
-
-def _count(shapes: Shapes) -> int:
+def count(shapes: Shapes) -> int:
     return sum(map(math.prod, shapes))
