@@ -1,7 +1,10 @@
 """A Hugging Face model as `zpp train` would prepare it, but whole and on the meta device."""
 
+import json
 import math
+import tempfile
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -61,7 +64,9 @@ class MetaModel:
 def _built(values: Mapping[str, Any], name: str) -> Any:
     transformers = _imported("transformers")
     try:
-        config = transformers.CONFIG_MAPPING[values["model_type"]].from_dict(dict(values))
+        with tempfile.TemporaryDirectory() as folder:  # Only from a file does it read all forms.
+            Path(folder, "config.json").write_text(json.dumps(values), "ascii")
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         with torch.device("meta"):
             model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
     except Exception as error:
