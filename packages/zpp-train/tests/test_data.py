@@ -250,6 +250,7 @@ THINKS = (
     "{{ '<start>assistant\n' if add_generation_prompt else '<end>' }}"
 )
 MARKED = CHAT_ML.replace("{{ m.content }}", "{% generation %}{{ m.content }}{% endgeneration %}")
+DATED = CHAT_ML.replace("{{ m.content", '{{ strftime_now("%d %b %Y") + m.content')
 PLAIN = "{% for m in messages %}{{ m.role }}:\n{{ m.content }}\n{% endfor %}"
 CALL = {"role": "assistant", "tool_calls": ["f"]}
 
@@ -261,11 +262,12 @@ CALL = {"role": "assistant", "tool_calls": ["f"]}
         (MARKED, {"messages": chat("a", "b<end>c", "d")}, "…b<end>c<end>"),
         (THINKS, {"messages": chat("a", " b ", "b", "b")}, "…b<end>…<think/>b<end>"),
         (THINKS, {"messages": [*chat("a"), CALL, *chat("b")]}, "…['f']<end>"),
+        (DATED, {"messages": chat("a", "b")}, "…01 Jan 2025b<end>"),
         (PLAIN, {"messages": chat("a", "b", "c", "d")}, "…b\n…d\n"),
         (CHAT_ML, {"prompt": chat("a", "b", "c"), "completion": chat("", "d")[1:]}, "…d<end>"),
         (None, {"prompt": "What is it? It is ", "completion": "the name"}, "… the name<end>"),
     ],
-    ids=["unmarked", "marked", "last turn", "tool", "plain", "turns", "completion"],
+    ids=["unmarked", "marked", "last turn", "tool", "date", "plain", "turns", "completion"],
 )
 def test_only_answers_and_their_ends_carry_loss(
     template, record, expected, tokenizer, tmp_path, monkeypatch

@@ -5,7 +5,9 @@ chat is written again with a placeholder for one answer, and the answer is what 
 """
 
 import datetime
+import functools
 import operator
+import re
 from collections.abc import Sequence
 from itertools import compress, count
 from typing import Any
@@ -14,8 +16,8 @@ from zpp_train._cli.train.data.samples import Chat, Message
 
 # A character for private use, which no template trims or escapes.
 _PLACEHOLDER = "\U000f0000"
-# Some templates write today's date, which would give each day's run other tokens.
 _DATE = datetime.datetime(2025, 1, 1)
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 Span = tuple[int, int]
 
 
@@ -26,7 +28,8 @@ def written(chat: Chat, tokenizer: Any) -> tuple[str, list[Span]]:
 
     def write(messages: list[Message], *, prompts: bool = False) -> str:
         try:
-            options = {"add_generation_prompt": prompts, "strftime_now": _DATE.strftime}
+            template = _without_today(tokenizer.get_chat_template())
+            options = {"add_generation_prompt": prompts, "chat_template": template}
             return str(tokenizer.apply_chat_template(messages, tokenize=False, **options))
         except Exception as error:
             raise ValueError(
@@ -50,6 +53,12 @@ def written(chat: Chat, tokenizer: Any) -> tuple[str, list[Span]]:
             start = len(prompt)
         spans.append((start, end))
     return text, spans
+
+
+@functools.cache
+def _without_today(template: str) -> str:
+    """Some templates write the date, which would give each day's run and node other tokens."""
+    return _TODAY.sub(lambda call: repr(_DATE.strftime(call[2])), template)
 
 
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
