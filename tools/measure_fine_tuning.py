@@ -17,7 +17,7 @@ from zpp_train import Config, prepare
 from zpp_train._cli.bench import network
 from zpp_train._cli.launch import launch
 from zpp_train._cli.main import parse
-from zpp_train._cli.train.command import evaluate
+from zpp_train._cli.train.held_out import evaluate
 from zpp_train._cli.train.hugging_face import download, fine_tuning
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "testing"))

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import io
+import json
 import math
 
 import pytest
@@ -67,7 +68,9 @@ def test_a_diverged_run_stops_and_keeps_only_good_weights(options, faults, messa
         assert "training has diverged" in output
         assert message in output
     assert saved_steps(tmp_path) == kept
-    assert [path.name for path in tmp_path.iterdir()] in ([], ["checkpoints"])
+    assert not (tmp_path / "model.safetensors").exists()
+    rows = (tmp_path / "logs" / "metrics.jsonl").read_text().splitlines()
+    assert f"after step {json.loads(rows[-1], parse_constant=pytest.fail)['step']}," in output
 
 
 @pytest.mark.parametrize(

@@ -313,15 +313,17 @@ def read_until(process, pattern):
 def test_zpp_train_joins_a_job_outlives_its_founder_and_resumes(cluster):
     def train(name, *options):
         usual = "--coordinator", cluster.address, "--local-steps=4", "--batch-size=1"
-        output = "--output", cluster.folder / name
+        output = cluster.folder / "text", "--output", cluster.folder / name
         return commands.started(commands.ZPP, "train", *usual, *output, *options, backend="gloo")
 
+    (cluster.folder / "text").write_text(" ".join(map(str, range(1000))))  # It is soon evaluated.
     listen = commands.ZPP, "coordinate", "--listen", cluster.address
     with commands.started(*listen, backend="gloo") as server, train("a", "--steps=9999") as a:
         read_until(server, f"Coordinating at {cluster.address}")
         read_until(a, "step 0: this is")
-        with train("b", "--steps=9999", "--seed=1", "--micro-batches=2") as b:
+        with train("b", "--steps=9999", "--seed=1", "--micro-batches=2", "--eval-every=6") as b:
             joined = int(read_until(b, r"step (\d+): this node was at step 0, and has taken")[1])
+            read_until(b, "Held-out loss after step")
             a.terminate()
             read_until(a, "Stopped at step")
             read_until(b, "going on without")

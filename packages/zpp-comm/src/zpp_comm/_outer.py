@@ -155,6 +155,28 @@ class OuterExchange:
                 self.changed.add(tensor)
         self.is_agreed = True
 
+    def visit_anchor(self) -> Callable[[], None]:
+        """After `settle`: make the anchor this node's weights, until the result is called.
+
+        Meanwhile the nodes agree, and take no step. Afterwards all is as it was, bit for bit.
+        """
+        own = [shard.to("cpu", copy=True) for shard in self._weights]
+        crossings, was_agreed = list(self._crossings), self.is_agreed
+
+        def take(values: Sequence[Tensor], *, is_agreed: bool) -> None:
+            self.is_agreed = is_agreed
+            for tensor in filter(self._is_trained.__getitem__, range(len(values))):
+                self._weights[tensor].copy_(values[tensor])
+                self.changed.add(tensor)
+
+        def go_back() -> None:
+            self._crossings.extend(crossings)
+            take(own, is_agreed=was_agreed)
+
+        self._crossings.clear()
+        take(self.anchors, is_agreed=True)
+        return go_back
+
     def leave_out(self, tensors: Collection[int]) -> None:
         """While the nodes agree: these never change again. Fragments of only such stay home."""
         for tensor in tensors:

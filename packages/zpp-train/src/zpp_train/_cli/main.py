@@ -62,10 +62,10 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 def _add_train(commands: Any) -> argparse.ArgumentParser:
     command: argparse.ArgumentParser = commands.add_parser(
         "train",
-        help="fine-tune a language model, or train a small GPT",
-        description="Fine-tune a causal language model, or without --model train a small GPT. "
-        "Alone, this starts two logical nodes of two ranks on this host. Under torchrun, it joins "
-        "that job.",
+        help="fine-tune or pre-train a language model, or train a small GPT",
+        description="Fine-tune or pre-train a causal language model, or without --model train a "
+        "small GPT. Alone, this starts two logical nodes of two ranks on this host. Under "
+        "torchrun, it joins that job.",
     )
     command.set_defaults(
         start=_lazy("train.command.start"), run_rank=_lazy("train.command.run_rank")

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,16 @@ from zpp_train._hf.adapters import adapter_configs
 
 Init = Callable[[nn.Module], object]
 _Recipe = tuple[Callable[[], object], set[Tensor]]
+
+
+@dataclass(frozen=True)
+class Seeded:
+    """An `init` that gives the same values wherever it runs, so that each node may run it."""
+
+    init: Init
+
+    def __call__(self, module: nn.Module) -> object:
+        return self.init(module)
 
 
 class Initialization:

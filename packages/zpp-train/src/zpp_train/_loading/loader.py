@@ -9,11 +9,12 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
+from zpp_train._base.fingerprints import checksums
 from zpp_train._hf.pretrained import Pretrained
 from zpp_train._hf.tensor_files import Location, TensorRef
 from zpp_train._job.agreement import agreement, from_all_ranks
 from zpp_train._job.groups import ModelGroups
-from zpp_train._loading.initialization import Init, Initialization
+from zpp_train._loading.initialization import Init, Initialization, Seeded
 
 _logger = logging.getLogger("zpp")
 NEW_ADAPTERS = (
@@ -53,6 +54,7 @@ class WeightLoader:
         piece_elements: int,
     ) -> None:
         self._units, self._piece_elements = units, piece_elements
+        self._is_seeded = isinstance(init, Seeded)
         self._tensors = [*model.parameters(), *model.buffers()]
         for name, given in (("pretrained", pretrained), ("init", init)):
             if given is not None and not any(tensor.is_meta for tensor in self._tensors):
@@ -97,17 +99,28 @@ class WeightLoader:
         # PEFT drops an adapter that it loads onto the meta device, and may not say so.
         if self._initialization.has_adapters and groups.topology.rank == 0:
             _logger.warning(NEW_ADAPTERS)
-        for unit in self._units if self._missing else ():
-            values: dict[Tensor, Tensor] = {}
-            with agreement(groups.everyone):
-                if groups.topology.rank == 0:
-                    values = self._initialization.run(unit, groups.device)
-            for tensor in self._initialization.tensors(unit):
-                self._from_rank_zero(tensor, values.pop(tensor, tensor), sink, groups)
+        if self._missing:
+            self._initialize(sink, groups)
         for tensor in self._tensors:
             if tensor not in self._stored and tensor not in self._missing:
                 self._from_rank_zero(tensor, tensor, sink, groups)
             sink.release(tensor)
+
+    def _initialize(self, sink: Sink, groups: ModelGroups) -> None:
+        """Values that each node has made alike need not cross the link. GPUs' kinds may differ."""
+        makers = groups.own_node() if self._is_seeded else groups
+        for unit in self._units:
+            values: dict[Tensor, Tensor] = {}
+            with agreement(groups.everyone):
+                if makers.topology.rank == 0:
+                    values = self._initialization.run(unit, groups.device)
+            source = groups
+            if self._is_seeded:
+                own = tuple(checksums(value.contiguous() for value in values.values()))
+                if len(set(filter(None, from_all_ranks(own, groups.everyone)))) == 1:
+                    source = makers
+            for tensor in self._initialization.tensors(unit):
+                self._from_rank_zero(tensor, values.pop(tensor, tensor), sink, source)
 
     def _read_files(self, sink: Sink, groups: ModelGroups, shards: int) -> None:
         checksum = 0
@@ -157,11 +170,11 @@ class WeightLoader:
         return (slice(start, min(start + step, rows.stop)) for start in rows[::step])
 
 
-def _compare_copies(checksums: Sequence[int], shards: Sequence[int]) -> None:
+def _compare_copies(sums: Sequence[int], shards: Sequence[int]) -> None:
     """By rank: the checksum of the rows that it has read, and how many ranks share its copy."""
     first = 0
     while (first := first + shards[first]) < len(shards):
-        if sum(checksums[first : first + shards[first]]) != sum(checksums[: shards[0]]):
+        if sum(sums[first : first + shards[first]]) != sum(sums[: shards[0]]):
             raise ValueError(
                 f"rank(s) {[*range(shards[0])]} and {[*range(first, first + shards[first])]} read "
                 f"different weights from their files; give all nodes the same ones"

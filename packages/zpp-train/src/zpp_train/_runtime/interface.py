@@ -1,6 +1,7 @@
 """All that checkpoints, front ends and the readers of weights may know of a prepared model."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 import torch
@@ -63,6 +64,11 @@ class Prepared(Protocol):
 
     def settle(self) -> None:
         """After `pause`: let all that `outer` has on its way arrive."""
+
+    def at_anchor(self) -> AbstractContextManager[None]:
+        """Between steps: in the block all nodes have one model, which with local steps is the
+        anchor. No later result changes. After an error in the block, training cannot go on.
+        """
 
     def synchronize(self) -> None:
         """Give all nodes the same weights, unless they have them."""

@@ -193,6 +193,22 @@ class Runtime:
             self.outer.synchronize()
         self.settle()
 
+    @contextmanager
+    def at_anchor(self) -> Iterator[None]:
+        if self.outer is None or self.outer.is_agreed:
+            yield
+            return
+        self.pause()
+        self.settle()
+        with self._crossing():
+            go_back = self.outer.visit_anchor()
+        self.settle()
+        yield
+        self.pause()
+        with self._crossing():
+            go_back()
+        self.settle()
+
     @waiting_for("every rank to call optimizer.set_batch_size()")
     def set_batch_size(self, samples: int) -> None:
         self.interruptions.check(Damage.GRADIENTS)

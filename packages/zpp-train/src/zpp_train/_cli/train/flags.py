@@ -8,6 +8,9 @@ from zpp_train._cli import options
 
 # Each of these has no effect without the other.
 NEEDS = {
+    "activation_checkpointing": "model",
+    "from_scratch": "model",
+    "tokenizer": "from_scratch",
     "balance": "local_steps",
     "context": "model",
     "save_every": "output",
@@ -19,6 +22,7 @@ NEEDS = {
     "frozen_embeddings": "frozen",
 }
 _DEMO_RATES = {"adamw": 2e-3, "muon": 1e-2}
+_SCRATCH_RATES = {"adamw": 6e-4, "muon": 2e-3}
 
 
 def add_to(command: argparse.ArgumentParser) -> None:
@@ -57,7 +61,20 @@ def add_to(command: argparse.ArgumentParser) -> None:
     add(
         "--lr",
         type=options.positive,
-        help="the peak rate (default: 2e-3, or 1e-2 for muon; --model: 5e-5; --lora: 5e-4)",
+        help="the peak rate (default: 2e-3, or 1e-2 for muon; --model: 5e-5; --lora: 5e-4; "
+        "--from-scratch: 6e-4, or 2e-3 for muon)",
+    )
+    add(
+        "--warmup",
+        type=options.count,
+        metavar="STEPS",
+        help="the first steps, in which the rate rises (default: a tenth of all)",
+    )
+    add(
+        "--decay",
+        type=options.count,
+        metavar="STEPS",
+        help="the last steps, in which a cosine takes the rate to a tenth (default: all)",
     )
     add(
         "--local-steps",
@@ -87,13 +104,30 @@ def add_to(command: argparse.ArgumentParser) -> None:
     add("--copies", type=options.count, help="disks that get each saved file (default: up to 2)")
     add("--save-every", type=options.count, metavar="STEPS", help="(default: 100)")
     add(
+        "--eval-every",
+        type=options.count,
+        metavar="STEPS",
+        help="take the held-out loss, and with --output keep the best weights (default: off)",
+    )
+    add(
         "--timeout",
         type=options.seconds,
         metavar="SECONDS",
         help="to wait for a rank (default: torch's)",
     )
-    add = command.add_argument_group("fine-tuning").add_argument
-    add("--model", metavar="NAME_OR_FOLDER", help="a Hugging Face model with safetensors weights")
+    add = command.add_argument_group("Hugging Face models").add_argument
+    add(
+        "--model",
+        metavar="NAME_OR_FOLDER",
+        help="a model with safetensors weights; with --from-scratch, a config.json will do",
+    )
+    add("--from-scratch", action="store_true", help="pre-train it: start from new weights")
+    add("--tokenizer", metavar="NAME_OR_FOLDER", help="with --from-scratch (default: the model's)")
+    add(
+        "--activation-checkpointing",
+        action="store_true",
+        help="save memory by running each block's forward again in backward",
+    )
     add("--context", type=options.count, help="tokens in a window (default: 128)")
     add("--lora", action="store_true", help="train only adapters, on the blocks' linear layers")
     add("--lora-rank", type=options.count, help="(default: 8)")
@@ -124,8 +158,20 @@ def complete(arguments: argparse.Namespace, command: argparse.ArgumentParser) ->
         command.error("argument --coordinator: each node runs its own zpp train, as one node")
     if arguments.coordinator and arguments.balance:
         command.error("argument --balance: with --coordinator, give each node its --batch-size")
-    is_demo, demo_rate = arguments.model is None, _DEMO_RATES[arguments.optimizer]
-    arguments.batch_size = arguments.batch_size or (8 if is_demo else 2)
-    arguments.lr = arguments.lr or (demo_rate if is_demo else 5e-4 if arguments.lora else 5e-5)
+    if arguments.from_scratch and arguments.lora:
+        command.error("argument --lora: it adapts trained weights, and --from-scratch has none")
+    for name in ("warmup", "decay"):
+        if (steps := getattr(arguments, name) or 0) > arguments.steps:
+            command.error(f"argument --{name}: {steps} is more than the {arguments.steps} --steps")
+    arguments.batch_size = arguments.batch_size or (8 if arguments.model is None else 2)
+    arguments.lr = arguments.lr or _default_rate(arguments)
     arguments.lora_rank = arguments.lora_rank or 8
     arguments.save_every = arguments.save_every or 100
+
+
+def _default_rate(arguments: argparse.Namespace) -> float:
+    if arguments.model is None:
+        return _DEMO_RATES[arguments.optimizer]
+    if arguments.from_scratch:
+        return _SCRATCH_RATES[arguments.optimizer]
+    return 5e-4 if arguments.lora else 5e-5

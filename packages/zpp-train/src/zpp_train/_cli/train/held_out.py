@@ -1,6 +1,5 @@
 """The held-out loss, and what it says of whether `zpp train` has diverged."""
 
-import argparse
 import math
 from typing import TypeVar
 
@@ -9,7 +8,7 @@ import torch.distributed as dist
 
 from zpp_core import Topology
 from zpp_optim._scalers import MinimumScaleError
-from zpp_train._cli.train.batches import Batches
+from zpp_train._cli.train.job import Job
 from zpp_train._cli.train.task import Task
 from zpp_train._job.agreement import from_all_ranks
 from zpp_train._job.failures import waiting_for
@@ -32,17 +31,9 @@ class Watch:
     With local steps each node skips steps by itself, and the others learn of that in `review`.
     """
 
-    def __init__(
-        self,
-        task: Task,
-        optimizer: PreparedOptimizer,
-        arguments: argparse.Namespace,
-        topology: Topology,
-        device: torch.device,
-        batches: Batches,
-    ) -> None:
-        self._task, self._optimizer, self._arguments = task, optimizer, arguments
-        self._topology, self._device, self._batches = topology, device, batches
+    def __init__(self, job: Job) -> None:
+        self._task, self._optimizer, self._arguments = job.task, job.optimizer, job.arguments
+        self._topology, self._device, self._batches = job.topology, job.device, job.batches
         # The first sign of divergence with its step, and whether one was skipped since `review`.
         self._sign: tuple[int, str] | None = None
         self._has_skipped = False
@@ -74,7 +65,7 @@ class Watch:
     def check(self, steps: int, *, whole: bool = False) -> float:
         """The loss on the held-out text, or by default on its first batch. It must be finite.
 
-        Each node uses its own weights, so that a check changes nothing.
+        Each node uses the weights that it has, so that a check changes nothing.
         """
         size, topology = self._batches.own_size, self._topology
         most = None if whole else min(self._batches.sizes) * topology.world_size

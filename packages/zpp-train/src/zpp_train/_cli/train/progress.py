@@ -1,8 +1,6 @@
 """`zpp train --output`: saving as it goes and on SIGTERM, and resuming by itself."""
 
-import argparse
 import signal
-from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
@@ -16,32 +14,44 @@ from zpp_train._checkpoint.export import export, local_folder, open_model
 from zpp_train._checkpoint.fetching import opened
 from zpp_train._checkpoint.finding import listed
 from zpp_train._checkpoint.format import Checkpoint, newest_in
-from zpp_train._checkpoint.storage import Place
-from zpp_train._cli.train.task import Task
+from zpp_train._checkpoint.storage import Place, storage
+from zpp_train._cli.checkpoints import check_output
+from zpp_train._cli.train.best import Best
+from zpp_train._cli.train.job import Job
 from zpp_train._job.agreement import agreement
 from zpp_train._job.failures import waiting_for
-from zpp_train._runtime.optimizer import PreparedOptimizer
 
-CHECKPOINTS = "checkpoints"
+CHECKPOINTS, LOGS, SETTINGS = "checkpoints", "logs", "zpp-settings.json"
+_BEST = "best"
 _KEPT = _COPIES = 2
 # A run goes on only with these unchanged. The topology, the wire and the length may differ.
-_SETTINGS = ("optimizer", "lr", "seed", "context", "lora", "lora_rank")
+_SETTINGS = ("optimizer", "lr", "seed", "context", "lora", "lora_rank", "from_scratch")
 # What a run had whose checkpoints are older than the option.
-_UNSAVED = {"--optimizer": "adamw"}
+_UNSAVED = {"--optimizer": "adamw", "--from-scratch": False}
+
+
+def check_folder(output: Place) -> None:
+    """It must be new, empty or an earlier run's, which may have ended before its first save."""
+    with suppress(OSError):
+        names = storage(output).entries().keys()
+        if SETTINGS in names and names <= {CHECKPOINTS, LOGS, SETTINGS, _BEST}:
+            return
+    check_output(output, own=CHECKPOINTS)
 
 
 class Progress:
-    def __init__(
-        self,
-        task: Task,
-        optimizer: PreparedOptimizer,
-        scheduler: torch.optim.lr_scheduler.LRScheduler,
-        arguments: argparse.Namespace,
-        device: torch.device,
-    ) -> None:
-        self._task, self._optimizer, self._scheduler = task, optimizer, scheduler
-        self._arguments, self._device = arguments, device
+    """All ranks call the methods together, except for those that describe or export.
+
+    Attributes:
+        earlier_log: on rank 0, the log of the steps that `resume` has found.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self._task, self._optimizer, self._scheduler = job.task, job.optimizer, job.scheduler
+        self._arguments, self._device = job.arguments, job.device
+        task, arguments = job.task, job.arguments
         self.folder: Place = arguments.output / CHECKPOINTS
+        self.best, self.earlier_log = Best(job, arguments.output / _BEST), ""
         self._run = {f"--{name.replace('_', '-')}": getattr(arguments, name) for name in _SETTINGS}
         self._run["the text's checksum"] = task.corpus.checksum()
         self._run["the base model's checksum"] = task.base_checksum
@@ -61,17 +71,19 @@ class Progress:
         except ValueError:
             with agreement():
                 if extra := self._newest_extra():  # If an option differs, that is the cause.
-                    self._check_options(extra)
+                    self._check_options(extra, self.folder)
             raise
         signal.signal(signal.SIGTERM, self._note_termination)
+        for found, folder in ((extra, self.folder), (self.best.recall(), self.best.folder)):
+            if found is not None:
+                self._check_options(found, folder)
         if extra is None:
             return 0
-        self._check_options(extra)
         if extra["steps"] > self._arguments.steps:
             raise ValueError(f"{self.folder} is at step {extra['steps']}, which is past --steps")
         self._scheduler.load_state_dict(extra["scheduler"])
         self._task.corpus.seek(extra["corpus"])
-        self._saved_steps = int(extra["steps"])
+        self._saved_steps, self.earlier_log = int(extra["steps"]), extra.get("log", "")
         outer = self._optimizer._prepared.outer
         self._is_saved_agreed = outer is None or outer.is_agreed
         return self._saved_steps
@@ -83,11 +95,11 @@ class Progress:
             return dict(saved.rank_state(0)["extra"])
         return None
 
-    def _check_options(self, extra: dict[str, Any]) -> None:
+    def _check_options(self, extra: dict[str, Any], folder: Place) -> None:
         for name, value in self._run.items():
             if (saved := (_UNSAVED | extra.get("run", {})).get(name)) != value:
                 raise ValueError(
-                    f"{name} is {value}, but was {saved} in the run that {self.folder} holds; "
+                    f"{name} is {value}, but was {saved} in the run that {folder} holds; "
                     f"repeat that run's options, or give another --output"
                 )
 
@@ -100,28 +112,27 @@ class Progress:
         flag = torch.full((), int(self._is_terminated), device=self._device)
         self._vote = flag, dist.all_reduce(flag, async_op=True)
 
-    def end_step(self, steps: int, check: Callable[[int], object], *, is_applied: bool) -> bool:
-        """Save if it is time, and say whether to stop for a signal. `finish` saves the last step.
+    def end_step(self, steps: int, *, is_applied: bool) -> tuple[bool, bool]:
+        """Whether to save, and whether to stop for a signal. `finish` saves the last step.
 
-        `check` raises for weights that must not replace those of an older checkpoint.
         `is_applied` says whether every node has applied this step.
         """
         assert self._vote is not None
         with waiting_for("the other ranks to end their step"):
             self._vote[1].wait()
         if steps == self._arguments.steps:
-            return False
+            return False, False
         stops = bool(self._vote[0])
         self._is_due = self.may_save(steps)
-        if stops or (self._is_due and is_applied):
-            check(steps)
-            self._save(steps, background=self._sends_copies and not stops)
-        return stops
+        return stops or (self._is_due and is_applied), stops
 
-    def finish(self) -> None:
+    def offer(self, steps: int, held_out_loss: float) -> None:
+        self.best.offer(steps, held_out_loss, self._run, self._copies)
+
+    def finish(self, log: str) -> None:
         """After the nodes have agreed on one model."""
         if self._saved_steps < self._arguments.steps or not self._is_saved_agreed:
-            self._save(self._arguments.steps)
+            self.save(self._arguments.steps, log)
         groups = self._optimizer._prepared.groups
         with waiting_for("the weights for the export to reach rank 0"):
             passed_over = saves_of(self._optimizer._prepared).damaged
@@ -136,16 +147,14 @@ class Progress:
     def what_is_kept(self) -> str:
         if self._behind is not None and self._behind[0].exception() is not None:
             self._saved_steps = self._behind[1]
-        if not self._saved_steps:
+        places = (self.folder, self._saved_steps), (self.best.folder, self.best.steps)
+        kept = " and ".join(f"{folder} keeps step {steps}" for folder, steps in places if steps)
+        if not kept:
             return "Nothing was saved or exported. "
         return (
-            f"Nothing was exported, and {self.folder} keeps step {self._saved_steps}, so a run "
-            f"with other options needs another --output. "
+            f"Nothing was exported, and {kept}, so a run with other options needs another "
+            f"--output. "
         )
-
-    @property
-    def _sends_copies(self) -> bool:
-        return min(self._copies, self._disks) > 1
 
     def what_is_sent(self) -> str | None:
         """Once the run is finished, and only if the nodes do not share a folder."""
@@ -158,16 +167,17 @@ class Progress:
             f"disks, so a save sends {size * (copies - 1):,} bytes between nodes"
         )
 
-    def _save(self, steps: int, *, background: bool = False) -> None:
+    def save(self, steps: int, log: str, *, may_lag: bool = False) -> None:
+        """With `may_lag`, copies for other disks are sent behind the training."""
         extra = {"steps": steps, "run": self._run, "scheduler": self._scheduler.state_dict()}
         saved = save(
             self.folder,
             self._task.model,
             self._optimizer,
-            extra=extra | {"corpus": self._task.corpus.position()},
+            extra=extra | {"corpus": self._task.corpus.position(), "log": log},
             keep=_KEPT,
             include_frozen=not self._arguments.lora,
-            background=background,
+            background=may_lag and min(self._copies, self._disks) > 1,
             copies=self._copies,
         )
         self._behind = saved, self._saved_steps

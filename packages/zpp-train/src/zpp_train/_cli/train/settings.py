@@ -28,10 +28,9 @@ def as_text(arguments: argparse.Namespace, **found: object) -> str:
         needed = flags.NEEDS.get(action.dest)
         if (value := values[action.dest]) is None or value is False:
             continue
-        if key == "text" and not Path(str(value).partition(":")[0]).exists():
-            value = str(value)  # the name of a dataset
         if needed is None or values[needed]:
-            kept[key] = _plain(value, may_be_path=action.type is None and not action.choices)
+            is_name = action.type is None and isinstance(value, str) and not action.choices
+            kept[key] = _plain(value, may_be_path=is_name or isinstance(value, Path))
     return json.dumps(kept, indent=2) + "\n"
 
 
@@ -81,9 +80,7 @@ def _checked(value: object, action: argparse.Action) -> object:
 
 
 def _plain(value: object, *, may_be_path: bool) -> object:
-    """A name, as of a model, means a folder if there is such a folder."""
-    if isinstance(value, str) and may_be_path and Path(value).exists():
-        value = Path(value)
-    if isinstance(value, Path):
-        return str(value.absolute())
+    """The name of a model or a dataset means a path if there is one. A colon adds a subset."""
+    if may_be_path and any(Path(p).exists() for p in (str(value), str(value).partition(":")[0])):
+        return str(Path(str(value)).absolute())
     return value if type(value) in (bool, int, float, tuple) else str(value)

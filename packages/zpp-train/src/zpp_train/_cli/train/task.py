@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from zpp_train._cli.train.data import Batch, Corpus, byte_corpus
 from zpp_train._cli.train.gpt import CONTEXT, GPT
+from zpp_train._loading.initialization import Init
 
 _WIDTH = 128
 _LAYERS = 2
@@ -17,7 +18,7 @@ _LAYERS = 2
 
 @dataclass(frozen=True)
 class Task:
-    """`loss` is a mean over tokens. `base_checksum` tells the models under an adapter apart."""
+    """`loss` is a mean over tokens. `base_checksum` tells apart the models that runs start from."""
 
     name: str
     model: nn.Module
@@ -28,6 +29,7 @@ class Task:
     pretrained: Path | None = None
     save_tokenizer: Callable[[Path], object] | None = None
     base_checksum: str | None = None
+    init: Init | None = None
 
 
 def demo(arguments: argparse.Namespace) -> Task:

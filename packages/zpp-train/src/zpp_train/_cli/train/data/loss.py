@@ -50,8 +50,19 @@ class NextTokenLoss:
         return logits.float()
 
     def _sum(self, inputs: Tensor, targets: Tensor, **positions: Tensor) -> Tensor:
-        logits = self._logits(inputs, **positions).flatten(0, 1)
-        return functional.cross_entropy(logits, targets.flatten(), reduction="sum")
+        output = self._model(input_ids=inputs, use_cache=False, **positions)
+        logits = output.logits.float().flatten(0, 1)
+        total = functional.cross_entropy(logits, targets.flatten(), reduction="sum")
+        # A mixture of experts has this if its config says output_router_logits.
+        if self._model.training and (imbalance := getattr(output, "aux_loss", None)) is not None:
+            total = total + self._imbalance_weight * imbalance * (targets != IGNORED).sum()
+        return total
+
+    @cached_property
+    def _imbalance_weight(self) -> float:
+        holders = self._model, self._model.config.get_text_config()
+        names = "router_aux_loss_coef", "aux_loss_coef"
+        return float(next(getattr(h, n) for h in holders for n in names if hasattr(h, n)))
 
     @cached_property
     def _takes_positions(self) -> bool:
