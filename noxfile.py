@@ -161,7 +161,7 @@ def plan(session: nox.Session) -> None:
 @nox.session
 def peaks(session: nox.Session) -> None:
     """Check the memory of `zpp plan` against the peaks of `zpp train`. Needs the Hub."""
-    _install_editable(session, "transformers", "peft", "datasets")
+    _install_editable(session, "transformers", "peft")
     session.run("python", "tools/check_plan_memory.py", *session.posargs)
 
 

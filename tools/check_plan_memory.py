@@ -4,6 +4,7 @@ It downloads two small models, and makes others with random weights.
 """
 
 import argparse
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -47,6 +48,7 @@ def main() -> int:
     parser.add_argument("rows", nargs="*", type=int, help="from 1 (default: all)")
     rows, errors = parser.parse_args().rows, []
     with tempfile.TemporaryDirectory() as folder, ranks.reused():
+        os.environ["ZPP_CACHE"] = str(Path(folder, "cache"))
         for row, (name, case) in enumerate(cases(Path(folder)), 1):
             if rows and row not in rows:
                 continue

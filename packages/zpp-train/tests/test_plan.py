@@ -143,8 +143,8 @@ def counts(output):
 def test_the_peak_of_a_fine_tune_is_predicted(transformers, tmp_path):
     model = save_random_model(tmp_path / "model", "llama", **SMALL)
     for case in (
-        Case(model, "--lora --frozen int8", sizes=(2, 1), context=128),
-        Case(model, "--lora --frozen nf4 --lora-rank 4", "world", context=32),
+        Case(model, "--lora --frozen int8", sizes=(2,), context=64),
+        Case(model, "--lora --frozen nf4 --lora-rank 4", "world", sizes=(1, 1), context=16),
     ):
         assert case.planned_bytes() == pytest.approx(case.measured_bytes(tmp_path), rel=0.05)
 

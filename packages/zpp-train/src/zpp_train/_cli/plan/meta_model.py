@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from zpp_quant import quantize_frozen
 from zpp_train._base.config import DTYPES, Config
@@ -18,6 +17,7 @@ from zpp_train._base.units import find_units
 from zpp_train._cli.plan.peak import Moment
 from zpp_train._cli.plan.shapes import Model, Unit
 from zpp_train._cli.plan.trace import trace
+from zpp_train._cli.train.data import NextTokenLoss
 from zpp_train._cli.train.hugging_face import _context, _imported, _with_lora
 from zpp_train._loading.meta_parameters import frozen_formats, settle_frozen_layers
 
@@ -54,9 +54,11 @@ class MetaModel:
             model.gradient_checkpointing_enable({"use_reentrant": False})
 
         def loss() -> Tensor:
-            tokens = torch.zeros(windows, dtype=torch.int64)
-            logits = model(input_ids=tokens, use_cache=False).logits
-            return functional.cross_entropy(logits.flatten(0, 1).float(), tokens.flatten())
+            """Each window has two samples, since a mask that parts them takes memory too."""
+            tokens, of_model = torch.ones(windows, dtype=torch.int64), NextTokenLoss(model)
+            positions = (torch.arange(windows[1]) % math.ceil(windows[1] / 2)).expand(windows)
+            packing = {"position_ids": positions} if of_model._takes_positions else {}
+            return of_model._sum(tokens, tokens, **packing)
 
         return trace(self._units, loss, on_gpu=on_gpu)
 
