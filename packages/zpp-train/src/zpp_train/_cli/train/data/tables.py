@@ -1,4 +1,4 @@
-"""The rows of CSV, Parquet and Arrow files, through the loaders of `datasets`."""
+"""The rows of CSV, Parquet and Arrow files."""
 
 import csv
 import itertools
@@ -11,25 +11,27 @@ from typing import Any
 
 from zpp_train._cli.train.data.samples import KEYS, Row, known_keys, needed_columns
 from zpp_train._cli.train.data.sources import File, library, reading
-from zpp_train._cli.train.data.text import decoded, encoding_of
+from zpp_train._cli.train.data.text import decoded, encoding_of, opened
 
-_BATCH_ROWS = 256
+_BATCH_ROWS, _BUFFER_BYTES = 256, 1 << 20
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_LINES = 20
 
 
 def parquet_rows(file: File) -> Iterator[Row]:
-    from pyarrow.dataset import ParquetFragmentScanOptions
+    """The loader of `datasets` would hold a whole group of rows, which is often the whole file."""
+    from pyarrow.parquet import ParquetFile
 
     name = f"{file.name} as Parquet"
-    with reading(name):
-        everything = _loaded("parquet", file).column_names
-    columns = _columns(file, everything)
-    # Otherwise a whole group of rows is held, which is often the whole file.
-    scan = ParquetFragmentScanOptions(use_buffered_stream=True, pre_buffer=False)
-    with reading(name):
-        options = {"columns": columns, "batch_size": _BATCH_ROWS, "fragment_scan_options": scan}
-        yield from _numbered(file, _records(_loaded("parquet", file, **options)))
+    with opened(file) as stream:
+        with reading(name):
+            table = ParquetFile(stream, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+            features = library().Features.from_arrow_schema(table.schema_arrow)
+        columns = _columns(file, list(features))
+        with reading(name):
+            batches = table.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False)
+            records = (record for batch in batches for record in batch.to_pylist())
+            yield from _numbered(file, map(features.decode_example, records))
 
 
 def arrow_rows(file: File) -> Iterator[Row]:
@@ -66,7 +68,7 @@ def csv_rows(file: File) -> Iterator[Row]:
     def records() -> Iterator[dict[str, Any]]:
         try:
             with reading(f"{file.name} as CSV"):
-                yield from _records(_loaded("csv", file, **options))
+                yield from _records(_loaded_csv(file, options))
         except ValueError as error:  # pandas counts the spare column, and calls rows lines.
             if row := re.search(r"Expected \d+ fields in line (\d+)", str(error)):
                 raise too_many_cells(f"row {row[1]} of {file.name}") from None
@@ -106,13 +108,12 @@ def _columns(file: File, names: Sequence[str]) -> list[str]:
     return list(found.values())
 
 
-def _loaded(loader: str, file: File, **options: Any) -> Any:
+def _loaded_csv(file: File, options: dict[str, Any]) -> Any:
     """`load_dataset` would take the path for a pattern, and report each call over the network."""
     listed = library().data_files
     files = listed.DataFilesDict(train=listed.DataFilesList([file.url], [()]))
-    load = getattr(library().IterableDataset, f"from_{loader}")
     with tempfile.TemporaryDirectory() as scratch:
-        return load(files, split="train", cache_dir=scratch, **options)
+        return library().IterableDataset.from_csv(files, "train", cache_dir=scratch, **options)
 
 
 def _records(dataset: Any) -> Iterator[dict[str, Any]]:

@@ -62,17 +62,17 @@ def decoded(file: File, *, by_line: bool = False) -> Iterator[str]:
 
 
 def _unchecked(file: File, encoding: str, by_line: bool) -> Iterator[str]:
-    with reading(file.name), io.TextIOWrapper(_open(file), encoding, "surrogateescape") as stream:
+    with reading(file.name), io.TextIOWrapper(opened(file), encoding, "surrogateescape") as stream:
         yield from (
             stream if by_line else iter(functools.partial(stream.read, _BLOCK_CHARACTERS), "")
         )
 
 
 def _head(file: File) -> bytes:
-    with _open(file) as stream:
+    with opened(file) as stream:
         return stream.read(8)
 
 
-def _open(file: File) -> IO[bytes]:
+def opened(file: File) -> IO[bytes]:
     stream: IO[bytes] = library().utils.file_utils.xopen(file.url, "rb")
     return stream
