@@ -33,6 +33,7 @@ from zpp_train._cli.train.data import (
     patience,
     patiently,
     rows,
+    sources,
     token_corpus,
     tokenizing,
 )
@@ -40,6 +41,7 @@ from zpp_train._cli.train.data.corpus import IGNORED, shuffled
 from zpp_train._cli.train.data.packing import Piece, packed
 from zpp_train._cli.train.data.samples import Chat, Completion, Notes, Text
 from zpp_train._cli.train.data.sources import language_reference
+from zpp_train._job import joining
 
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
@@ -137,6 +139,7 @@ FILES = {
     "list.json": json.dumps(RECORDS, indent=2),
     "a.jsonl.gz": gzip.compress(LINES.encode()),
     "a.jsonl.xz": lzma.compress(LINES.encode()),
+    "a.jsonl.zst": pa.compress(LINES.encode(), "zstd", asbytes=True),
     "a.zip": as_zip(**{"b/a.jsonl": LINES, "README.md": "Not data."}),
     "[a].csv": as_csv(TABLE),
     "excel.csv": as_csv([["A title"], [], ("", " Text"), *TABLE[1:], ("", "")], delimiter=";"),
@@ -236,11 +239,20 @@ def test_a_folder_gives_its_splits_and_subsets(tokenizer, tmp_path):
     assert with_loss(corpus, corpus.held_out(9), tokenizer) == ["…validation<end>"]
     assert "1 of other kinds or splits left out, such as test.jsonl" in corpus.notes[0]
 
+    saved(tmp_path / "unnamed" / "test.jsonl", LINES)
+    with pytest.raises(ValueError, match=r"only the split test has files, and a\.jsonl is in none"):
+        find_source(saved(tmp_path / "unnamed" / "a.jsonl", LINES).parent)
+
     subsets = [{"config_name": name, "data_files": f"{name}.jsonl"} for name in ("test", "train-2")]
     saved(folder / "README.md", f"---\nconfigs: {json.dumps(subsets)}\n---\n")
     assert [sample.completion for sample in read(tmp_path / "set:train-2")] == ["train-2"]
     with pytest.raises(ValueError, match=r"pick one among .*train-2"):
         find_source(folder)
+
+
+def test_a_saved_dataset_is_read(tmp_path):
+    sources.library().Dataset.from_list(RECORDS).save_to_disk(tmp_path / "set")
+    assert read(tmp_path / "set") == TEXTS
 
 
 THINKS = (
@@ -360,8 +372,6 @@ def test_a_job_that_waits_for_a_killed_one_takes_over_and_leaves_no_draft(tmp_pa
 
 
 def outlast_the_timeout_and_then_fail():
-    from zpp_train._job import joining
-
     def endless_or_failing():
         while dist.get_rank() == 0:
             patience.stop_if_needless()

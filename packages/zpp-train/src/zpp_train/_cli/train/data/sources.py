@@ -1,6 +1,7 @@
 """The files that a path or the name of a dataset stands for."""
 
 import functools
+import glob
 import hashlib
 import logging
 import re
@@ -64,7 +65,9 @@ def library() -> Any:
     except ImportError:
         raise ValueError("reading a file needs datasets; run pip install datasets") from None
     datasets.logging.set_verbosity(logging.CRITICAL)  # It logs each error that it also raises.
+    logging.getLogger("huggingface_hub.repocard").setLevel(logging.ERROR)  # for any README.md
     datasets.disable_progress_bars()
+    datasets.config.USE_PARQUET_EXPORT = False  # It would ask another server what we do not need.
     return datasets
 
 
@@ -99,6 +102,8 @@ def find_source(path: Path | None) -> Source:
 
 def _dataset(given: str, name: str, subset: str) -> Source:
     """`datasets` says which files make up each split."""
+    if (is_local := Path(name).is_absolute()) and glob.escape(name) != name:
+        raise ValueError("datasets takes * ? and [ in a folder's path for a pattern; rename it")
     with tempfile.TemporaryDirectory() as scratch:
         builder = library().load_dataset_builder(name, subset or None, cache_dir=scratch)
     splits = {str(split): list(urls) for split, urls in builder.config.data_files.items()}
@@ -107,7 +112,6 @@ def _dataset(given: str, name: str, subset: str) -> Source:
         raise ValueError(f"its splits are {', '.join(splits)}; give the files of one of them")
     training = training or next(iter(splits))
     held_out = next((s for s in _HELD_OUT_SPLITS if s in splits and s != training), None)
-    is_local = Path(name).is_absolute()
 
     def files(split: str | None) -> tuple[File, ...]:
         urls = [] if split is None else splits[split]
@@ -123,6 +127,11 @@ def _dataset(given: str, name: str, subset: str) -> Source:
     note += f", {len(held_out_files):,} of the split {held_out} held out" if held_out else ""
     used = [file.url for file in training_files + held_out_files]
     if is_local and (unused := _unused(Path(name).resolve(), used)):
+        if training not in _TRAINING_SPLITS:
+            raise ValueError(
+                f"by their names, only the split {training} has files, and {unused[0]} is in none; "
+                f'put "train" in the names of those to train on'
+            )
         note += f", and {len(unused):,} of other kinds or splits left out, such as {unused[0]}"
     return Source(given, training_files, held_out_files, (note,))
 
@@ -131,7 +140,8 @@ def _unused(folder: Path, used: list[str]) -> list[Path]:
     """`datasets` takes only a folder's commonest kind of file, and goes by names for splits."""
     paths = {path for path in folder.rglob("[!.]*") if path.is_file()} - set(map(Path, used))
     names = sorted(path.relative_to(folder) for path in paths)
-    return [name for name in names if File(name.name, "").kind is not None]
+    descriptions = *library().data_files.FILES_TO_IGNORE, "state.json"
+    return [name for name in names if File(name.name, "").kind and name.name not in descriptions]
 
 
 def _digest(file: File) -> str:
