@@ -1,4 +1,5 @@
 import copy
+import operator
 
 import pytest
 import torch
@@ -6,7 +7,14 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from zpp_quant import FrozenLayer, _ops, dequantize_frozen, quantize, quantize_frozen
+from zpp_quant import (
+    FrozenLayer,
+    _frozen_product,
+    _ops,
+    dequantize_frozen,
+    quantize,
+    quantize_frozen,
+)
 
 
 class ScaledEmbedding(nn.Embedding):
@@ -41,10 +49,9 @@ TOKENS = torch.arange(24).view(4, 6)
 def pair(format="int8", dtype=torch.float32, device="cpu"):
     """A quantized model, and a dense one with the same rounded weights."""
     model, dense = Model().to(device, dtype), Model().to(device, dtype)
-    assert quantize_frozen(model, format) == NAMES
+    assert quantize_frozen(model, format, embeddings=format) == NAMES
     for name in NAMES:
-        weight = dense.get_parameter(name)
-        weight.copy_(quantize(weight, format).dequantize())
+        dense.get_parameter(name).copy_(operator.attrgetter(name)(model))
     return model, dense
 
 
@@ -145,18 +152,63 @@ def test_casts_and_copies_leave_the_scales_alone():
     assert copy.deepcopy(model).double()(TOKENS).item() == pytest.approx(model(TOKENS).item())
 
 
-def test_the_stored_form_is_version_one_and_loads_only_into_its_own_format():
-    model, weight = pair("nf4")[0], Model().up.weight
-    state, expected = model.state_dict(), quantize(weight, "nf4")
-    assert torch.equal(state["up.weight_codes_nf4_v1"], expected.codes)
-    assert torch.equal(state["up.weight_scales_nf4_v1"], expected.scales.view(torch.int32))
+@pytest.mark.parametrize(("format", "version"), [("int8", 1), ("nf4", 2)])
+def test_a_state_dict_loads_only_into_its_own_format(format, version):
+    model = pair(format)[0]
+    state = model.state_dict()
+    assert f"up.weight_scales_{format}_v{version}" in state
     with torch.device("meta"):
         empty = Model()
-    quantize_frozen(empty, "nf4")
+    quantize_frozen(empty, format, embeddings=format)
     empty.load_state_dict(state, assign=True)
     assert torch.equal(empty(TOKENS), model(TOKENS))
-    with pytest.raises(RuntimeError, match="weight_codes_int4_v1"):
+    with pytest.raises(RuntimeError, match="weight_codes_int4_v2"):
         pair("int4")[0].load_state_dict(state)
+
+
+@pytest.mark.parametrize(("format", "block_size"), [("int8", 128), ("rot3", 128), ("nf4", 64)])
+def test_what_is_not_fitted_is_stored_as_quantize_gives_it(format, block_size):
+    model, expected = Model(), quantize(Model().up.weight, format, block_size)
+    quantize_frozen(model, format, block_size)
+    assert torch.equal(model.state_dict()[f"up.weight_codes_{format}_v1"], expected.codes)
+    assert torch.equal(model.up.weight_scales, expected.scales.view(torch.int32))
+    assert torch.equal(model.up.weight, expected.dequantize())
+
+
+class Untied(Model):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(40, 50).requires_grad_(False)
+
+    def get_output_embeddings(self):
+        return self.head
+
+
+@pytest.mark.parametrize(
+    ("format", "given", "expected"),
+    [("nf4", None, "int8"), ("fp8_e4m3", None, "fp8_e4m3"), ("int8", "int4", "int4")],
+)
+def test_embeddings_and_the_output_layer_keep_eight_bits_unless_told(format, given, expected):
+    quantize_frozen(nn.Sequential(model := Untied()), format, embeddings=given)
+    found = [repr(layer.weight).split()[2] for layer in (model.tokens, model.head, model.up)]
+    assert found == [expected, expected, format]
+
+
+@pytest.mark.parametrize("format", ["int8", "nf4"])
+@pytest.mark.parametrize("build", [lambda: nn.Linear(40, 70), conv1d], ids=["Linear", "Conv1D"])
+def test_a_large_weight_is_decoded_in_parts(build, format, monkeypatch):
+    layer, x = build(), torch.randn(2, 3, 40, requires_grad=True)
+    layer.weight.requires_grad_(False)
+    quantize_frozen(layer, format)
+
+    def results():
+        return layer(x), torch.autograd.grad(layer(x).square().sum(), (x, layer.bias))
+
+    expected, sizes, decode = results(), [], _ops.decode
+    monkeypatch.setattr(_frozen_product, "_DECODED_ELEMENTS_ON_CPU", 1000)
+    monkeypatch.setattr(_ops, "decode", lambda *a: (sizes.append(a[1].numel()), decode(*a)))
+    assert_close(results(), expected)
+    assert 900 < max(sizes) <= 1000
 
 
 @pytest.mark.parametrize(

@@ -49,9 +49,8 @@ class CheckpointedReentrant(Checkpointed):
 
 
 def round_frozen(model, format):
-    names = zpp_quant.quantize_frozen(model, format, dry_run=True)
-    for weight in map(model.get_parameter, names):
-        weight.copy_(zpp_quant.quantize(weight, format).dequantize())
+    names = zpp_quant.quantize_frozen(model, format)
+    zpp_quant.dequantize_frozen(model)
     return names
 
 
@@ -114,9 +113,13 @@ class Wide(nn.Module):
         return models.error(self.adapter(self.blocks(self.tokens(x.argmax(-1)))))
 
 
+# Each row of 128 has four scales, an exponent and a gain, of one byte each.
+FITTED_BITS = 4 + 8 * 6 / 128
+
+
 def measure(layout):
     results = {}
-    for format, of_embeddings in ((None, None), ("int8", None), ("nf4", None), ("nf4", "int8")):
+    for format, of_embeddings in ((None, None), ("int8", None), ("nf4", "nf4"), ("nf4", None)):
         config = {"frozen": format, "frozen_embeddings": of_embeddings}
         model, optimizer = prepared(Recipe(Wide, micro_batches=1, layout=layout, config=config))
         for step in range(2):
@@ -134,7 +137,7 @@ def test_codes_are_sharded_and_no_frozen_byte_crosses_nodes_in_a_step(layout):
         dense = results[None, None][0]
         assert dense == 2 * (256 + 4 * 128) * 128 / (2 if layout == "node" else 4)
         shares = [16 * held / dense for held, _ in results.values()]
-        assert shares == pytest.approx([16, 8.25, 4.25, (8.25 + 2 * 4.25) / 3])
+        assert shares == pytest.approx([16, 8.25, FITTED_BITS, (8.25 + 2 * FITTED_BITS) / 3])
         predict = predict_node_traffic if layout == "node" else predict_world_traffic
         adapter = predict([(16, 128)], Topology(2, 2))
         for _, traffic in results.values():
@@ -153,11 +156,12 @@ def gather_without_hpz():
 
 def test_codes_cross_as_they_are_and_are_never_quantized_twice():
     torch.manual_seed(0)
-    expected = zpp_quant.quantize(Wide().blocks[2].weight, "nf4").dequantize(torch.bfloat16)
+    zpp_quant.quantize_frozen(layer := Wide().blocks[2], "nf4")
+    expected = layer.bfloat16().weight.clone()
     for weight, sent in ranks.run(2, 2, gather_without_hpz):
         assert torch.equal(weight, expected)
         adapter = predict_world_traffic([(16, 128)], Topology(2, 2), weight_bits=4).weight_bytes
-        assert 8 * (sent - adapter) == 4.25 / 2 * (256 + 4 * 128) * 128
+        assert 8 * (sent - adapter) == (8.25 * 256 + FITTED_BITS * 4 * 128) * 128 / 2
 
 
 def freeze_more(model):

@@ -83,7 +83,9 @@ def test_files_give_the_bits_that_a_whole_model_gives(config, layout, stage, tmp
     if config is EXACT:
         assert_close(from_files[0], stored_state(), rtol=0, atol=0)
     else:
-        expected = zpp_quant.quantize(expected, "nf4").dequantize(torch.bfloat16)
+        (plain := Model()).load_state_dict(stored_state())
+        zpp_quant.quantize_frozen(plain, "nf4")
+        expected = plain.bfloat16().blocks[0].up.weight.clone()
     assert torch.equal(from_files[1]["blocks.0.up.weight"], expected)
 
 

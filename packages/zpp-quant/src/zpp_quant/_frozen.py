@@ -1,159 +1,229 @@
-"""Layers whose frozen weight is held as codes.
+"""Layers whose frozen weights are held as codes.
 
-Codes and scales are ordinary frozen parameters, so whatever moves, shards or saves parameters does
-the same with them. Scales are kept as int32 bit patterns, which no cast of the model rounds.
+Codes and scales are ordinary frozen parameters of integers, so whatever moves, shards or saves
+parameters does the same with them, and no cast of the model rounds them.
 """
 
 import functools
-from typing import Any, cast
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from zpp_quant._checks import VALUE_DTYPES, check_dense
+from zpp_quant._frozen_choice import Choice, choose
+from zpp_quant._frozen_product import View
 from zpp_quant._frozen_weight import READ_ONLY, FrozenWeight
-from zpp_quant._quantize import quantize
-from zpp_quant._scheme import Scheme, scheme_for
-from zpp_quant._tensor import QuantizedTensor, uninitialized
 from zpp_quant._torch_internals import replace_parameters
 
-# Smaller weights save next to nothing, and shorter rows would be mostly scales.
-_MIN_ELEMENTS = 1024
-_MIN_COLUMNS = 32
-_STORED_VERSION = 1
+Slot = tuple[nn.Module, str]
 
 
 class FrozenLayer(nn.Module):
     """What `quantize_frozen` mixes into a layer's class. The layer's own `forward` still runs."""
 
     _dense_class: type[nn.Module]
-    _weight_scheme: Scheme
-    _weight_shape: torch.Size
+    # By the name of the weight. Only a layer of experts has others than "weight".
+    _choices: dict[str, Choice]
+    # The weights that are buffers for the moment. See `_lend`.
+    _lent: set[str]
     # An empty buffer, which follows casts of the model.
     _weight_like: Tensor
 
     @property
     def weight(self) -> Tensor:
         """A read-only tensor that is decoded whenever it is used."""
-        codes, scales = self.weight_codes, self.weight_scales
-        dtype = self._weight_like.dtype
-        return FrozenWeight(codes, scales, self._weight_scheme, self._weight_shape, dtype)
+        weight: Tensor = self.__getattr__("weight")
+        return weight
 
     @property
     def weight_codes(self) -> Tensor:
-        codes: Tensor = getattr(self, _stored_names(self._weight_scheme)[0])
-        return codes
+        return Held(self, "weight").parts[0]
 
     @property
     def weight_scales(self) -> Tensor:
-        scales: Tensor = getattr(self, _stored_names(self._weight_scheme)[1])
-        return scales
+        return Held(self, "weight").parts[1]
+
+    def __getattr__(self, name: str) -> Any:
+        if not self._holds(name):
+            return super().__getattr__(name)
+        held = Held(self, name)
+        return FrozenWeight(held.parts, View(held.choice.storage, self._weight_like.dtype))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight":
+        if self._holds(name):
             raise RuntimeError(READ_ONLY)
         super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, frozen={self._weight_scheme.format}".lstrip(", ")
+        formats = "+".join(sorted({choice.storage.format for choice in self._choices.values()}))
+        return f"{super().extra_repr()}, frozen={formats or None}".lstrip(", ")
+
+    def _holds(self, name: str) -> bool:
+        return name in vars(self).get("_choices", ()) and name not in self._lent
+
+    def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, *others: Any) -> None:
+        for held in [Held(self, name) for name in self._choices]:
+            former, is_whole = held.choice.former, type(held.parts[0]) is nn.Parameter
+            key = prefix + (former.names(held.name)[0] if former else held.name)
+            if key in state and former != held.choice.storage and is_whole:
+                _take_former(held)
+        super()._load_from_state_dict(state, prefix, *others)
+
+
+class Held(NamedTuple):
+    """One weight of a layer."""
+
+    layer: FrozenLayer
+    name: str
+
+    @property
+    def choice(self) -> Choice:
+        if self.name not in self.layer._choices:
+            raise AttributeError(f"this {type(self.layer).__name__} has no codes of {self.name}")
+        return self.layer._choices[self.name]
+
+    @property
+    def parts(self) -> tuple[Tensor, Tensor]:
+        """Its codes and scales."""
+        codes, scales = (getattr(self.layer, key) for key in self.choice.storage.names(self.name))
+        return codes, scales
+
+    def replace_by(self, weight: nn.Parameter) -> None:
+        """The layer keeps its class."""
+        names = self.layer._choices.pop(self.name).storage.names(self.name)
+        replace_parameters(self.layer, names, {self.name: weight})
+
+
+def held_weights(model: nn.Module) -> Iterator[Held]:
+    """A tied weight comes once for each of its layers."""
+    for layer in model.modules():
+        if isinstance(layer, FrozenLayer):
+            yield from [Held(layer, name) for name in layer._choices]
 
 
 def quantize_frozen(
-    model: nn.Module, format: str, block_size: int = 128, *, dry_run: bool = False
+    model: nn.Module,
+    format: str,
+    block_size: int = 128,
+    *,
+    embeddings: str | None = None,
+    dry_run: bool = False,
 ) -> list[str]:
-    """Hold the frozen weights of linear, `Conv1D` and embedding layers as codes, in place.
+    """Hold the frozen weights of linear, `Conv1D`, embedding and expert layers as codes, in place.
 
     Returns the name that each such weight had, once if it is tied. Weights that are codes already
-    are left alone, so a second call finds only those frozen since. `dry_run` changes nothing.
+    are left alone, so a second call finds only those frozen since.
+
+    Args:
+        block_size: the values for each 32 bits of scales. At the default, formats of four bits
+            spend those bits on four fitted scales. With any other, all are as from `quantize`.
+        embeddings: the format of embeddings and of a Hugging Face model's output layer. By default
+            it is int8, unless `format` has eight bits or more.
+        dry_run: changes nothing.
     """
-    scheme = scheme_for(format, block_size, None, "nearest", None)
-    found = _find(model)
-    names = [name for name, _ in found.values()]
+    found = choose(model, format, block_size, embeddings)
+    names: dict[Tensor, str] = {p: name for name, p in model.named_parameters() if p in found}
+    result = list(names.values())
     if dry_run:
-        return names
-    for weight, (name, _) in found.items():
+        return result
+    for weight, name in names.items():
         if type(weight) is not nn.Parameter:
             raise TypeError(
                 f"{name} is a {type(weight).__name__}; it must be a plain Parameter, so quantize "
                 f"before sharding, or use zpp_train.quantize_frozen on a prepared model"
             )
         check_dense(name, weight, VALUE_DTYPES)
-    while found:  # Each dense weight is let go before the next is read.
-        weight, (_, layers) = found.popitem()
-        if weight.is_meta:
-            rounded = uninitialized(scheme, weight.shape, weight.dtype, "meta")
-        else:
-            rounded = quantize(weight, format, block_size)
-        _install(layers, rounded, scheme)
-    return names
+    slots: dict[Tensor, list[Slot]] = {weight: [] for weight in found}
+    for module in model.modules():
+        for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):
+            slots.get(weight, []).append((module, name))
+    del names
+    while slots:  # Each dense weight is let go before the next is read.
+        weight, places = slots.popitem()
+        choice = found.pop(weight)
+        install(places, choice, choice.storage.quantize(weight), weight.dtype)
+    serve_peft(model)
+    return result
 
 
 def dequantize_frozen(model: nn.Module) -> None:
-    """Turn every `FrozenLayer` back into its plain class, with the decoded weight, still frozen."""
+    """Turn every `FrozenLayer` back into its plain class, with decoded weights, still frozen."""
     layers = {name: m for name, m in model.named_modules() if isinstance(m, FrozenLayer)}
     for name, layer in layers.items():
-        if type(layer.weight_codes) is not nn.Parameter or "_dense_class" not in vars(type(layer)):
+        is_whole = all(type(held.parts[0]) is nn.Parameter for held in held_weights(layer))
+        if not is_whole or "_dense_class" not in vars(type(layer)):
             raise TypeError(f"{name} is sharded; load zpp_train.full_state_dict into a plain model")
     dense: dict[Tensor, nn.Parameter] = {}
+    for held in held_weights(model):
+        if (codes := held.parts[0]) not in dense:
+            dense[codes] = nn.Parameter(getattr(*held).clone(), requires_grad=False)
+        held.replace_by(dense[codes])
     for layer in layers.values():
-        if layer.weight_codes not in dense:
-            dense[layer.weight_codes] = nn.Parameter(layer.weight.clone(), requires_grad=False)
-        weight = dense[layer.weight_codes]
-        replace_parameters(layer, _stored_names(layer._weight_scheme), {"weight": weight})
-        del layer._weight_like, layer._weight_scheme, layer._weight_shape
+        del layer._weight_like, layer._choices, layer._lent
         layer.__class__ = layer._dense_class  # type: ignore[assignment]
 
 
-def _find(model: nn.Module) -> dict[Tensor, tuple[str, list[nn.Module]]]:
-    """Each weight to quantize, with its first name and its layers."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
-    found: dict[Tensor, tuple[str, list[nn.Module]]] = {}
-    used_otherwise = set()
-    for path, module in model.named_modules():
-        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            if name == "weight" and _is_supported(module) and _is_worth_it(parameter):
-                found.setdefault(parameter, (f"{path}.weight".lstrip("."), []))[1].append(module)
-            else:
-                used_otherwise.add(parameter)
-    return {weight: place for weight, place in found.items() if weight not in used_otherwise}
+def install(
+    slots: Sequence[Slot], choice: Choice, parts: Sequence[Tensor], dtype: torch.dtype
+) -> None:
+    """Put codes and scales in the place of the dense weight in `slots`."""
+    parameters = [nn.Parameter(part, requires_grad=False) for part in parts]
+    device = "cpu" if parts[0].is_meta else parts[0].device  # no loader would fill it
+    for layer, name in slots:
+        stored = dict(zip(choice.storage.names(name), parameters, strict=True))
+        replace_parameters(layer, (name,), stored)
+        if not isinstance(layer, FrozenLayer):
+            like = torch.empty(0, dtype=dtype, device=device)
+            layer.register_buffer("_weight_like", like, persistent=False)
+            vars(layer).update(_choices={}, _lent=set())
+            layer.__class__ = _frozen_class(cast(type, type(layer)))
+        cast(FrozenLayer, layer)._choices[name] = choice
 
 
-def _is_supported(layer: nn.Module) -> bool:
-    if isinstance(layer, nn.Embedding):
-        return layer.max_norm is None  # which would rewrite rows
-    return isinstance(layer, nn.Linear) or any(
-        kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
-        for kind in type(layer).__mro__
-    )
+def serve_peft(model: nn.Module) -> None:
+    """Let PEFT's `target_parameters`, by which it adapts experts, reach weights that are codes."""
+    for wrapper in model.modules():
+        if _wrapped(wrapper):
+            wrapper.register_forward_pre_hook(_lend)
+            wrapper.register_forward_hook(_take_back, always_call=True)
 
 
-def _is_worth_it(weight: Tensor) -> bool:
-    if weight.requires_grad or nn.parameter.is_lazy(weight) or not weight.is_floating_point():
-        return False
-    is_matrix = weight.dim() == 2 and len(weight) > 1
-    return is_matrix and weight.numel() >= _MIN_ELEMENTS and weight.shape[1] >= _MIN_COLUMNS
+def _wrapped(wrapper: Any) -> Held | None:
+    if "parameter_name" in vars(wrapper) and hasattr(wrapper, "get_base_layer"):
+        layer = wrapper.get_base_layer()
+        if isinstance(layer, FrozenLayer) and wrapper.parameter_name in layer._choices:
+            return Held(layer, wrapper.parameter_name)
+    return None
 
 
-def _install(layers: list[nn.Module], rounded: QuantizedTensor, scheme: Scheme) -> None:
-    parts = rounded.codes, rounded.scales.view(torch.int32)
-    stored = {
-        name: nn.Parameter(part, requires_grad=False)
-        for name, part in zip(_stored_names(scheme), parts, strict=True)
-    }
-    device = "cpu" if rounded.codes.is_meta else rounded.device  # no loader would fill it
-    for layer in layers:
-        replace_parameters(layer, ("weight",), stored)
-        like = torch.empty(0, dtype=rounded.dtype, device=device)
-        layer.register_buffer("_weight_like", like, persistent=False)
-        vars(layer).update(_weight_scheme=scheme, _weight_shape=rounded.shape)
-        layer.__class__ = _frozen_class(cast(type, type(layer)))
+def _lend(wrapper: nn.Module, _: object) -> None:
+    """PEFT parametrizes the weight for one forward, and only a parameter or a buffer can be."""
+    if (held := _wrapped(wrapper)) and held.name not in held.layer._lent:
+        weight = getattr(*held)
+        held.layer._lent.add(held.name)
+        held.layer.register_buffer(held.name, weight)
 
 
-def _stored_names(scheme: Scheme) -> tuple[str, str]:
-    """They carry the format and a version, so that a state dict never loads into another."""
-    suffix = f"{scheme.format}_v{_STORED_VERSION}"
-    return f"weight_codes_{suffix}", f"weight_scales_{suffix}"
+def _take_back(wrapper: nn.Module, *_: object) -> None:
+    if (held := _wrapped(wrapper)) and held.name in held.layer._lent:
+        delattr(*held)
+        held.layer._lent.remove(held.name)
+
+
+def _take_former(held: Held) -> None:
+    """Make room for what the first release stored. Tied layers go on sharing their parameters."""
+    (storage, former), (codes, scales) = held.choice, held.parts
+    if former is None:
+        like = held.layer._weight_like
+        zeros = torch.zeros(storage.shape, dtype=like.dtype, device=codes.device)
+        held.replace_by(nn.Parameter(zeros, requires_grad=False))
+        return
+    codes.data, scales.data = former.zeros(codes.device)
+    stored = dict(zip(former.names(held.name), held.parts, strict=True))
+    replace_parameters(held.layer, storage.names(held.name), stored)  # type: ignore[arg-type]
+    held.layer._choices[held.name] = Choice(former, former)
 
 
 @functools.cache

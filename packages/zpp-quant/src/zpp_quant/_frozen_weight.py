@@ -1,20 +1,24 @@
 """The tensor that stands for a frozen layer's weight, and is decoded only when it is used.
 
-A product with it keeps the codes for backward and decodes them again there. A lookup decodes only
-its rows. Any other function gets a decoded copy, which autograd may keep.
+A product with it keeps the codes for backward. A lookup decodes only its rows, and an index only
+its experts. Any other function gets a decoded copy, which autograd may keep.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from zpp_quant._checks import VALUE_DTYPES
-from zpp_quant._scheme import Scheme
-from zpp_quant._tensor import QuantizedTensor
-from zpp_quant._torch_internals import as_plain_tensors, tensor_without_data, tree_map_only
+from zpp_quant._frozen_product import Product, View, check_gathered, multiply
+from zpp_quant._torch_internals import (
+    as_plain_tensors,
+    grouped_mm,
+    tensor_without_data,
+    tree_map_only,
+)
 
 READ_ONLY = (
     "this weight is held as codes, and a change to it would be lost; merge or edit after "
@@ -30,27 +34,30 @@ _ASSIGNMENTS = {
     *("__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__ipow__"),
     *("__idiv__", "__itruediv__", "__ifloordiv__", "__imod__"),
 }
+# Grouped products need rows of whole 16 bytes.
+_RANK_MULTIPLE = 8
 
 
 class FrozenWeight(Tensor):
+    """`factors` are none or two, whose product is added to the weight, as LoRA's is to experts."""
+
     _parts: tuple[Tensor, Tensor]
-    _layout: "_Layout"
+    _view: View
+    _factors: tuple[Tensor, ...]
 
     @staticmethod
     def __new__(
         cls: type["FrozenWeight"],
-        codes: Tensor,
-        scales: Tensor,
-        scheme: Scheme,
-        shape: torch.Size,
-        dtype: torch.dtype,
+        parts: tuple[Tensor, Tensor],
+        view: View,
+        factors: Iterable[Tensor] = (),
     ) -> "FrozenWeight":
-        weight = tensor_without_data(cls, shape, dtype, codes.device)
-        weight._parts, weight._layout = (codes, scales), _Layout(scheme, shape[1], dtype)
+        weight = tensor_without_data(cls, torch.Size(view.shape), view.dtype, parts[0].device)
+        weight._parts, weight._view, weight._factors = parts, view, tuple(factors)
         return weight
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"<a frozen {self._layout.scheme.format} weight of shape {tuple(self.shape)}>"
+        return f"<a frozen {self._view.storage.format} weight of shape {self._view.shape}>"
 
     @classmethod
     def __torch_function__(
@@ -63,7 +70,7 @@ class FrozenWeight(Tensor):
                 return function(*args, **kwargs)
         stays_frozen = name == "requires_grad_" and [*args[1:], *kwargs.values()] == [False]
         if name in ("data", "detach") or stays_frozen:
-            return args[0]
+            return FrozenWeight(args[0]._parts, args[0]._view, map(Tensor.detach, args[0]._factors))
         target = args[0] if args else next(iter(kwargs.values()), None)
         is_in_place = name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
         if (is_in_place and isinstance(target, cls)) or isinstance(kwargs.get("out"), cls):
@@ -76,72 +83,96 @@ class FrozenWeight(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, function: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        args, kwargs = tree_map_only(cls, lambda w: w._layout.decode(*w._parts), (args, kwargs))
+        args, kwargs = tree_map_only(cls, _decoded, (args, kwargs))
         return function(*args, **(kwargs or {}))
 
-
-class _Layout:
-    def __init__(self, scheme: Scheme, columns: int, dtype: torch.dtype) -> None:
-        self.scheme, self.columns, self.dtype = scheme, columns, dtype
-
-    def decode(self, codes: Tensor, scales: Tensor) -> Tensor:
-        if hasattr(codes, "placements"):
-            raise RuntimeError(
-                "this frozen weight is sharded; it can be read only while its unit's forward runs"
-            )
-        rounded = QuantizedTensor(
-            codes,
-            scales.view(torch.float32),
-            format=self.scheme.format,
-            shape=(*codes.shape[:-1], self.columns),
-            block_size=self.scheme.block_size,
-        )
-        is_native = self.dtype in VALUE_DTYPES
-        return rounded.dequantize(self.dtype if is_native else torch.float32).to(self.dtype)
+    def set_(self, *args: Any, **kwargs: Any) -> Tensor:
+        """`register_parametrization` sets a tensor to itself."""
+        if kwargs or [each is self for each in args] != [True]:
+            raise RuntimeError(READ_ONLY)
+        return self
 
 
-class _Product(torch.autograd.Function):
-    """`x @ weight + bias`, or with the weight `transposed`."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        bias: Tensor | None,
-        codes: Tensor,
-        scales: Tensor,
-        layout: _Layout,
-        transposed: bool,
-    ) -> Tensor:
-        ctx.save_for_backward(codes, scales)
-        ctx.layout, ctx.transposed = layout, transposed
-        weight = layout.decode(codes, scales)
-        # Not a view of the flat product, which a caller could then not change in place.
-        return functional.linear(x, weight if transposed else weight.t(), bias).detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        of_x = None
-        if ctx.needs_input_grad[0]:
-            weight = ctx.layout.decode(*ctx.saved_tensors).to(gradient.dtype)  # under autocast
-            of_x = gradient @ (weight if ctx.transposed else weight.t())
-        # Autograd sums the bias's gradient down to its shape.
-        return of_x, gradient if ctx.needs_input_grad[1] else None, None, None, None, None
+def _decoded(weight: FrozenWeight) -> Tensor:
+    values = weight._view.decode(*weight._parts)
+    return values + weight._factors[0] @ weight._factors[1] if weight._factors else values
 
 
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor | None:
+def _transposed(weight: FrozenWeight) -> FrozenWeight:
+    factors = (factor.mT for factor in reversed(weight._factors))
+    return FrozenWeight(weight._parts, weight._view.transposed(), factors)
+
+
+def _is_stack(weight: object) -> bool:
+    return isinstance(weight, FrozenWeight) and len(weight._view.shape) == 3
+
+
+def _product(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, offsets: Tensor | None = None
+) -> Tensor | None:
     if not isinstance(weight, FrozenWeight) or FrozenWeight in (type(x), type(bias)):
         return None
-    apply: Callable[..., Tensor] = _Product.apply
-    return apply(x, bias, *weight._parts, weight._layout, transposed)
+    if _is_stack(weight) and (bias is not None or x.dim() != (3 if offsets is None else 2)):
+        return None
+    apply: Callable[..., Tensor] = Product.apply
+    result = apply(x, bias, offsets, weight._view, *weight._parts)
+    if not weight._factors:
+        return result
+    left, right = weight._factors
+    missing = -left.shape[-1] % _RANK_MULTIPLE
+    left = functional.pad(left, (0, missing)).contiguous()
+    right = functional.pad(right, (0, 0, 0, missing)).contiguous()
+    return result + multiply(multiply(x, left, offsets), right, offsets)
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-    return _product(input, weight, bias, transposed=True)
+    if not isinstance(weight, FrozenWeight) or _is_stack(weight):
+        return None
+    return _product(input, _transposed(weight), bias)
 
 
 def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, **options: object) -> Tensor | None:
-    return None if options else _product(mat1, mat2, input, transposed=False)
+    return None if options else _product(mat1, mat2, input)
+
+
+def _matmul(*args: Tensor, **options: object) -> Tensor | None:
+    return None if options or len(args) != 2 else _product(args[0], args[1])
+
+
+def _grouped(
+    input: Tensor, mat2: Tensor, offs: Tensor | None = None, *others: object, **options: object
+) -> Tensor | None:
+    is_plain = all(each is None for each in (*others, *options.values()))
+    return _product(input, mat2, None, offs) if is_plain and _is_stack(mat2) else None
+
+
+def _baddbmm(*args: Any, alpha: float = 1, **options: object) -> Tensor | None:
+    """How PEFT adds an adapter to experts. The sum is not formed, or backward would keep it."""
+    if options or [type(each) is FrozenWeight for each in args] != [True, False, False]:
+        return None
+    weight, left, right = args
+    if weight._factors or weight.shape != (*left.shape[:2], right.shape[-1]):
+        return None
+    return FrozenWeight(weight._parts, weight._view, (left, right * alpha))
+
+
+def _transpose(weight: FrozenWeight, *dims: object, **options: object) -> Tensor | None:
+    is_within = set(dims) in ({-2, -1}, {1, 2}) and not options
+    return _transposed(weight) if _is_stack(weight) and is_within else None
+
+
+def _index(weight: FrozenWeight, index: object) -> Tensor | None:
+    is_numbers = type(index) is Tensor and index.dtype in (torch.int32, torch.int64)
+    if not _is_stack(weight) or not (type(index) is int or is_numbers):
+        return None
+    chosen: Any = index
+    if is_numbers and chosen.dim():
+        check_gathered(weight._parts[0])
+        codes, scales, *factors = (each[chosen] for each in (*weight._parts, *weight._factors))
+        return _decoded(FrozenWeight((codes, scales), weight._view, factors))
+    expert = range(len(weight))[int(chosen)]
+    view = replace(weight._view, expert=expert)
+    return FrozenWeight(weight._parts, view, (factor[expert] for factor in weight._factors))
 
 
 def _embedding(
@@ -150,13 +181,19 @@ def _embedding(
     """The other options concern only the weight's gradient."""
     if not isinstance(weight, FrozenWeight) or max_norm is not None:
         return None
-    if hasattr(weight._parts[0], "placements"):
+    if len((view := weight._view).storage.shape) != 2:
         return None
-    return weight._layout.decode(*(functional.embedding(input, part) for part in weight._parts))
+    check_gathered(weight._parts[0])
+    return view.storage.decode(*weight._parts, view.dtype, lambda p: functional.embedding(input, p))
 
 
 _SHORTCUTS: dict[object, Callable[..., Tensor | None]] = {
     functional.linear: _linear,
     torch.addmm: _addmm,
+    **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm), _matmul),
+    grouped_mm: _grouped,
+    torch.baddbmm: _baddbmm,
+    Tensor.transpose: _transpose,
+    Tensor.__getitem__: _index,
     functional.embedding: _embedding,
 }

@@ -11,6 +11,8 @@ T = TypeVar("T", bound=Tensor)
 
 tree_map_only = _pytree.tree_map_only
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
+# What `functional.grouped_mm` calls, and so what a tensor subclass sees.
+grouped_mm = torch._grouped_mm
 
 
 def current_raw_stream(index: int) -> int:

@@ -51,7 +51,8 @@ class Config:
         hpz: in "world", whether each node keeps a copy of the gathered weights until they change,
             or the number of ranks that share such a copy.
         frozen: the storage format of frozen weights. None keeps them in `precision`.
-        frozen_embeddings: another format for embeddings, and the layers tied to them.
+        frozen_embeddings: that of embeddings and of the output layer. By default it is int8,
+            unless `frozen` has eight bits or more.
         accumulation_steps: the number of `optimizer.backward` calls in a step. If given, the
             gradients of "node" leave the node during the last of them.
         overlap: False waits for each message where it is sent. True also lets the new weights of

@@ -12,8 +12,6 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.utils import _apply_to_tensors
 from torch.utils import _python_dispatch, _pytree
 
-from zpp_quant import FrozenLayer
-
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
@@ -35,12 +33,6 @@ def set_default_timeout(timeout: timedelta) -> None:
 def forget_groups(mesh: Any) -> None:
     """DTensor's caches keep every mesh for ever, and a mesh would keep its process groups."""
     mesh._pg_registry.clear()
-
-
-def frozen_layout(layer: FrozenLayer) -> dict[str, Any]:
-    """What decoding its codes takes."""
-    scheme, shape = layer._weight_scheme, list(layer._weight_shape)
-    return {"format": scheme.format, "block_size": scheme.block_size, "shape": shape}
 
 
 def local(parameter: Any) -> Tensor:

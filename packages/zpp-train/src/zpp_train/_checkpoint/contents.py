@@ -9,7 +9,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from zpp_quant import QuantizedTensor
+from zpp_quant._frozen_storage import Storage, dense_name
 from zpp_train._checkpoint.format import Checkpoint
 from zpp_train._hf import base_traits
 from zpp_train._hf.from_files import as_loaded
@@ -19,7 +19,6 @@ from zpp_train._hf.tensor_files import read_headers
 Read = Callable[[], Tensor]
 Contents = dict[str, Read]
 _LORA_PART = re.compile(r"(.*)\.lora_(embedding_)?[AB]\.[^.]+(\.weight)?")
-_CODES = re.compile(r"weight_codes_\w+$")
 _NOTED_MATRICES = 8
 
 
@@ -29,8 +28,7 @@ def whole_model(saved: Checkpoint) -> Contents:
     scales = {p["codes"]["scales"] for p in saved.parameters.values() if "codes" in p}
     for name, facts in saved.parameters.items():
         for alias in () if name in scales else (name, *facts["aliases"]):
-            dense = f"{alias.rpartition('.')[0]}.weight".lstrip(".") if "codes" in facts else alias
-            contents[dense] = _Parameter(saved, name)
+            contents[dense_name(alias)] = _Parameter(saved, name)
     return contents | {
         name: buffer.clone for name, buffer in saved.rank_state(0)["buffers"].items()
     }
@@ -65,7 +63,7 @@ def base_note(saved: Checkpoint) -> dict[str, Any]:
     }
     note = {}
     for name in sorted(sizes, key=sizes.__getitem__)[:_NOTED_MATRICES]:
-        keys = [_CODES.sub("weight", key) for key in names[name]["base"]]
+        keys = [dense_name(key) for key in names[name]["base"]]
         note[name] = parameters[name] | {"keys": keys}
         if codes := parameters[name].get("codes"):
             note[codes["scales"]] = parameters[codes["scales"]]
@@ -76,8 +74,8 @@ def merged(saved: Checkpoint, base: str | None) -> tuple[Contents, bool]:
     """Under the base model's names, and whether its tied weights are still equal."""
     facts, names, contents = saved.body["hugging_face"], _names(saved), whole_model(saved)
     for name in names:  # Codes have other names than the weights that they stand for.
-        if (dense := _CODES.sub("weight", name)) != name:
-            base_names = [_CODES.sub("weight", n) for n in names[name]["base"]]
+        if (dense := dense_name(name)) != name:
+            base_names = [dense_name(n) for n in names[name]["base"]]
             names = names | {dense: {"adapter": dense, "base": base_names}}
     origins = dict(contents)
     if missing := lacking(contents):
@@ -124,9 +122,8 @@ class _Parameter:
         values, codes = self._saved.whole(self.name), self._facts.get("codes")
         if codes is None:
             return values
-        scales = self._saved.whole(codes["scales"]).view(torch.float32)
-        scheme = {key: codes[key] for key in ("format", "shape", "block_size")}
-        return QuantizedTensor(values, scales, **scheme).dequantize()
+        scales = self._saved.whole(codes["scales"])
+        return Storage.from_facts(codes).decode(values, scales, torch.float32)
 
 
 def _names(saved: Checkpoint) -> dict[str, Any]:

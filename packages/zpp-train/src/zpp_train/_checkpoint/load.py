@@ -16,6 +16,7 @@ from zpp_train._checkpoint.fetching import JobCheckpoint, opened
 from zpp_train._checkpoint.finding import listed, newest
 from zpp_train._checkpoint.folder import other_entries
 from zpp_train._checkpoint.format import DamagedError, Ranges, named_dtype, topology_of
+from zpp_train._checkpoint.former_codes import FormerCodes
 from zpp_train._checkpoint.imported import fit_imported
 from zpp_train._checkpoint.outer import OuterLoading
 from zpp_train._checkpoint.rank_state import (
@@ -132,7 +133,9 @@ class Loading:
         with agreement(group):
             self._prepared.edits.check_structure()
             self._own = saved.rank_state(dist.get_rank(group) if self._has_same_ranks else 0)
-            self._entries = fit_imported(saved, self._own, optimizer)
+            entries = fit_imported(saved, self._own, optimizer)
+            self._former = FormerCodes(saved, self._prepared, entries)
+            self._entries = self._former.entries
             self._check_model()
             if not weights_only:
                 self._check_optimizer()
@@ -146,6 +149,7 @@ class Loading:
             node = self._weights_node
             self._outer = OuterLoading(saved, outer, self._entries, node) if outer else None
             left_out = {name for name in saved.parameters if saved.weights_key(name) is None}
+            left_out -= set(self._former.left_out)
             own_parts = own_traits(self._entries, left_out)
         if left_out:
             base_traits.check(
@@ -168,8 +172,9 @@ class Loading:
             self._optimizer._set_own_state(self._state)
         for out, key, ranges in self._reads:
             self._saved.read_into(out, key, ranges, self._weights_node)
-        for entry in self._entries:
-            facts = self._saved.parameters[entry.name]
+        self._former.adopt()
+        for entry in self._prepared.entries():
+            facts = self._saved.parameters.get(entry.name, {"group": None})
             if entry.master is None and (facts.get("changed") or facts["group"] is not None):
                 self._prepared.changed_frozen.add(entry.parameter)
         set_model_state(self._prepared.model, self._own)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from zpp_quant import FrozenLayer
+from zpp_quant._frozen import held_weights
 from zpp_train._guards.edits import EditGuard
 
 _logger = logging.getLogger("zpp")
@@ -49,7 +49,7 @@ def _guarded(module: Any, edits: EditGuard, is_sharded: bool) -> Callable[..., A
 
     @functools.wraps(save)
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        has_codes = any(isinstance(layer, FrozenLayer) for layer in module.modules())
+        has_codes = any(held_weights(module))
         is_given = kwargs.get("state_dict") is not None or len(args) >= 3
         if (is_sharded or has_codes) and not (is_given or edits.is_open):
             seen = "only this rank's shards" if is_sharded else "the codes of frozen weights"

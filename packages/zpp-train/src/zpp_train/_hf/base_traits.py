@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zpp_quant import quantize
+from zpp_quant._frozen_storage import Storage, scale_values
 
 _logger = logging.getLogger("zpp")
 _SAMPLES = 32
@@ -67,10 +67,8 @@ def as_trained(parameters: Parameters, reads: Mapping[str, Callable[[], Tensor]]
             found[name] = {}
             continue
         if codes := facts.get("codes"):
-            dense = read()
-            dense = dense.float() if dense.dtype == torch.float64 else dense
-            rounded = quantize(dense, codes["format"], codes["block_size"])
-            parts = {name: rounded.codes, codes["scales"]: rounded.scales}
+            rounded, scales = Storage.from_facts(codes).quantize(read())
+            parts = {name: rounded, codes["scales"]: scale_values(scales)}
         else:
             parts = {name: read().to(getattr(torch, facts["base"]["dtype"]))}
         found |= {key: traits_of(part.flatten(), 0, part.numel()) for key, part in parts.items()}

@@ -3,17 +3,15 @@
 import contextlib
 import importlib
 import json
-import re
 from typing import Any
 
 import torch
 from torch import nn
 
+from zpp_quant._frozen_storage import dense_name
 from zpp_train._hf.adapters import adapter_configs
 from zpp_train._hf.rules import Rules, has_rules
 from zpp_train._hf.stored_names import base_model, spellings
-
-_CODES = re.compile(r"weight_codes_\w+$")
 
 
 def describe(model: nn.Module) -> dict[str, Any]:
@@ -50,9 +48,9 @@ def _tied_names(base: Any) -> list[str]:
     """Those that `save_pretrained` leaves out, since it writes the tensor under another name."""
     tokens = {parameter: torch.empty(1, device="cpu") for parameter in base.parameters()}
     state = {
-        _CODES.sub("weight", each.in_base[0]): tokens[tensor]
+        dense_name(each.in_base[0]): tokens[tensor]
         for tensor, each in spellings(base)
-        if tensor in tokens and ".weight_scales" not in each.name
+        if tensor in tokens
     }
     modeling = importlib.import_module("transformers.modeling_utils")
     # It refuses ties that the model does not declare. An export then has every name.

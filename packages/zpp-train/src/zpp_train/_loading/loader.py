@@ -31,7 +31,10 @@ class Sink(Protocol):
     def rows(self, tensor: Tensor) -> range | None:
         """The rows that this rank keeps, or None if the tensor is not sharded."""
 
-    def add_rows(self, tensor: Tensor, pieces: Pieces) -> None: ...
+    def sampled_rows(self, tensor: Tensor) -> range:
+        """Those that every rank must see before its own."""
+
+    def add_rows(self, tensor: Tensor, pieces: Pieces, sample: Iterator[Tensor]) -> None: ...
 
     def add_whole(self, tensor: Tensor, values: Tensor) -> None: ...
 
@@ -140,7 +143,8 @@ class WeightLoader:
                 if (rows := sink.rows(tensor)) is None:
                     wholes[tensor] = stored.read().to(tensor.dtype)
                 else:
-                    sink.add_rows(tensor, read(number, stored, rows))
+                    sample = map(stored.read, self._cut(sink.sampled_rows(tensor), stored.shape))
+                    sink.add_rows(tensor, read(number, stored, rows), sample)
         _compare_copies(*zip(*from_all_ranks((checksum, shards), groups.everyone), strict=True))
         for tensor, values in wholes.items():
             sink.add_whole(tensor, groups.broadcast(values))
@@ -163,11 +167,14 @@ class WeightLoader:
         if (rows := sink.rows(tensor)) is None:
             sink.add_whole(tensor, broadcast(values))
         else:
-            sink.add_rows(tensor, mine(rows))
+            parts = self._cut(sink.sampled_rows(tensor), tensor.shape)
+            sample = (broadcast(values.detach()[part]) for part in parts)
+            sink.add_rows(tensor, mine(rows), sample)
 
     def _cut(self, rows: range, shape: tuple[int, ...]) -> Iterator[slice]:
         step = max(1, self._piece_elements // torch.Size(shape[1:]).numel())
-        return (slice(start, min(start + step, rows.stop)) for start in rows[::step])
+        span = step * rows.step
+        return (slice(start, min(start + span, rows.stop), rows.step) for start in rows[::step])
 
 
 def _compare_copies(sums: Sequence[int], shards: Sequence[int]) -> None:

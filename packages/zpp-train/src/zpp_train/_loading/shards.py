@@ -2,14 +2,15 @@
 
 import ctypes
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from zpp_quant import QuantizedTensor, quantize
+from zpp_quant._frozen_choice import Choice
 from zpp_train._loading.loader import Pieces
+from zpp_train._loading.meta_parameters import Coded
 from zpp_train._loading.pages import page_out_if_borrowed
 
 
@@ -32,22 +33,22 @@ class Share:
 class Shards:
     """A `Sink` that keeps `share` of each of `parameters` on `home`, padded with zeros.
 
-    `formats` names those to keep as codes. For the others, `on_loaded` gets the parameter, this
+    `choices` names those to keep as codes. For the others, `on_loaded` gets the parameter, this
     rank's rows in `dtype`, and the same rows before that cast.
     """
 
     def __init__(
         self,
         parameters: Collection[Tensor],
-        formats: Mapping[Tensor, str],
+        choices: Mapping[Tensor, Choice],
         share: Share,
         dtype: torch.dtype,
         home: torch.device,
         on_loaded: Callable[[Tensor, Tensor, Tensor], None],
     ) -> None:
-        self._parameters, self._formats, self._share = parameters, formats, share
+        self._parameters, self._choices, self._share = parameters, choices, share
         self._dtype, self._home, self._on_loaded = dtype, home, on_loaded
-        self.padded: dict[Tensor, Tensor | QuantizedTensor] = {}
+        self.padded: dict[Tensor, Tensor | Coded] = {}
         self.wholes: dict[Tensor, Tensor] = {}
 
     def rows(self, tensor: Tensor) -> range | None:
@@ -56,20 +57,25 @@ class Shards:
     def add_whole(self, tensor: Tensor, values: Tensor) -> None:
         self.wholes[tensor] = values
 
-    def add_rows(self, tensor: Tensor, pieces: Pieces) -> None:
-        self._fill(tensor, pieces)
+    def sampled_rows(self, tensor: Tensor) -> range:
+        return self._choices[tensor].storage.sampled_rows if tensor in self._choices else range(0)
+
+    def add_rows(self, tensor: Tensor, pieces: Pieces, sample: Iterator[Tensor]) -> None:
+        self._fill(tensor, pieces, sample)
         return_free_memory()
 
-    def _fill(self, tensor: Tensor, pieces: Pieces) -> None:
+    def _fill(self, tensor: Tensor, pieces: Pieces, sample: Iterator[Tensor]) -> None:
         rows, device = self._share.rows(tensor), self._home
         shape = (self._share.room(tensor), *tensor.shape[1:])
         places = ((slice(at - rows.start, at - rows.start + len(p)), p) for at, p in pieces)
-        if (format := self._formats.get(tensor)) is not None:
-            self.padded[tensor] = codes = _zero_codes(shape, format, device)
+        if (choice := self._choices.get(tensor)) is not None:
+            storage = choice.storage
+            energies = storage.energies((part.to(device) for part in sample), device)
+            self.padded[tensor] = coded = Coded(choice, storage.zeros(device, shape[0]))
             for place, piece in places:
                 # From the source's own precision, so that nothing is rounded twice.
-                values = piece.float() if piece.dtype == torch.float64 else piece
-                quantize(values.to(device), format, out=codes[place])
+                out = (part[place] for part in coded.parts)
+                storage.encode(piece.to(device), rows.start + place.start, energies, *out)
             return
         dtype = self._dtype if tensor.is_floating_point() else tensor.dtype
         self.padded[tensor] = padded = torch.zeros(shape, dtype=dtype, device=device)
@@ -94,17 +100,3 @@ def return_free_memory() -> None:
     """glibc would keep the holes that pieces leave between shards, which can outgrow the shards."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
-
-
-def codes_of(rows: Tensor, room: int, format: str) -> QuantizedTensor:
-    """Padded to `room` rows. No block spans two rows, so each rank can quantize its own."""
-    codes = _zero_codes((room, rows.shape[1]), format, rows.device)
-    quantize(rows.detach(), format, out=codes[: len(rows)])
-    return codes
-
-
-def _zero_codes(shape: tuple[int, ...], format: str, device: torch.device) -> QuantizedTensor:
-    codes = QuantizedTensor.empty(shape, format, device=device)
-    codes.codes.zero_()
-    codes.scales.zero_()
-    return codes

@@ -151,7 +151,8 @@ def _is_strict(module: nn.Module) -> bool:
     """A subclass with a forward of its own may want its input in fp32."""
     kind = type(module)
     is_known = any(kind.forward is layer.forward for layer in _STRICT_LAYERS)
-    is_known |= isinstance(module, FrozenLayer) or kind.__name__ == "Conv1D"  # Hugging Face's
+    is_known |= kind.__name__ == "Conv1D"  # Hugging Face's
+    is_known |= isinstance(module, FrozenLayer) and isinstance(module, nn.Linear | nn.Embedding)
     return is_known and next(module.parameters(recurse=False), None) is not None
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence, Set
 import torch
 from torch import Tensor, nn
 
-from zpp_quant import FrozenLayer, QuantizedTensor
+from zpp_quant._frozen import held_weights
 from zpp_train._base.config import DTYPES, Config
 from zpp_train._base.slots import find_slots, like, put
 from zpp_train._base.torch_internals import own_tensors
@@ -13,7 +13,7 @@ from zpp_train._hf.buffers import narrowed_buffers
 from zpp_train._job.groups import ModelGroups
 from zpp_train._layouts.layout import Layout
 from zpp_train._loading.loader import WeightLoader
-from zpp_train._loading.meta_parameters import frozen_formats
+from zpp_train._loading.meta_parameters import Coded, frozen_choices
 from zpp_train._loading.shards import Shards, Share
 
 
@@ -56,7 +56,7 @@ class Plan:
 
     def load(
         self, loader: WeightLoader, groups: ModelGroups, layout: Layout, share: Share
-    ) -> dict[Tensor, Tensor | QuantizedTensor]:
+    ) -> dict[Tensor, Tensor | Coded]:
         """Fill the masters, buffers and special parameters. Return `share` of all the others."""
 
         def track(parameter: Tensor, kept: Tensor, values: Tensor) -> None:
@@ -66,9 +66,9 @@ class Plan:
                 layout.exchange.track(index, kept.view(-1)[mine], values.view(-1)[mine])
 
         ordinary = {p for p in self.model.parameters() if p not in self._special}
-        formats = frozen_formats(self.model, self.config)
+        choices = frozen_choices(self.model, self.config)
         home = torch.device("cpu") if self.config.offload_parameters else groups.device
-        shards = Shards(ordinary, formats, share, self.dtype, home, track)
+        shards = Shards(ordinary, choices, share, self.dtype, home, track)
         loader.load(shards, groups, share.count)
         slots, narrowed = find_slots(self.model.modules()), narrowed_buffers(self.model, self.dtype)
         for original, values in shards.wholes.items():
@@ -93,9 +93,8 @@ def _find_special(model: nn.Module) -> set[Tensor]:
     found: set[Tensor] = {
         p for p in model.parameters() if p.dim() == 0 or p.numel() == 0 or not p.is_floating_point()
     }
+    found -= {part for held in held_weights(model) for part in held.parts}
     for module in model.modules():
-        if isinstance(module, FrozenLayer):
-            found -= {module.weight_codes, module.weight_scales}
         if isinstance(getattr(module, "running_mean", None), Tensor):
             found.update(module.parameters(recurse=False), module.buffers(recurse=False))
     return found

@@ -4,14 +4,14 @@ from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from zpp_comm import NodeExchange
 from zpp_core import Topology
-from zpp_quant import FrozenLayer
-from zpp_train._base.torch_internals import frozen_layout, local
+from zpp_quant._frozen import held_weights
+from zpp_quant._frozen_storage import scale_values
+from zpp_train._base.torch_internals import local
 from zpp_train._hf import base_traits
 from zpp_train._loading.shards import Share
 from zpp_train._parameters.plan import Plan
@@ -65,9 +65,8 @@ def catalog(
     for name, parameter in plan.model.named_parameters():
         names.setdefault(parameter, [name])  # A hook may have left it out of the state dict.
     codes: dict[Tensor, dict[str, Any]] = {
-        layer.weight_codes: frozen_layout(layer) | {"scales": names[layer.weight_scales][0]}
-        for layer in plan.model.modules()
-        if isinstance(layer, FrozenLayer)
+        each.parts[0]: each.choice.storage.facts() | {"scales": names[each.parts[1]][0]}
+        for each in held_weights(plan.model)
     }
     indices = {parameter: index for index, parameter in plan.trained().items()}
     positions = {index: position for position, index in enumerate(plan.master_indices)}
@@ -99,7 +98,7 @@ def own_traits(entries: Sequence[Entry], names: Set[str]) -> base_traits.Traits:
     scales, parts = {entry.codes["scales"] for entry in entries if entry.codes}, {}
     for entry in (entry for entry in entries if entry.name in names):
         low, high = entry.turn
-        values = entry.shard.view(torch.float32) if entry.name in scales else entry.shard
+        values = scale_values(entry.shard) if entry.name in scales else entry.shard
         total = entry.parameter.numel()
         parts[entry.name] = base_traits.traits_of(values[low:high], entry.start + low, total)
     return parts

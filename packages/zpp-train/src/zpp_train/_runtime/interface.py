@@ -11,6 +11,8 @@ from zpp_comm._outer import OuterExchange
 from zpp_train._base.config import Config
 from zpp_train._guards.edits import EditGuard
 from zpp_train._job.groups import ModelGroups
+from zpp_train._loading.meta_parameters import Coded
+from zpp_train._loading.shards import Share
 from zpp_train._runtime.catalog import Entry
 
 STEP_COUNT = "the count of steps, which with local steps every node must take, applied or not,"
@@ -39,6 +41,10 @@ class Prepared(Protocol):
     has_own_copy: bool
     edits: EditGuard
     changed_frozen: set[Tensor]
+
+    @property
+    def share(self) -> Share:
+        """This rank's rows of each parameter."""
 
     @property
     def backwards(self) -> int:
@@ -78,6 +84,9 @@ class Prepared(Protocol):
 
     def shards_by_whole(self) -> Mapping[Tensor, Tensor]:
         """Gathered parameters, which a user may hold, and the shards that they take turns with."""
+
+    def replace_frozen(self, values: Mapping[Tensor, Tensor | Coded]) -> None:
+        """After `pause`, on all ranks: put these padded shards in the place of frozen weights."""
 
     def accept_edits(self) -> None:
         """The entries' weights and masters have been given new values together."""

@@ -2,9 +2,9 @@
 
 import logging
 
-from zpp_quant import FrozenLayer, _backends
+from zpp_quant import _backends
+from zpp_quant._frozen import held_weights
 from zpp_train._base.config import gradient_format, weight_format
-from zpp_train._base.torch_internals import frozen_layout
 from zpp_train._job.groups import ModelGroups
 from zpp_train._parameters.plan import Plan
 
@@ -12,9 +12,8 @@ _logger = logging.getLogger("zpp")
 
 
 def frozen_formats(plan: Plan) -> list[str]:
-    """One for each layer whose weight is stored as codes."""
-    layers = (layer for layer in plan.model.modules() if isinstance(layer, FrozenLayer))
-    return [str(frozen_layout(layer)["format"]) for layer in layers]
+    """One for each weight of a layer that is stored as codes."""
+    return [held.choice.storage.format for held in held_weights(plan.model)]
 
 
 def load_kernels(plan: Plan, groups: ModelGroups) -> None:

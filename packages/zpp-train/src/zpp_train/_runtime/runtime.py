@@ -17,6 +17,8 @@ from zpp_train._job.agreement import agreement, from_all_ranks
 from zpp_train._job.failures import waiting_for
 from zpp_train._job.groups import ModelGroups
 from zpp_train._layouts.layout import Layout
+from zpp_train._loading.meta_parameters import Coded, install_meta_parameters, settle_frozen_layers
+from zpp_train._loading.shards import Share
 from zpp_train._parameters.parameters import Parameters
 from zpp_train._parameters.plan import Plan
 from zpp_train._parameters.votes import Kind
@@ -55,6 +57,10 @@ class Runtime:
         ]
         self.elastic = self.outer if isinstance(self.outer, ElasticExchange) else None
         self._note_frozen()
+
+    @property
+    def share(self) -> Share:
+        return self.parameters.share
 
     @property
     def backwards(self) -> int:
@@ -285,11 +291,16 @@ class Runtime:
         self._masters.refresh(self.plan.whole)
 
     def entries(self) -> list[Entry]:
-        share, held = self.parameters.share, self._masters.held
-        return catalog(self.plan, self.groups.topology, share, self._exchange, held)
+        held = self._masters.held
+        return catalog(self.plan, self.groups.topology, self.share, self._exchange, held)
 
     def shards_by_whole(self) -> Mapping[Tensor, Tensor]:
         return self.parameters.shards_by_whole()
+
+    def replace_frozen(self, values: Mapping[Tensor, Tensor | Coded]) -> None:
+        shards = install_meta_parameters(self.model, values, self.dtype)
+        settle_frozen_layers(self.model, self.groups.device, self.dtype)
+        self.parameters.accept_freezing(shards)
 
     def accept_edits(self) -> None:
         self.layout.drop_copies()

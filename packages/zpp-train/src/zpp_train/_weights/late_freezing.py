@@ -1,20 +1,19 @@
 """Taking parameters out of training after `prepare`."""
 
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from zpp_quant import FrozenLayer
+from zpp_quant._frozen_choice import Choice
+from zpp_quant._frozen_storage import dense_name
 from zpp_train._base.slots import find_slots
 from zpp_train._base.torch_internals import local
 from zpp_train._guards.placeholders import Retired
 from zpp_train._job.agreement import agreement
 from zpp_train._job.failures import waiting_for
-from zpp_train._loading.meta_parameters import (
-    frozen_formats,
-    install_meta_parameters,
-    settle_frozen_layers,
-)
-from zpp_train._loading.shards import codes_of, free_values
+from zpp_train._loading.meta_parameters import Coded, frozen_choices
+from zpp_train._loading.shards import Share, free_values
 from zpp_train._runtime.optimizer import checked_pair
 
 
@@ -39,7 +38,7 @@ def quantize_frozen(model: nn.Module, optimizer: Optimizer) -> list[str]:
         if runtime.has_gradients():
             raise ValueError("there are gradients; call optimizer.step() or zero_grad() first")
         runtime.edits.check_freezing()
-        formats = frozen_formats(model, runtime.config)
+        choices = frozen_choices(model, runtime.config)
         for name, parameter in model.named_parameters():
             facts[f"requires_grad of {name}"] = parameter.requires_grad
 
@@ -53,25 +52,33 @@ def quantize_frozen(model: nn.Module, optimizer: Optimizer) -> list[str]:
         for tensor, places in find_slots(model.modules()).items()
         if tensor in runtime.changed_frozen or places[0] in stopped
     ]
-    names = [name for name, parameter in model.named_parameters() if parameter in formats]
-    room = runtime.parameters.share.room
-    codes = {w: codes_of(local(w), room(w), format) for w, format in formats.items()}
-    values = install_meta_parameters(model, codes, runtime.dtype)
-    settle_frozen_layers(model, runtime.groups.device, runtime.dtype)
+    names = [name for name, parameter in model.named_parameters() if parameter in choices]
+    coded = {weight: _coded(weight, choice, runtime.share) for weight, choice in choices.items()}
     for slot in stopped:
         del index_by_slot[slot]
-    runtime.parameters.accept_freezing(values)
+    runtime.replace_frozen(coded)
     for master in runtime.stop_training(set(stopped.values())):
         optimizer.state.pop(master, None)
     runtime.changed_frozen = {tensor for slot in changed for tensor in _standing_for(*slot)}
-    for weight in formats:
+    for weight in choices:
         if type(weight) is nn.Parameter:  # A whole one, which the optimizer may still hold.
             free_values(weight)
             weight.__class__ = Retired
     return names
 
 
-def _standing_for(layer: nn.Module, name: str) -> tuple[Tensor, ...]:
-    if name == "weight" and isinstance(layer, FrozenLayer):
-        return layer.weight_codes, layer.weight_scales
-    return (layer.get_parameter(name),)
+def _coded(weight: Tensor, choice: Choice, share: Share) -> Coded:
+    storage, rows, values = choice.storage, share.rows(weight), local(weight).detach()
+    sampled = storage.sampled_rows
+    sample = values[-rows.start % sampled.step :: sampled.step]
+    energies = storage.energies([sample] if sampled else [], values.device)
+    if sampled and isinstance(weight, DTensor):
+        dist.all_reduce(energies, group=weight.device_mesh.get_group())
+    parts = storage.zeros(values.device, share.room(weight))
+    storage.encode(values, rows.start, energies, *(part[: len(values)] for part in parts))
+    return Coded(choice, parts)
+
+
+def _standing_for(layer: nn.Module, name: str) -> list[Tensor]:
+    own = layer.named_parameters(recurse=False, remove_duplicate=False)
+    return [parameter for key, parameter in own if name in (key, dense_name(key))]

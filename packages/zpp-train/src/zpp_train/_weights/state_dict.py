@@ -8,7 +8,8 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from zpp_optim._interruptions import Damage
-from zpp_quant import FrozenLayer
+from zpp_quant._frozen import Held, held_weights
+from zpp_quant._frozen_storage import dense_name
 from zpp_train._base.slots import find_slots, substituted
 from zpp_train._job.failures import waiting_for
 from zpp_train._job.groups import groups_of
@@ -50,20 +51,18 @@ def gather_state(
             if entry.master is not None:
                 masters = whole_values(entry, prepared.together)
                 gathered[entry.parameter] = masters.cpu() if is_first else None
+    holders = {held.parts[0]: held for held in held_weights(model)}
+    scales = {held.parts[1] for held in holders.values()}
     for name, tensor in model.state_dict(keep_vars=True).items():
         if isinstance(tensor, nn.Parameter) and not (tensor.requires_grad or wants_frozen(name)):
             continue
-        path, _, _ = name.rpartition(".")
-        layer = _frozen_layer(model, path)
-        if layer is not None and tensor is layer.weight_scales:
+        if tensor in scales:
             continue
-        is_codes = layer is not None and tensor is layer.weight_codes
         if tensor not in gathered:
-            gathered[tensor] = (
-                _decoded(layer, is_first) if layer and is_codes else _kept(tensor, is_first)
-            )
+            held = holders.get(tensor)
+            gathered[tensor] = _decoded(held, is_first) if held else _kept(tensor, is_first)
         if (whole := gathered[tensor]) is not None:
-            result[f"{path}.weight".lstrip(".") if is_codes else name] = whole
+            result[dense_name(name)] = whole
     return result
 
 
@@ -76,18 +75,9 @@ def cast_state(state: Mapping[str, Tensor], dtypes: Mapping[str, torch.dtype]) -
     return {name: cast.get(t, t) if name in dtypes else t for name, t in state.items()}
 
 
-def _frozen_layer(model: nn.Module, path: str) -> FrozenLayer | None:
-    try:
-        layer = model.get_submodule(path)
-    except AttributeError:  # A state dict hook has renamed it.
-        return None
-    return layer if isinstance(layer, FrozenLayer) else None
-
-
-def _decoded(layer: FrozenLayer, is_wanted: bool) -> Tensor | None:
-    wholes = {part: _whole(part) for part in (layer.weight_codes, layer.weight_scales)}
-    with substituted(find_slots([layer]), wholes):
-        return layer.weight.clone().cpu() if is_wanted else None
+def _decoded(held: Held, is_wanted: bool) -> Tensor | None:
+    with substituted(find_slots([held.layer]), {part: _whole(part) for part in held.parts}):
+        return getattr(*held).clone().cpu() if is_wanted else None
 
 
 def _kept(tensor: Tensor, is_wanted: bool) -> Tensor | None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zpp_quant import quantize_frozen
+from zpp_quant._frozen import install, serve_peft
 from zpp_train._base.config import DTYPES, Config
 from zpp_train._base.slots import find_slots, like, put
 from zpp_train._base.units import find_units
@@ -19,7 +19,7 @@ from zpp_train._cli.plan.shapes import Model, Unit
 from zpp_train._cli.plan.trace import trace
 from zpp_train._cli.train.data import NextTokenLoss
 from zpp_train._cli.train.hugging_face import _context, _imported, _with_lora
-from zpp_train._loading.meta_parameters import frozen_formats, settle_frozen_layers
+from zpp_train._loading.meta_parameters import frozen_choices, settle_frozen_layers
 
 
 class MetaModel:
@@ -79,12 +79,13 @@ def _built(values: Mapping[str, Any], name: str) -> Any:
 
 def _as_prepared(model: nn.Module, config: Config) -> None:
     slots, dtype = find_slots(model.modules()), DTYPES[config.precision]
-    formats = frozen_formats(model, config)
+    choices = frozen_choices(model, config)
     for parameter in list(model.parameters()):
         if parameter.is_floating_point():
             put(slots[parameter], like(parameter, parameter.detach().to("meta", dtype)))
-    for weight, format in formats.items():
-        quantize_frozen(nn.ModuleList(layer for layer, _ in slots[weight]), format)
+    for weight, choice in choices.items():
+        install(slots[weight], choice, choice.storage.zeros("meta"), dtype)
+    serve_peft(model)
     settle_frozen_layers(model, torch.device("meta"), dtype)
 
 

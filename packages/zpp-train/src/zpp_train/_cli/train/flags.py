@@ -141,7 +141,7 @@ def add_to(command: argparse.ArgumentParser) -> None:
         "--frozen-embeddings",
         type=options.storage_format,
         metavar="FORMAT",
-        help="(default: as --frozen)",
+        help="and of the output layer (default: int8, if --frozen has fewer bits)",
     )
 
 
