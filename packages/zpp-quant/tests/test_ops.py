@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch._inductor import config as inductor
 
 from quant_cases import assert_same, formats, randn
 from zpp_quant import QuantizedTensor, quantize
@@ -13,6 +14,9 @@ devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=p
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
+    # For a few tiny kernels, trying each instruction set and precompiling headers do not pay.
+    with inductor.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}):
+        yield
 
 
 @devices
