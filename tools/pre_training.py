@@ -16,7 +16,6 @@ from typing import Any
 
 import tokenizers
 import torch
-import torch.distributed as dist
 import transformers
 from torch import Tensor
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -25,9 +24,10 @@ from architecture_models import ARCHITECTURES
 from architectures import quiet
 from zpp_train._base.units import find_units
 from zpp_train._cli.main import parse
-from zpp_train._cli.train import command, from_scratch
+from zpp_train._cli.train import command, from_scratch, hugging_face
 from zpp_train._hf.initialization import own_initialization
 from zpp_train._loading.initialization import Initialization
+from zpp_train._loading.loader import WeightLoader
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "testing"))
 import memory
@@ -50,6 +50,7 @@ MOST_ELEMENTS = 20_000_000
 # Only its constructor fills its matrices, and zpp refuses it.
 REFUSED = {"openai-gpt"}
 CAUSAL = {name: each.settings for name, each in ARCHITECTURES.items() if each.auto == "CausalLM"}
+CAUSAL["gemma3"] = ARCHITECTURES["gemma3"].settings  # It has a config inside its config.
 LARGE = {"model_type": "llama", "hidden_size": 1024, "intermediate_size": 2816}
 LARGE |= {"num_hidden_layers": 12, "num_attention_heads": 16}
 WORDS = ["<pad>", "<start>", "<end>", *(f"w{number}" for number in range(64))]
@@ -155,24 +156,33 @@ def training(folder: Path) -> bool:
     return not failed
 
 
-def peak_while_building(argv: list[str]) -> tuple[int, int, int]:
-    """The model's bytes in fp32, and this rank's growth at its peak and at the end."""
+def peak_while_building(argv: list[str], *, is_whole: bool) -> tuple[int, int, int]:
+    """The model's bytes in fp32, and this rank's growth: until it has its shards, and in all."""
     quiet()
-    arguments = parse(argv)
-    transformers.LlamaForCausalLM, transformers.AutoTokenizer  # noqa: B018 (it imports them)
+    arguments, load, when_loaded = parse(argv), WeightLoader.load, []
+    command.pre_training(arguments)  # for its imports
+
+    def noted(*args: Any) -> None:
+        load(*args)
+        when_loaded.append(max(samples))
+
+    ranks.patch(WeightLoader, "load", noted)
+    if is_whole:
+        ranks.patch(from_scratch, "matrices_on_meta", contextlib.nullcontext)
+        ranks.patch(hugging_face, "Seeded", lambda _: None)
     with memory.memory_samples() as samples:
         job = command.prepared(arguments, torch.device("cpu"))
-    dist.barrier()
-    return 4 * job.parameters, max(samples) - samples[0], samples[-1] - samples[0]
+    return 4 * job.parameters, when_loaded[0] - samples[0], max(samples) - samples[0]
 
 
 def peak_memory(folder: Path) -> bool:
     """From before the model is built until `prepare` has returned, in bf16 on 2×2 ranks."""
     argv = [*write_inputs(folder, LARGE), "--layout=world", "--precision=bf16"]
-    results = ranks.run(2, 2, peak_while_building, argv, backend="gloo", fresh=True)
-    for rank, (whole, peak, kept) in enumerate(results):
-        print(f"rank {rank}: peak {peak / 1e6:.0f} MB, kept {kept / 1e6:.0f} of {whole / 1e6:.0f}")
-    return all(peak < whole for whole, peak, _ in results)
+    for label, is_whole in (("built whole", True), ("unit by unit", False)):
+        results = ranks.run(2, 2, peak_while_building, argv, is_whole=is_whole, backend="gloo")
+        whole, loading, in_all = (max(each) / 1e6 for each in zip(*results, strict=True))
+        print(f"{label}: {loading:.0f} MB until sharded, {in_all:.0f} in all; model {whole:.0f}")
+    return in_all < whole
 
 
 def main() -> int:
