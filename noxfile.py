@@ -92,8 +92,9 @@ def _test(session: nox.Session, torch: str) -> None:
     _install_editable(session, *tools, *oracles, *clients, *NVRTC, torch=torch)
     # Idle threads would spin on the ranks' cores.
     session.env.update(OMP_WAIT_POLICY="passive", OPENBLAS_NUM_THREADS="1")
+    # Many tests wait for timeouts, so three workers fill two cores.
     # Neighbouring tests stay together, and share their fixtures, until a worker has none left.
-    session.run("pytest", "--numprocesses=2", "--dist=worksteal", *session.posargs)
+    session.run("pytest", "--numprocesses=3", "--dist=worksteal", *session.posargs)
 
 
 @nox.session
