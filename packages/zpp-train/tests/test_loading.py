@@ -13,7 +13,7 @@ import models
 import ranks
 import zpp_quant
 from loops import EXACT, each_way, sgd, take_step
-from memory import memory_samples
+from memory import allocated_bytes, memory_samples, own_bytes
 from zpp_train import Config, full_state_dict, prepare
 from zpp_train._base.sizes import Sizes
 from zpp_train._runtime.prepare import prepare_with
@@ -204,28 +204,33 @@ def fill_with_ones(module):
         nn.init.ones_(parameter)
 
 
-def growth_while_loading(config, source):
+def growth_while_loading(config, source, measure):
     model = empty(large)
     optimizer = sgd(model)
-    with memory_samples() as samples:
+    with memory_samples(measure) as samples:
         prepare(model, optimizer, Config(**config), **source)
     return max(samples) - samples[0]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize(
-    ("config", "share", "from_files"),
+    ("config", "share", "from_files", "backend", "measure"),
     [
-        ({"frozen": "int8"}, 8.25 / 16 / 2, True),
-        ({"layout": "world"}, 1 / 4, True),
-        ({"layout": "world", "frozen": "nf4"}, 4.25 / 16 / 4, False),
+        ({"frozen": "int8"}, 8.25 / 16 / 2, True, "default", own_bytes),
+        ({"layout": "world"}, 1 / 4, True, "default", own_bytes),
+        ({"layout": "world", "frozen": "nf4"}, 4.25 / 16 / 4, False, "gloo", own_bytes),
+        # The holes that fitting leaves in glibc's heap would not be in a GPU's memory.
+        ({"layout": "world", "frozen": "nf4"}, 4.25 / 16 / 4, False, "strict", allocated_bytes),
     ],
 )
-def test_no_rank_holds_much_more_than_its_share(config, share, from_files, tmp_path):
+def test_no_rank_holds_much_more_than_its_share(
+    config, share, from_files, backend, measure, tmp_path
+):
     source = {"init": fill_with_ones}
     if from_files:
         state = {k: torch.ones_like(v, device="cpu") for k, v in empty(large).state_dict().items()}
         source = {"pretrained": save(tmp_path, state)}
     layer = 2 * LARGE_WIDTH**2
-    for growth in ranks.run(2, 2, growth_while_loading, config, source, fresh=True):
+    job = growth_while_loading, config, source, measure
+    for growth in ranks.run(2, 2, *job, backend=backend, fresh=True):
         assert 0.9 * share * LAYERS * layer < growth <= (share + 0.1) * LAYERS * layer + layer

@@ -137,9 +137,10 @@ class _Watch:
         if self._board is not None:
             try:
                 cause = self._board.first("failed")
-                self._leaver = self._leaver or self._board.first("left")
-                if self._leaver is not None and self._board.first("closing"):
-                    self._board = None  # torch would log a stack for the broken connection.
+                self._leaver = self._leaver or (None if cause else self._board.first("left"))
+                # No later notice would be read, and torch logs a stack for a store that has ended.
+                if cause or (self._leaver and self._board.first("closing")):
+                    self._board = None
             except dist.DistError:
                 self._board = None
         if self._leaver is not None and (is_waiting or self._is_ahead_of(self._leaver)):
