@@ -6,6 +6,7 @@ of a LoRA step. It exits with 1 if zpp's nf4 is the worse in a figure, beyond th
 
 import argparse
 import contextlib
+import functools
 import statistics
 import sys
 import time
@@ -27,11 +28,12 @@ from zpp_train._cli.train.data.sources import language_reference
 from zpp_train._cli.train.hugging_face import download
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "testing"))
-from memory import allocated_bytes, memory_samples
+from memory import scratch_bytes, tensor_bytes
 
 MODELS = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"]
 CONTEXT, WINDOWS, ROUNDS, MEGABYTE = 128, 32, 7, 1e6
 MLP_OUTPUTS = "mlp.c_proj", "down_proj", "dense_4h_to_h"
+STAGES = 0, 3
 PEER, OURS = "bitsandbytes", "zpp nf4"
 
 
@@ -129,20 +131,22 @@ def standard_error(values: Tensor) -> Tensor:
 
 
 class Lora:
-    """A job of one process. `held` is what it keeps between steps, in bytes."""
+    """A job of one process: zpp's in that `stage`, or with None plain PEFT over bitsandbytes.
 
-    def __init__(self, folder: Path, name: str) -> None:
-        before = allocated_bytes()
-        model = by_bitsandbytes(folder, double=True) if name == PEER else dense(folder)
+    `held` is the bytes of the tensors that it keeps between steps.
+    """
+
+    def __init__(self, folder: Path, stage: int | None) -> None:
+        before = tensor_bytes()
+        model = by_bitsandbytes(folder, double=True) if stage is None else dense(folder)
         config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
         self.model = peft.get_peft_model(model, config)
         self.optimizer: Any = torch.optim.AdamW(p for p in model.parameters() if p.requires_grad)
-        if name == OURS:
-            settings = zpp_train.Config(precision="fp32", frozen="nf4")
+        if stage is not None:
+            settings = zpp_train.Config(precision="fp32", frozen="nf4", stage=stage)
             self.model, self.optimizer = zpp_train.prepare(self.model, self.optimizer, settings)
         self.step(torch.zeros(1, 2, dtype=torch.int64))
-        with memory_samples(allocated_bytes) as samples:
-            self.held = samples[0] - before + mapped_bytes(self.model)
+        self.held = tensor_bytes() - before
 
     def step(self, tokens: Tensor) -> float:
         started = time.perf_counter()
@@ -152,37 +156,24 @@ class Lora:
         return time.perf_counter() - started
 
 
-def mapped_bytes(model: Any) -> int:
-    """Of the weights that are still the pages of their file, which malloc does not count."""
-    maps = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
-    files = [[int(end, 16) for end in each[0].split("-")] for each in maps if len(each) > 5]
-    heap = [[int(end, 16) for end in each[0].split("-")] for each in maps if each[-1] == "[heap]"]
-    return sum(
-        parameter.nbytes
-        for parameter in model.parameters()
-        if any(span[0] <= parameter.data_ptr() < span[1] for span in files if span not in heap)
-    )
-
-
 def compare_steps(folder: Path) -> bool:
-    for name in (PEER, OURS):  # What a first job imports and caches is not counted.
-        Lora(folder, name)
-    jobs, passed = {name: Lora(folder, name) for name in (PEER, OURS)}, True
+    jobs, passed = {stage: Lora(folder, stage) for stage in (None, *STAGES)}, True
     for tokens in (windows_of(folder)[:count, :CONTEXT].contiguous() for count in (1, 4)):
-        peaks = {}
-        for name, job in jobs.items():
-            with memory_samples(allocated_bytes) as samples:
-                job.step(tokens)
-            peaks[name] = job.held + max(samples) - samples[0]
-        rounds = [[job.step(tokens) for job in jobs.values()] for _ in range(ROUNDS)]
-        low, ratio, high = statistics.quantiles(ours / theirs for theirs, ours in rounds)
-        print(
-            f"{tokens.numel()} tokens: {PEER} {statistics.median(r[0] for r in rounds):.2f} s and "
-            f"{peaks[PEER] / MEGABYTE:.0f} MB; zpp {ratio:.2f}× ({low:.2f} to {high:.2f}) and "
-            f"{peaks[OURS] / MEGABYTE:.0f} MB",
-            flush=True,
-        )
-        passed &= low <= 1 and peaks[OURS] <= peaks[PEER]
+        peaks = {
+            stage: (job.held + scratch_bytes(functools.partial(job.step, tokens))) / MEGABYTE
+            for stage, job in jobs.items()
+        }
+        rounds = [{stage: job.step(tokens) for stage, job in jobs.items()} for _ in range(ROUNDS)]
+        seconds = statistics.median(each[None] for each in rounds)
+        print(f"{tokens.numel()} tokens: {PEER} {seconds:.2f} s and {peaks[None]:.0f} MB")
+        for stage in STAGES:
+            low, ratio, high = statistics.quantiles(each[stage] / each[None] for each in rounds)
+            print(
+                f"  zpp in stage {stage}: {ratio:.2f}× ({low:.2f} to {high:.2f}) and "
+                f"{peaks[stage]:.0f} MB",
+                flush=True,
+            )
+            passed &= low <= 1 and peaks[stage] <= peaks[None]
     return passed
 
 

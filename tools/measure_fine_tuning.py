@@ -30,9 +30,8 @@ FORMATS = [
     (None, None, 1.01),
     ("int8", None, 0.53),
     ("fp8_e4m3", None, 0.53),
-    ("nf4", None, 0.28),
-    ("int4", None, 0.28),
-    ("nf4", "int8", 0.53),
+    ("nf4", "nf4", 0.28),
+    ("nf4", None, 0.53),
 ]
 MEGABYTE = 1e6
 
