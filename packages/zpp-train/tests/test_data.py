@@ -429,6 +429,16 @@ SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 LLAMA = {**SIZES, "intermediate_size": 32, "num_key_value_heads": 1}
 
 
+def test_weights_that_hide_a_leak_do_not_pass_for_a_model_that_packs(tokenizer, tmp_path):
+    options = LLAMA | {"layer_types": ["conv", "full_attention"], "vocab_size": VOCABULARY}
+    model = transformers.Lfm2ForCausalLM(transformers.Lfm2Config(**options))
+    for name, parameter in model.named_parameters():
+        if "out_proj" in name:
+            torch.nn.init.zeros_(parameter)
+    corpus = token_corpus(saved(tmp_path / "a.txt", PROSE.encode()), tokenizer, 16, 0, VOCABULARY)
+    assert not NextTokenLoss(model).can_pack(corpus.batch(corpus.take(1)))
+
+
 @pytest.mark.parametrize(
     ("architecture", "options", "can_pack"),
     [

@@ -85,6 +85,15 @@ def test_a_run_that_moves_to_other_nodes_ends_as_one_process_does(can_pack, tmp_
     assert_close(*weights, rtol=0, atol=2e-5)
 
 
+def test_a_resumed_run_has_the_bits_of_an_unbroken_one(tmp_path):
+    """After the stop, a window with several samples comes to one rank, and the other has none."""
+    options, folders = f"{EXACT} --batch-size=1 --micro-batches=2", (tmp_path / "a", tmp_path / "b")
+    for folder, step in ((folders[0], None), (folders[1], 1), (folders[1], None)):
+        code, output = ranks.run(1, 2, train, FOLDER / "model", folder, options, step)[0]
+        assert code == (128 + signal.SIGTERM if step else 0), output
+    assert_close(*(load_file(each / "model.safetensors") for each in folders), rtol=0, atol=0)
+
+
 def shares_of_tokens():
     tokenizer = transformers.AutoTokenizer.from_pretrained(FOLDER / "model")
     corpus = token_corpus(FOLDER / "data.jsonl", tokenizer, 16, 0, len(tokenizer))

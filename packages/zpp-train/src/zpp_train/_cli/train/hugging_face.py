@@ -81,7 +81,9 @@ def _task(arguments: argparse.Namespace, model: Any, config: Any, tokenizer: Any
     # What is trained is fp32, which suits any --precision, whatever the files hold.
     model = _with_lora(model, arguments.lora_rank) if arguments.lora else model.float()
     loss, save = NextTokenLoss(model), tokenizer.save_pretrained
-    return Task(name, model, loss, corpus, "token", 32, save_tokenizer=save)
+    return Task(
+        name, model, loss, corpus, "token", 32, save_tokenizer=save, try_model=loss.can_pack
+    )
 
 
 def _tokenizer(folder: Path) -> Any:

@@ -21,6 +21,7 @@ def run(job: Job, log: Log, progress: Progress | None, first: int) -> int:
     """`first` steps are done. Returns the exit code."""
     arguments, task, optimizer = job.arguments, job.task, job.optimizer
     _announce(job)
+    task.try_model(task.corpus.batch(task.corpus.held_out(1)).to(job.device))
     if progress and first:
         job.show(f"Resumed at step {first} from {progress.folder}")
     elif arguments.model is not None or arguments.eval_every:

@@ -18,7 +18,11 @@ _LAYERS = 2
 
 @dataclass(frozen=True)
 class Task:
-    """`loss` is a mean over tokens. `base_checksum` tells apart the models that runs start from."""
+    """`loss` is a mean over tokens. `base_checksum` tells apart the models that runs start from.
+
+    All ranks call `try_model` before the first step. Forwards that only some ranks ran in a step
+    would change the order in which its gradients are summed.
+    """
 
     name: str
     model: nn.Module
@@ -30,6 +34,7 @@ class Task:
     save_tokenizer: Callable[[Path], object] | None = None
     base_checksum: str | None = None
     init: Init | None = None
+    try_model: Callable[[Batch], object] = lambda _: None
 
 
 def demo(arguments: argparse.Namespace) -> Task:

@@ -72,7 +72,10 @@ class NextTokenLoss:
 
     @torch.no_grad()
     def _passes_probe(self, batch: Batch) -> bool:
-        """Positions must count from 0, and a second piece must not depend on the first."""
+        """Positions must count from 0, and a second piece must not depend on the first.
+
+        Without positions it must, or these weights would hide a leak that training opens.
+        """
         half = min(_PROBE_TOKENS, batch.inputs.shape[1]) // 2
         counting = torch.arange(2 * half, device=batch.inputs.device)[None]
         vocabulary = self._model.config.get_text_config().vocab_size
@@ -82,13 +85,14 @@ class NextTokenLoss:
         self._model.eval()
         try:
             plain, counted = self._logits(inputs), self._logits(inputs, position_ids=counting)
+            is_telling = not _is_close(plain[:, half:], self._logits(changed)[:, half:])
             first, second = (
                 self._logits(each, position_ids=counting % half)[:, half:]
                 for each in (inputs, changed)
             )
         finally:
             self._model.train(was_training)
-        return _is_close(plain, counted) and _is_close(first, second)
+        return is_telling and _is_close(plain, counted) and _is_close(first, second)
 
 
 def _is_close(first: Tensor, second: Tensor) -> bool:
