@@ -42,7 +42,7 @@ def flat(loss: Tensor, model: Any) -> Tensor:
 
 
 def check(name: str, batch: Batch, samples: list[Tensor]) -> bool:
-    model = with_values(name)
+    model = with_values(name).eval()  # In training, the loss also has the routers' imbalance.
     logits = torch.cat([model(each[None, :-1], use_cache=False).logits[0] for each in samples])
     expected = torch.nn.functional.cross_entropy(logits, torch.cat([s[1:] for s in samples]))
     gradient = flat(expected, model)
