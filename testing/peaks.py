@@ -54,7 +54,8 @@ class Case:
         (text := folder / "text.jsonl").write_text(f"{line}\n" * lines)
         more = [str(text), "--steps=2", f"--batch-size={self.batch_size}", *_TRAINING[self.layout]]
         argv = ["train", *self._shared(), *more]
-        return max(ranks.run(len(self.sizes), self.sizes, _peak, argv, backend=self.backend))
+        job = len(self.sizes), self.sizes, _peak, argv
+        return max(ranks.run(*job, backend=self.backend, patience=None))
 
     def _shared(self) -> list[str]:
         sizes = f"--nodes={len(self.sizes)}", f"--ranks-per-node={','.join(map(str, self.sizes))}"

@@ -105,6 +105,11 @@ def test_balancing_moves_windows_to_the_faster_node_and_uses_each_once():
         assert sorted(torch.cat(pair).tolist()) == sorted(expected.tolist())
 
 
+def test_a_command_with_balance_still_runs_on_one_node():
+    [(code, output, _)] = ranks.run(1, 1, with_a_slow_node)
+    assert (code, "After step" in output) == (0, False), output
+
+
 nodes = st.lists(st.tuples(st.integers(1, 4), st.integers(1, 9), st.floats(0.1, 9)), min_size=2)
 
 

@@ -217,6 +217,12 @@ class Frozen(models.Tied):
         self.register_buffer("projection", torch.randn(5))
 
 
+class OtherLayer(Frozen):
+    def __init__(self):
+        super().__init__()
+        self.blocks[1].norm.__class__ = type("OtherNorm", (torch.nn.LayerNorm,), {})
+
+
 def host(cluster):
     node = Node(cluster, "z", model=Frozen)
     node.step()
@@ -228,6 +234,7 @@ def host(cluster):
 MISFITS = [
     ({"local_steps": 4}, "Config.local_steps is 4 on this node but 8 on z-"),
     ({"model": models.Tied}, "parameter blocks.0.norm.weight is 'trainable .* but 'frozen"),
+    ({"model": OtherLayer}, "the class of the layer blocks.1.norm is 'OtherNorm'"),
     ({"seed": 1}, "the checksum of the frozen blocks.0.up.weight is"),
 ]
 
@@ -238,6 +245,21 @@ def misfit(cluster, settings, cause):
         Node(cluster, "a", **{"model": Frozen} | settings).step()
 
 
+def saving_another_job(cluster, address):
+    node = Node(cluster, "a", model=Frozen, coordinator=address)
+    node.step()
+    node.outer.steps = 10**6
+    zpp_train.save(cluster.folder / "other", node.model, node.optimizer)
+
+
+def of_another_job(cluster):
+    cluster.wait_for("running")
+    node = Node(cluster, "a", model=Frozen)
+    zpp_train.resume(cluster.folder / "other", node.model, node.optimizer)
+    with pytest.raises(ValueError, match="at step 1000000 from a checkpoint of another job"):
+        node.step()
+
+
 def applicant(cluster):
     node = Node(cluster, "a", model=Frozen, stage=0)
     node.model.projection.zero_()
@@ -246,11 +268,14 @@ def applicant(cluster):
 
 
 def test_another_model_or_config_is_refused_by_name_and_the_job_goes_on(start):
+    with coordinator(address := f"127.0.0.1:{commands.free_port()}"):
+        start(1, saving_another_job, address).result()
     job = start(2, host)
     for refused in [
-        start(size, misfit, *each) for size, each in zip((2, 1, 1), MISFITS, strict=True)
+        start(size, misfit, *each) for size, each in zip((2, 1, 1, 1), MISFITS, strict=True)
     ]:
         refused.result()
+    start(1, of_another_job).result()
     (a, theirs), (z, ours) = start(2, applicant).result(), job.result()
     assert_agreed(z, a)
     assert took_every_step(z)

@@ -35,6 +35,17 @@ READY = {"ticket": "t"}
         ),
         pytest.param([member("a", **READY), node("b")], "a", id="the job waits for no new node"),
         pytest.param([member("a", **READY), member("b")], "a", id="nor for a silent mate"),
+        *(
+            pytest.param(
+                [member("a", **READY, job="x"), node("b", **READY, job=job, steps=steps)],
+                group,
+                id=f"a checkpoint of job {job!r} at step {steps}",
+            )
+            for job, steps, group in [
+                *(("x", 99, "ab"), ("y", 99, "a"), ("", 99, "a")),
+                *(("x", 5, "ab"), ("y", 5, "a"), ("", 5, "ab")),
+            ]
+        ),
         pytest.param([member("a", **READY, mates=["b"]), member("b")], None, id="a mate is coming"),
         pytest.param([member("a", **READY), member("b", 2)], None, id="one that was left behind"),
         pytest.param([member("a", 2, **READY), member("b"), node("c", **READY)], "ac", id="stale"),

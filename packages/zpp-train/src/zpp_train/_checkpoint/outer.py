@@ -8,6 +8,7 @@ from torch import Tensor
 from zpp_comm._outer import OuterExchange
 from zpp_core import Piece
 from zpp_train._checkpoint.format import Checkpoint, Ranges
+from zpp_train._elastic.exchange import ElasticExchange
 from zpp_train._runtime.catalog import Entry
 
 
@@ -53,6 +54,8 @@ class OuterLoading:
     def run(self) -> None:
         """After the exchange has restarted from the loaded masters."""
         outer, facts = self._outer, self._saved.local_steps
+        if isinstance(outer, ElasticExchange):
+            outer.job = (facts or {}).get("job", "")
         if facts is None:
             outer.steps = self._saved.body["applied_steps"]
             for index in self._entries:

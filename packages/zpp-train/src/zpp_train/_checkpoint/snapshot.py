@@ -11,6 +11,7 @@ from zpp_optim._inner import SHARED_STATE
 from zpp_train._checkpoint.format import RANK_STATE, Ranges, dtype_name, pack, unpack
 from zpp_train._checkpoint.outer import arrived_tensor, outer_tensors
 from zpp_train._checkpoint.rank_state import model_state, random_state
+from zpp_train._elastic.exchange import ElasticExchange
 from zpp_train._hf import export_facts
 from zpp_train._runtime.catalog import Entry, own_traits
 from zpp_train._runtime.optimizer import PreparedOptimizer
@@ -91,6 +92,8 @@ class Snapshot:
             self.body["local_steps"] = {"steps": outer.steps, "is_agreed": outer.is_agreed}
             if topology.unequal or len(set(outer.shares)) > 1:
                 self.body["local_steps"]["shares"] = list(outer.shares)
+            if isinstance(outer, ElasticExchange):
+                self.body["local_steps"]["job"] = outer.job
 
     def is_ruined(self) -> bool:
         """A master is NaN or +inf, or a batch norm's variance. Other infinities may be meant."""

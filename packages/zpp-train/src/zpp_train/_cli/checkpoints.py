@@ -127,7 +127,7 @@ def _inspected(paths: Sequence[Place]) -> Iterator[tuple[str, str]]:
             yield "ERROR", str(error)
         else:
             yield from (("ERROR", f"{problem}; another copy is good") for problem in bad_copies)
-            yield "verified", "every file matches its checksum"
+            yield "verified", f"{'a copy of ' * bool(bad_copies)}every file matches its checksum"
 
 
 def _described(saved: Checkpoint) -> Iterator[tuple[str, str]]:

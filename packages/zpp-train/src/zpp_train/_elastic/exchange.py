@@ -38,6 +38,7 @@ class ElasticExchange(RegroupingExchange):
     """See Note [Changing the group]. The node first meets the others at the end of its first step.
 
     Attributes:
+        job: as in `Status`.
         late_facts: more in which all nodes must agree, which a load may change until then.
         skipped_steps: how many of `steps` this node has not taken. The caller sets it back to 0.
     """
@@ -54,7 +55,7 @@ class ElasticExchange(RegroupingExchange):
         super().__init__(plan, groups, weights, isotropic)
         self.member, self._drift_check_steps = member, drift_check_steps
         self.late_facts: Mapping[str, object] | None = {}
-        self.skipped_steps, self._has_new_samples = 0, False
+        self.job, self.skipped_steps, self._has_new_samples = "", 0, False
         self._samples: int | None = None
         self._roster: Roster | None = None
         # The group's first step, and for each node the step since which it has trained.
@@ -164,6 +165,7 @@ class ElasticExchange(RegroupingExchange):
             self._leave()
             self._has_new_samples = False
             mesh = self.member.meet(
+                job=self.job,
                 steps=self.steps,
                 since=self._own_since,
                 samples=self._samples,
@@ -201,7 +203,7 @@ class ElasticExchange(RegroupingExchange):
         received = sum(self.member.from_ranks(sum(len(part.data) for part in parts)))
         if self._node.topology.rank == 0:
             tell_of_group(self._roster, roster, own, received)
-        self._roster = roster
+        self._roster, self.job = roster, lead.job or roster.name
         self._regroup(mesh)
         self.member.note_success()
         self.member.tell(steps=self.steps)

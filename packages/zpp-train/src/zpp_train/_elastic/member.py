@@ -145,6 +145,14 @@ class Member:
                 self._meshes.pop().cut()
             if self.name in (names := [node.name for node in roster.nodes]):
                 break
+            if self.name in roster.strangers:
+                self._give_up(
+                    f"the job refuses this node: it has resumed at step {fields['steps']} from a "
+                    f"checkpoint of another job than that of {roster.lead.name}, at step "
+                    f"{roster.lead.steps}. To join, start it without the checkpoint; to go on from "
+                    f"that, stop the other nodes and start this one first",
+                    ValueError,
+                )
             self._stay_away(roster)
             fields |= {"mates": [], "unreached": []}
         if furthest and not roster.lead.steps:

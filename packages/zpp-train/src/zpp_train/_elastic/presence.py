@@ -131,6 +131,7 @@ class Presence:
             rivals = [node for node in view if node.digests[:level] == sent.digests[:level]]
             if (first := senior(rivals, level)).digests[level] == sent.digests[level]:
                 self.update(admitted=level + 1)
+                self.furthest = max(self.furthest, first.steps if first.generation else 0)
             else:
                 self.refusal = first
             return

@@ -9,7 +9,7 @@ and none of them decides for the others. The coordinator keeps nothing that a re
 
 import hashlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
 
@@ -25,6 +25,7 @@ class Status:
         digests: of the facts in which all nodes must agree, as far as it knows them yet.
         admitted: how many of those have been found to be the job's.
         is_working: as in Note [Stalls], and False while it stays out of meetings.
+        job: the name of the first group that its weights come from. Checkpoints keep it.
         group: the name of its latest group, and `generation` how many groups led to that.
         since: the step at which it last took another node's weights.
         samples: in one of its steps, if it has been told.
@@ -42,6 +43,7 @@ class Status:
     digests: list[str] = field(default_factory=list)
     admitted: int = 0
     is_working: bool = True
+    job: str = ""
     group: str = ""
     generation: int = 0
     steps: int = 0
@@ -67,9 +69,13 @@ class Status:
 
 @dataclass(frozen=True)
 class Roster:
-    """A group. Its nodes are in the order of their names, and all take the anchor of `lead`."""
+    """A group. Its nodes are in the order of their names, and all take the anchor of `lead`.
+
+    `strangers` are the names of those that it refuses, since they have resumed another job.
+    """
 
     nodes: list[Status]
+    strangers: Collection[str] = ()
 
     @property
     def name(self) -> str:
@@ -106,9 +112,12 @@ def conclude(view: Sequence[Status]) -> Roster | None:
         # New nodes never start a job of their own beside one that has weights.
         if (is_coming and node.is_working) or newest == 0 < node.generation:
             return None
+    first = min([node for node in ready if node.generation] or ready, key=_seniority)
+    strangers = [node.name for node in ready if _is_stranger(node, first)]
+    ready = [node for node in ready if node.name not in strangers]
     while apart := _apart(ready):
         ready.remove(max(ready, key=lambda node: (apart[node.name], _seniority(node))))
-    return Roster(ready)
+    return Roster(ready, strangers)
 
 
 def calls_for_meeting(own: Status, view: Sequence[Status]) -> bool:
@@ -129,6 +138,13 @@ def senior(view: Sequence[Status], level: int) -> Status:
 def _is_rival(node: Status, generation: int, groups: set[str]) -> bool:
     """It is starting as these are, or trains in another group that is at least as new."""
     return node.generation >= generation and (not node.group or node.group not in groups)
+
+
+def _is_stranger(node: Status, first: Status) -> bool:
+    """A new node that names no job may take the weights of `first`, but not replace them."""
+    if node.generation:
+        return False
+    return node.job != first.job if node.job else node.steps > first.steps
 
 
 def _seniority(node: Status) -> tuple[int, int, str]:

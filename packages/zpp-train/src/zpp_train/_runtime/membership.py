@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 
 import torch.distributed as dist
+from torch import nn
 
 from zpp_core import Topology
 from zpp_train._base.config import Config
@@ -42,9 +43,11 @@ def check_one_node(config: Config, topology: Topology) -> None:
         )
 
 
-def job_facts(facts: Mapping[str, object]) -> dict[str, object]:
-    """Of those in which the ranks of a node agree."""
-    return {name: value for name, value in facts.items() if name not in _OF_EACH_NODE}
+def job_facts(facts: Mapping[str, object], model: nn.Module) -> dict[str, object]:
+    """`facts` are those in which the ranks of a node agree. Each node has a script of its own."""
+    layers = ((name, each) for name, each in model.named_modules() if not [*each.children()])
+    classes = {f"the class of the layer {name}": type(each).__name__ for name, each in layers}
+    return {name: value for name, value in facts.items() if name not in _OF_EACH_NODE} | classes
 
 
 def frozen_facts(entries: Sequence[Entry], member: Member) -> dict[str, object]:

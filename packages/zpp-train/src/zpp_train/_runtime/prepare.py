@@ -134,7 +134,7 @@ def prepare_with(
     lease, member = Lease(groups), None
     if config.coordinator is not None:
         member = Member(
-            config.coordinator, groups, model, membership.job_facts(facts), config.timeout
+            config.coordinator, groups, model, membership.job_facts(facts, model), config.timeout
         )
     originals = set(model.parameters())
     keep_overrides(optimizer)

@@ -1,6 +1,7 @@
 """How many windows each node takes in a micro-batch, which `--balance` finds by timing."""
 
 import argparse
+import logging
 import statistics
 import time
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from zpp_train._job.failures import waiting_for
 from zpp_train._runtime.optimizer import PreparedOptimizer
 
 T = TypeVar("T")
+_logger = logging.getLogger("zpp")
 _LEAST_TIMED_STEPS = 4
 # New sizes must promise a step of at most this share of the present one, or noise would move them.
 _WORTHWHILE = 0.95
@@ -37,9 +39,10 @@ class Batches:
 
     def __init__(self, arguments: argparse.Namespace, topology: Topology) -> None:
         option, self._micro_batches = arguments.batch_size, arguments.micro_batches
+        # No error, since the same command goes on after it has lost its other nodes.
+        if arguments.balance and topology.nodes == 1 and topology.rank == 0:
+            _logger.warning("--balance has nothing to move, since the job has one node")
         with agreement() as facts:
-            if arguments.balance and topology.nodes == 1:
-                raise ValueError("--balance moves windows between nodes, but the job has one")
             each = facts["--batch-size, as a list"] = None if isinstance(option, int) else option
             if each and len(each) != topology.nodes:
                 raise ValueError(
