@@ -191,7 +191,8 @@ BAD_FILES = {
     "comma.csv": ("text\n" + "a\n" * 256 + "b, c, d\n", "row 258 of .* more cells than"),
     "spare.csv": ("text\na\nb, c\n", "row 3 of .* more cells than the header's 1"),
     "short.csv": ("prompt,completion\na,b\nc\n", r"row 3 of .* completion \(empty\)"),
-    "open.csv": ('text\na\n"b\nc\n', "as CSV: .*EOF inside string"),
+    "open.csv": ('text\na\n"b\nc\n', "row 3 of .* does not end with one"),
+    "raw.tsv": ('id\ttext\n1\t"To be" is a verb\n', "row 2 of .* does not end with one"),
     "latin.csv": (b"text\na\nGr\xf6\xdfe\n", "byte 0xf6 on line 3"),
     "number.json": ('[{"text": "a"},\n{"text": 5}]', "item 2 of .* must be a string, but is 5"),
     "role.jsonl": (json_lines([{"messages": [*chat("a"), {}]}]), "message 2 of .* line 1 of"),
@@ -240,7 +241,9 @@ def test_a_folder_gives_its_splits_and_subsets(tokenizer, tmp_path):
     assert "1 of other kinds or splits left out, such as test.jsonl" in corpus.notes[0]
 
     saved(tmp_path / "unnamed" / "test.jsonl", LINES)
-    with pytest.raises(ValueError, match=r"only the split test has files, and a\.jsonl is in none"):
+    with pytest.raises(
+        ValueError, match=r"test\.jsonl is of the split test, and a\.jsonl is of no"
+    ):
         find_source(saved(tmp_path / "unnamed" / "a.jsonl", LINES).parent)
 
     subsets = [{"config_name": name, "data_files": f"{name}.jsonl"} for name in ("test", "train-2")]
@@ -264,6 +267,7 @@ THINKS = (
 MARKED = CHAT_ML.replace("{{ m.content }}", "{% generation %}{{ m.content }}{% endgeneration %}")
 DATED = CHAT_ML.replace("{{ m.content", '{{ strftime_now("%d %b %Y") + m.content')
 PLAIN = "{% for m in messages %}{{ m.role }}:\n{{ m.content }}\n{% endfor %}"
+UNWANTED = {"role": "assistant", "content": "no", "weight": 0}
 CALL = {"role": "assistant", "tool_calls": ["f"]}
 
 
@@ -277,9 +281,19 @@ CALL = {"role": "assistant", "tool_calls": ["f"]}
         (DATED, {"messages": chat("a", "b")}, "…01 Jan 2025b<end>"),
         (PLAIN, {"messages": chat("a", "b", "c", "d")}, "…b\n…d\n"),
         (CHAT_ML, {"prompt": chat("a", "b", "c"), "completion": chat("", "d")[1:]}, "…d<end>"),
+        (CHAT_ML, {"messages": [*chat("a"), UNWANTED, *chat("b", "c")]}, "…c<end>"),
+        (
+            CHAT_ML.replace("m.content", "m.content | upper"),
+            {"messages": chat("q", "b")},
+            "…B<end>",
+        ),
+        (None, {"prompt": "A\n", "completion": "b", "messages": [], "text": torch.nan}, "…b<end>"),
         (None, {"prompt": "What is it? It is ", "completion": "the name"}, "… the name<end>"),
     ],
-    ids=["unmarked", "marked", "last turn", "tool", "date", "plain", "turns", "completion"],
+    ids=[
+        *("unmarked", "marked", "last turn", "tool", "date", "plain", "turns"),
+        *("no weight", "changed", "empty cells", "completion"),
+    ],
 )
 def test_only_answers_and_their_ends_carry_loss(
     template, record, expected, tokenizer, tmp_path, monkeypatch
@@ -288,6 +302,17 @@ def test_only_answers_and_their_ends_carry_loss(
     path = saved(tmp_path / "a.jsonl", json_lines([record] * 2))
     corpus = token_corpus(path, tokenizer, 128, 0, VOCABULARY)
     assert with_loss(corpus, corpus.take(1), tokenizer) == [expected]
+
+
+def test_what_does_not_reach_the_model_as_meant_is_reported(tokenizer, tmp_path, monkeypatch):
+    messages = [{"role": "human", "content": "Why?"}, *chat("", "Because.")[1:]]
+    path = saved(tmp_path / "a.parquet", as_parquet([{"messages": messages, "system": "Hi"}] * 2))
+    system, roles = token_corpus(path, tokenizer, 64, 0, VOCABULARY).notes
+    assert system.startswith('2 row(s) have "system", which is not trained on')
+    assert re.match(r"2 chat.* unusual roles.* row 1 of .*, with 'human'", roles)
+    monkeypatch.setattr(tokenizer, "chat_template", TURNS.replace("s %", "s if m.role < 'h' %"))
+    with pytest.raises(ValueError, match=r"leaves out message 1 of row 1 .* role is 'human'"):
+        token_corpus(path, tokenizer, 64, 0, VOCABULARY)
 
 
 def test_a_tokenizer_without_offsets_finds_the_answers_too(tmp_path):

@@ -94,6 +94,15 @@ def test_a_resumed_run_has_the_bits_of_an_unbroken_one(tmp_path):
     assert_close(*(load_file(each / "model.safetensors") for each in folders), rtol=0, atol=0)
 
 
+def test_the_saved_settings_resume_a_run_that_left_the_context_open(tmp_path):
+    options = EXACT.removeprefix("--context=16 ")
+    [(code, output)] = ranks.run(1, 1, train, FOLDER / "model", tmp_path, options)
+    assert code == 0, output
+    options = f"--settings={tmp_path / 'zpp-settings.json'}"
+    [(code, output)] = ranks.run(1, 1, train, FOLDER / "model", tmp_path, options)
+    assert (code, "Resumed at step 5" in output) == (0, True), output
+
+
 def shares_of_tokens():
     tokenizer = transformers.AutoTokenizer.from_pretrained(FOLDER / "model")
     corpus = token_corpus(FOLDER / "data.jsonl", tokenizer, 16, 0, len(tokenizer))

@@ -157,7 +157,7 @@ def test_a_large_fine_tune_fits_only_with_checkpointing(transformers, tmp_path, 
     table, (everything, trained) = rows(without), counts(without)
     assert not any(fits for fits, *_ in table.values())
     assert rows(with_checkpoints)["zpp, node"][0]
-    assert "Recommended: Config(frozen='int8', acc" in with_checkpoints
+    assert "with activation checkpointing: Config(frozen='int8', acc" in with_checkpoints
     # Only adapters cross the link, and only they get gradients.
     assert (table["HSDP"][1], table["zpp, node"][1] < 8) == (16, True)
     assert table["zpp, node"][2] == pytest.approx(4 * everything * 4096 / 300e12, rel=0.01)

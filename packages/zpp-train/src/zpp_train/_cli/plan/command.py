@@ -207,16 +207,17 @@ def _table(costs: dict[str, Cost], limit: float, parameters: int) -> Iterator[st
 
 
 def _recommendation(job: Job, costs: dict[str, Cost], limit: float, formats: dict[str, str]) -> str:
+    start = f"Recommended{', with activation checkpointing' * job.checkpoints}:"
     if fitting := [name for name, cost in costs.items() if cost.memory_bytes <= limit]:
         best = min(fitting, key=lambda name: costs[name].seconds)
         code = _config_of(job, _OWN[best] | formats)
-        return f"Recommended: {code}, the fastest that fits of zpp's with default formats."
+        return f"{start} {code}, the fastest that fits of zpp's with default formats."
     is_frozen = job.model.trained_parameters < job.model.parameters
     chosen = _OFFLOADED | ({"offload_parameters": True} if is_frozen else {}) | formats
     offloaded = zpp(job, chosen)
     if offloaded.memory_bytes <= limit:
         return (
-            f"Recommended: more nodes, or {_as_code(chosen)}, which leaves "
+            f"{start} more nodes, or {_as_code(chosen)}, which leaves "
             f"{_size(offloaded.memory_bytes)} on each device."
         )
     if min(cost.peak.total_bytes for cost in costs.values()) > limit and job.moments:

@@ -18,7 +18,12 @@ from zpp_train._cli.plan.peak import Moment
 from zpp_train._cli.plan.shapes import Model, Unit
 from zpp_train._cli.plan.trace import trace
 from zpp_train._cli.train.data import NextTokenLoss
-from zpp_train._cli.train.hugging_face import _context, _imported, _with_lora
+from zpp_train._cli.train.hugging_face import (
+    _checkpoint_activations,
+    _context,
+    _imported,
+    _with_lora,
+)
 from zpp_train._loading.meta_parameters import frozen_choices, settle_frozen_layers
 
 
@@ -51,7 +56,7 @@ class MetaModel:
     def trace(self, windows: tuple[int, int], *, checkpoints: bool, on_gpu: bool) -> list[Moment]:
         model = self._model.train()
         if checkpoints:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            _checkpoint_activations(model)
 
         def loss() -> Tensor:
             """Each window has two samples, since a mask that parts them takes memory too."""

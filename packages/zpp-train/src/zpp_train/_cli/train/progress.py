@@ -25,7 +25,7 @@ CHECKPOINTS, LOGS, SETTINGS = "checkpoints", "logs", "zpp-settings.json"
 _BEST = "best"
 _KEPT = _COPIES = 2
 # A run goes on only with these unchanged. The topology, the wire and the length may differ.
-_SETTINGS = ("optimizer", "lr", "seed", "context", "lora", "lora_rank", "from_scratch")
+_SETTINGS = ("optimizer", "lr", "seed", "lora", "lora_rank", "from_scratch")
 # What a run had whose checkpoints are older than the option.
 _UNSAVED = {"--optimizer": "adamw", "--from-scratch": False}
 
@@ -53,6 +53,7 @@ class Progress:
         self.folder: Place = arguments.output / CHECKPOINTS
         self.best, self.earlier_log = Best(job, arguments.output / _BEST), ""
         self._run = {f"--{name.replace('_', '-')}": getattr(arguments, name) for name in _SETTINGS}
+        self._run["--context"] = arguments.model and task.corpus.context
         self._run["the text's checksum"] = task.corpus.checksum()
         self._run["the base model's checksum"] = task.base_checksum
         self._is_terminated = self._is_due = False
@@ -96,8 +97,11 @@ class Progress:
         return None
 
     def _check_options(self, extra: dict[str, Any], folder: Place) -> None:
+        run = _UNSAVED | extra.get("run", {})
+        if run.get("--context") is self._arguments.context is None:  # as the first release saved it
+            run["--context"] = self._run["--context"]
         for name, value in self._run.items():
-            if (saved := (_UNSAVED | extra.get("run", {})).get(name)) != value:
+            if (saved := run.get(name)) != value:
                 raise ValueError(
                     f"{name} is {value}, but was {saved} in the run that {folder} holds; "
                     f"repeat that run's options, or give another --output"

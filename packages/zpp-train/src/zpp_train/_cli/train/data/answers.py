@@ -37,15 +37,20 @@ def written(chat: Chat, tokenizer: Any) -> tuple[str, list[Span]]:
             ) from None
 
     text, spans = write(chat.messages), []
-    for at in chat.answers:
-        earlier, answer, later = chat.messages[:at], chat.messages[at], chat.messages[at + 1 :]
-        other = write([*earlier, {"role": answer["role"], "content": _PLACEHOLDER}, *later])
+    for at, message in enumerate(chat.messages):
+        if at not in chat.answers and message["content"].strip() in text:
+            continue
+        earlier, later = chat.messages[:at], chat.messages[at + 1 :]
+        kept = {"role": message["role"]} if at in chat.answers else message
+        other = write([*earlier, kept | {"content": _PLACEHOLDER}, *later])
         start = shared_length(text, other)
         if (mark := other.find(_PLACEHOLDER, start)) < 0:
             raise ValueError(
                 f"the model's chat template leaves out message {at + 1} of {chat.place}, "
-                f"whose role is {answer['role']!r}"
+                f"whose role is {message['role']!r}"
             )
+        if at not in chat.answers:  # The template has only changed it.
+            continue
         end = len(text) - shared_length(text[start:][::-1], other[:mark:-1])
         # The model must write all that follows the prompt for an answer, such as an empty thought.
         prompt = write(earlier, prompts=True) if earlier else text

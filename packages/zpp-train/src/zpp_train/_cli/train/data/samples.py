@@ -1,6 +1,7 @@
 """What a row may hold: a text, a prompt with its completion, or a chat."""
 
 import json
+import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -8,8 +9,11 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 KEYS = ("text", "messages", "prompt", "completion")
+# Other trainers give these to the chat template.
+UNUSED_KEYS = ("system", "tools")
 _SHAPES = 'either "text" or "messages", or "prompt" and "completion"'
 _ANSWERING_ROLES = ("assistant", "model", "gpt", "bot")
+_USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
 Message = dict[str, Any]
 # Where a row is, as in "line 3 of a.jsonl", and what it holds.
 Row = tuple[str, object]
@@ -60,11 +64,13 @@ class Notes:
 
 
 def sample_of(record: object, place: str, notes: Notes) -> Sample:
-    """A table has null or an empty string in the columns that a row does not use."""
     if not isinstance(record, dict):
         raise ValueError(f"{place} must be an object with {_SHAPES}")
     row = known_keys(record, KEYS, place)
-    given = {key for key, value in row.items() if value not in (None, "")}
+    given = {key for key, value in row.items() if not _is_empty(value)}
+    for key, value in known_keys(record, UNUSED_KEYS, place).items():
+        if not _is_empty(value):
+            notes.add(f'row(s) have "{key}", which is not trained on', place)
     if "messages" in given:
         return _chat(place, [], _messages(row, "messages", place), notes)
     if "text" in given or ("" in row.values() and not given):
@@ -72,7 +78,7 @@ def sample_of(record: object, place: str, notes: Notes) -> Sample:
             notes.add('row(s) give their "text", and not their "prompt" and "completion"', place)
         return Text(place, [_string(row, "text", place) if given else ""])
     if "completion" not in given or row.get("prompt") is None:
-        found = [f"{key} (empty)" if value in (None, "") else key for key, value in record.items()]
+        found = [f"{key} (empty)" if _is_empty(value) else key for key, value in record.items()]
         raise ValueError(needed_columns(place, found))
     if isinstance(row["prompt"], list) or isinstance(row["completion"], list):
         prompt, completion = (_messages(row, key, place) for key in ("prompt", "completion"))
@@ -92,6 +98,11 @@ def needed_columns(place: str, found: Iterable[str]) -> str:
     return f"{place} must have {_SHAPES}, but has: {', '.join(found) or 'nothing'}"
 
 
+def _is_empty(value: object) -> bool:
+    """What a table has in the columns that a row does not use. pandas writes NaN."""
+    return value in (None, "", []) or (isinstance(value, float) and math.isnan(value))
+
+
 def _plain(key: str) -> str:
     return key.strip().lower()
 
@@ -103,9 +114,18 @@ def _string(row: Mapping[str, object], key: str, place: str) -> str:
 
 
 def _chat(place: str, prompt: list[Message], rest: list[Message], notes: Notes) -> Chat:
-    roles = enumerate((_plain(message["role"]) for message in rest), start=len(prompt))
-    if not (answers := [at for at, role in roles if role in _ANSWERING_ROLES]):
+    answers = [
+        at
+        for at, message in enumerate(rest, start=len(prompt))
+        if _plain(message["role"]) in _ANSWERING_ROLES and message.get("weight") != 0
+    ]
+    if not answers:
         notes.add('chat(s) have no message of the role "assistant", and teach nothing', place)
+    if odd := [each["role"] for each in prompt + rest if each["role"] not in _USUAL_ROLES]:
+        notes.add(
+            'chat(s) have unusual roles, which the template gets in place of "user" or "assistant"',
+            f"{place}, with {odd[0]!r:.40}",
+        )
     return Chat(place, prompt + rest, answers)
 
 

@@ -129,8 +129,8 @@ def _dataset(given: str, name: str, subset: str) -> Source:
     if is_local and (unused := _unused(Path(name).resolve(), used)):
         if training not in _TRAINING_SPLITS:
             raise ValueError(
-                f"by their names, only the split {training} has files, and {unused[0]} is in none; "
-                f'put "train" in the names of those to train on'
+                f"by its name, {Path(used[0]).name} is of the split {training}, and {unused[0]} is "
+                f'of none; put "train" in the names of the files to train on'
             )
         note += f", and {len(unused):,} of other kinds or splits left out, such as {unused[0]}"
     return Source(given, training_files, held_out_files, (note,))

@@ -4,18 +4,18 @@ import csv
 import itertools
 import re
 import tempfile
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from zpp_train._cli.train.data.samples import KEYS, Row, known_keys, needed_columns
+from zpp_train._cli.train.data.samples import KEYS, UNUSED_KEYS, Row, known_keys, needed_columns
 from zpp_train._cli.train.data.sources import File, library, reading
 from zpp_train._cli.train.data.text import decoded, encoding_of, opened
 
 _BATCH_ROWS, _BUFFER_BYTES = 256, 1 << 20
 _SEPARATORS = ",;\t|"
-_MOST_TITLE_LINES = 20
+_MOST_TITLE_LINES, _MOST_CELL_CHARACTERS = 20, 200_000_000
+_READ = KEYS + UNUSED_KEYS
 
 
 def parquet_rows(file: File) -> Iterator[Row]:
@@ -45,11 +45,11 @@ def arrow_rows(file: File) -> Iterator[Row]:
 
 def csv_rows(file: File) -> Iterator[Row]:
     """Rows are numbered as in a spreadsheet. Every cell is a string, be it 007 or NA."""
-    deque(decoded(file), maxlen=0)  # pandas would not say where a bad byte is.
     if (found := _header(file)) is None:
         return
     number, separator, header = found
-    places = known_keys({name: at for at, name in enumerate(header)}, KEYS, file.name)
+    _check_quotes(file, number, separator)
+    places = known_keys({name: at for at, name in enumerate(header)}, _READ, file.name)
     if repeated := [key for key, at in places.items() if header.count(header[at]) > 1]:
         raise ValueError(f'{file.name} has two columns "{repeated[0]}"; keep one of them')
     # pandas lets some rows with too many cells pass, so there is a spare column to catch them.
@@ -81,6 +81,20 @@ def csv_rows(file: File) -> Iterator[Row]:
             yield place, {key: _one_line_end(cells[names[at]]) for key, at in places.items()}
 
 
+def _check_quotes(file: File, skipped: int, separator: str) -> None:
+    """pandas would drop the quotation marks of `"To be" is a verb`, and not place a bad byte."""
+    csv.field_size_limit(_MOST_CELL_CHARACTERS)
+    lines, row = itertools.islice(decoded(file, by_line=True), skipped, None), skipped
+    try:
+        for _ in csv.reader(lines, delimiter=separator, strict=True):
+            row += 1
+    except csv.Error as error:
+        raise ValueError(
+            f"row {row + 1} of {file.name} has a cell that starts with a double quote, and does "
+            f"not end with one ({error}); put the cell in double quotes, and double those in it"
+        ) from None
+
+
 def _header(file: File) -> tuple[int, str, list[str]] | None:
     """The first row that names a column of ours: its number, its separator and its cells."""
     lines = list(itertools.islice(decoded(file, by_line=True), _MOST_TITLE_LINES))
@@ -103,7 +117,8 @@ def _one_line_end(text: str) -> str:
 
 def _columns(file: File, names: Sequence[str]) -> list[str]:
     """Only these are read, so that others, such as images, cost nothing."""
-    if not (found := known_keys({name: name for name in names}, KEYS, file.name)):
+    found = known_keys({name: name for name in names}, _READ, file.name)
+    if found.keys().isdisjoint(KEYS):
         raise ValueError(needed_columns(file.name, names))
     return list(found.values())
 
