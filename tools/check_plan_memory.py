@@ -16,7 +16,9 @@ import ranks
 from peaks import Case, save_random_model
 
 TOLERANCE = 0.1
-INT8, AGAIN = "--lora --frozen int8", "--activation-checkpointing"
+INT8, NF4, AGAIN = "--lora --frozen int8", "--lora --frozen nf4", "--activation-checkpointing"
+# In place of bf16, whose products take minutes on many CPUs.
+FP32 = "--precision fp32"
 # Llama 3 70B at a sixteenth of its width, and with a fifth of its blocks.
 LLAMA = {"hidden_size": 512, "intermediate_size": 1792, "num_hidden_layers": 16}
 LLAMA |= {"num_attention_heads": 8, "num_key_value_heads": 1, "vocab_size": 8016}
@@ -28,18 +30,18 @@ def cases(folder: Path) -> list[tuple[str, Case]]:
     llama = save_random_model(folder / "llama", "llama", **LLAMA)
     mixtral = save_random_model(folder / "mixtral", "mixtral", **MIXTRAL)
     return [
-        ("SmolLM2", Case(smol, INT8, sizes=(2,))),
-        ("SmolLM2", Case(smol, f"--lora --frozen nf4 {AGAIN}", sizes=(1,))),
-        ("distilgpt2", Case(gpt, INT8, "local", sizes=(2, 1), context=128)),
-        ("Llama", Case(llama, INT8)),
-        ("Llama", Case(llama, f"{INT8} {AGAIN}", "world")),
-        ("Llama", Case(llama, f"{INT8} --lora-rank 64 {AGAIN}", sizes=(2, 1))),
-        ("Llama", Case(llama, "", context=128)),
-        ("Llama", Case(llama, AGAIN, "world", context=128)),
-        ("Mixtral", Case(mixtral, INT8, sizes=(2,))),
-        ("Mixtral", Case(mixtral, f"{INT8} {AGAIN}", sizes=(2,))),
-        ("SmolLM2", Case(smol, INT8, sizes=(2,), backend="gloo")),
-        ("Llama", Case(llama, f"{INT8} {AGAIN}", context=1024, sizes=(2,), backend="gloo")),
+        ("SmolLM2", Case(smol, f"{INT8} {FP32}", sizes=(2,))),
+        ("SmolLM2", Case(smol, f"{NF4} {AGAIN} {FP32}", sizes=(1,))),
+        ("distilgpt2", Case(gpt, f"{INT8} {FP32}", "local", sizes=(2, 1), context=128)),
+        ("Llama", Case(llama, INT8, sizes=(2,), context=128)),
+        ("Llama", Case(llama, f"{INT8} {AGAIN} {FP32}", "world")),
+        ("Llama", Case(llama, f"{INT8} --lora-rank 64 {AGAIN} {FP32}", sizes=(2, 1))),
+        ("Llama", Case(llama, FP32, context=128)),
+        ("Llama", Case(llama, f"{AGAIN} {FP32}", "world", context=128)),
+        ("Mixtral", Case(mixtral, INT8, sizes=(2,), context=128)),
+        ("Mixtral", Case(mixtral, f"{NF4} {AGAIN} {FP32}", sizes=(2,))),
+        ("SmolLM2", Case(smol, f"{INT8} {FP32}", sizes=(2,), backend="gloo")),
+        ("Llama", Case(llama, f"{INT8} {AGAIN} {FP32}", context=1024, sizes=(2,), backend="gloo")),
     ]
 
 

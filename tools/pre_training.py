@@ -51,6 +51,7 @@ MOST_ELEMENTS = 20_000_000
 REFUSED = {"openai-gpt"}
 CAUSAL = {name: each.settings for name, each in ARCHITECTURES.items() if each.auto == "CausalLM"}
 CAUSAL["gemma3"] = ARCHITECTURES["gemma3"].settings  # It has a config inside its config.
+CAUSAL["cohere"] = CAUSAL["cohere"] | {"logit_scale": 1.0}  # Its 1/16 needs many more steps.
 LARGE = {"model_type": "llama", "hidden_size": 1024, "intermediate_size": 2816}
 LARGE |= {"num_hidden_layers": 12, "num_attention_heads": 16}
 WORDS = ["<pad>", "<start>", "<end>", *(f"w{number}" for number in range(64))]

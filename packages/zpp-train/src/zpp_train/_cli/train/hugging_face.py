@@ -73,6 +73,9 @@ def _task(arguments: argparse.Namespace, model: Any, config: Any, tokenizer: Any
     if config.is_encoder_decoder or (is_masked and not getattr(config, "is_decoder", False)):
         raise ValueError(f"{name} is a {config.model_type}, not a causal language model")
     model.name_or_path = model.config.name_or_path = name
+    # Without gradients, "auto" may copy an expert for each token, which takes more than a step.
+    if getattr(model.config, "_experts_implementation", None) == "auto":
+        model.set_experts_implementation("grouped_mm")
     if arguments.activation_checkpointing:
         _checkpoint_activations(model)
     context = _context(arguments.context, getattr(config, "max_position_embeddings", None))
