@@ -1,9 +1,4 @@
-"""Collectives over all ranks, in two pipelined hops. Each returns the bytes that left this node.
-
-They treat a tensor as one flat run of values. `format` may also be "exact", and `block_size`,
-`rotate`, `rounding` and `seed` are those of `zpp_quant.quantize`. `check=True` first compares the
-ranks' arguments, so that a mistake on one raises on all; all ranks must pass the same `check`.
-"""
+"""Collectives over all ranks, in two pipelined hops. Each returns the bytes that left this node."""
 
 import torch
 import torch.distributed as dist
@@ -36,7 +31,27 @@ def all_gather(
     seed: int | None = None,
     check: bool = True,
 ) -> int:
-    """Fill `out` with every rank's `x` in rank order, as decoded from `format`."""
+    """Fill `out` with every rank's `x` in rank order, as decoded from `format`.
+
+    Args:
+        out: receives the result. It has the dtype of `x`, and as many elements as all ranks' `x`.
+        x: this rank's values, read as one flat run.
+        format: the format in which values are sent, or "exact".
+        block_size: as in `zpp_quant.quantize`.
+        groups: the job's process groups. All their ranks make this call.
+        rotate: as in `zpp_quant.quantize`.
+        rounding: as in `zpp_quant.quantize`.
+        seed: the seed from which each message derives its own.
+        check: whether to compare the ranks' arguments first, so that a mistake on one raises on
+            all. The host waits for that round trip. All ranks must pass the same value.
+
+    Returns:
+        The bytes that left this node.
+
+    Raises:
+        TypeError: a tensor is of the wrong kind or dtype.
+        ValueError: a size, a device or an option is wrong, or the ranks' calls differ.
+    """
     encoding = Encoding(format, block_size, rotate, rounding, seed)
 
     def prepare() -> tuple[None, str]:
@@ -67,6 +82,26 @@ def reduce_scatter(
     """Cut `x` into one part for each rank, and give rank r the sum or mean of all parts r.
 
     Each node sums its ranks' values in fp32 first. Only those sums are rounded, as they leave it.
+
+    Args:
+        out: receives this rank's part of the result.
+        x: this rank's values, read as one flat run with as many elements as all ranks' `out`.
+        format: the format in which values are sent, or "exact".
+        block_size: as in `zpp_quant.quantize`.
+        groups: the job's process groups. All their ranks make this call.
+        op: `ReduceOp.SUM` or `ReduceOp.AVG`.
+        rotate: as in `zpp_quant.quantize`.
+        rounding: as in `zpp_quant.quantize`.
+        seed: the seed from which each message derives its own.
+        check: whether to compare the ranks' arguments first, so that a mistake on one raises on
+            all. The host waits for that round trip. All ranks must pass the same value.
+
+    Returns:
+        The bytes that left this node.
+
+    Raises:
+        TypeError: a tensor is of the wrong kind or dtype.
+        ValueError: a size, a device or an option is wrong, or the ranks' calls differ.
     """
     encoding = Encoding(format, block_size, rotate, rounding, seed)
 
@@ -94,7 +129,27 @@ def all_reduce(
     seed: int | None = None,
     check: bool = True,
 ) -> int:
-    """Replace `x` with its sum or mean, bit-identical on all ranks. Values are rounded twice."""
+    """Replace `x` with its sum or mean, bit-identical on all ranks. Values are rounded twice.
+
+    Args:
+        x: this rank's values, read as one flat run.
+        format: the format in which values are sent, or "exact".
+        block_size: as in `zpp_quant.quantize`.
+        groups: the job's process groups. All their ranks make this call.
+        op: `ReduceOp.SUM` or `ReduceOp.AVG`.
+        rotate: as in `zpp_quant.quantize`.
+        rounding: as in `zpp_quant.quantize`.
+        seed: the seed from which each message derives its own.
+        check: whether to compare the ranks' arguments first, so that a mistake on one raises on
+            all. The host waits for that round trip. All ranks must pass the same value.
+
+    Returns:
+        The bytes that left this node.
+
+    Raises:
+        TypeError: a tensor is of the wrong kind or dtype.
+        ValueError: a size, a device or an option is wrong, or the ranks' calls differ.
+    """
     encoding = Encoding(format, block_size, rotate, rounding, seed)
 
     def prepare() -> tuple[bool, str]:

@@ -26,10 +26,21 @@ class NodeExchange:
     `add_gradient` calls, `reduce`, an update of `masters` in place, `publish` and `clear`. All
     ranks need the same settings, and call `reduce`, `sum`, `publish` and `untrack` together.
 
-    `gradients` and `weights` are formats of zpp-quant, or "exact". `dtype` is that of the copy.
-    `offload` keeps the masters in host memory, and on a single node their gradients too.
+    Args:
+        partition: says which node owns which part of each tensor.
+        groups: the process groups of the partition's topology.
+        gradients: the format in which gradients are sent, or "exact".
+        weights: the format in which weight differences are sent, or "exact".
+        dtype: the dtype of the copies, which are the shards that the model computes with.
+        offload: whether the masters stay in host memory, and on a single node their gradients too.
 
-    While `defers` is set, `publish` only sends, and a copy is out of date until its `receive`.
+    Attributes:
+        masters (list[Tensor]): the flat fp32 part of each tensor that this rank updates.
+        defers (bool): while it is set, `publish` only sends, and a copy is out of date until its
+            `receive`.
+
+    Raises:
+        ValueError: a format or `dtype` is invalid, or `groups` has another topology.
     """
 
     def __init__(
@@ -78,7 +89,7 @@ class NodeExchange:
 
     @property
     def traffic(self) -> Traffic:
-        """Up to the latest `reduce` since the step before, and in the calls that followed it."""
+        """The bytes and waits of the step that has the latest `reduce`, and of the calls since."""
         return Traffic(**self._sent)
 
     @property
@@ -94,7 +105,8 @@ class NodeExchange:
     def shares(self) -> tuple[float, ...]:
         """Each node's weight in the mean, by default its fraction of the ranks.
 
-        All ranks set the same, between steps.
+        All ranks set the same, between steps. Anything but one positive number for each node raises
+        a ValueError.
         """
         return self._reduction.shares
 
@@ -106,12 +118,29 @@ class NodeExchange:
         self._reduction.shares = tuple(shares)
 
     def ranges(self, tensor: int) -> list[tuple[int, int]]:
-        """The start and stop, in the whole flattened tensor, of each part of this rank's master."""
+        """Find where this rank's master lies in its tensor.
+
+        Args:
+            tensor: the tensor's index in the partition.
+
+        Returns:
+            The start and stop of each part of the master, in the whole flattened tensor.
+        """
         first = self._partition.shards[tensor].start
         return [(first + p.in_shard.start, first + p.in_shard.stop) for p in self._owned[tensor]]
 
     def track(self, tensor: int, copy: Tensor, values: Tensor | None = None) -> None:
-        """Keep `copy`, this rank's shard, up to date. Masters start from `values`, or from it."""
+        """Keep this rank's shard of a tensor up to date from now on.
+
+        Args:
+            tensor: the tensor's index in the partition.
+            copy: the shard, which `publish` changes in place.
+            values: what the master starts from, by default `copy`.
+
+        Raises:
+            IndexError: the partition has no such tensor.
+            ValueError: a size is not the shard's, or `copy` is strided or has the wrong dtype.
+        """
         values = copy if values is None else values
         self._check_size(tensor, "copy", copy)
         self._check_size(tensor, "values", values)
@@ -123,7 +152,11 @@ class NodeExchange:
             self._row[piece.in_row] = values.detach().reshape(-1)[piece.in_shard]
 
     def untrack(self, tensors: Collection[int]) -> None:
-        """Clear the gradients, and never update these again. Buckets of only such stay home."""
+        """Clear all gradients, and never update some tensors again.
+
+        Args:
+            tensors: their indices. A bucket that has no other tensors is no longer sent.
+        """
         self.receive()
         if self._largest([self._reduction.has_begun])[0]:
             # Nodes may have sent different numbers of buckets, so they finish that round first.
@@ -135,7 +168,17 @@ class NodeExchange:
         self._publication.leave_out(self._untracked)
 
     def add_gradient(self, tensor: int, gradient: Tensor, *, used: bool = True) -> None:
-        """Add to this node's gradient of a shard. A tensor that no rank `used` is left alone."""
+        """Add to this node's gradient of a shard.
+
+        Args:
+            tensor: the tensor's index in the partition.
+            gradient: the values to add, as many as the shard has.
+            used: whether this rank used the tensor. One that no rank used is left alone.
+
+        Raises:
+            IndexError: the partition has no such tensor.
+            ValueError: the size is not the shard's, or the tensor is no longer tracked.
+        """
         self._check_size(tensor, "gradient", gradient)
         if tensor in self._untracked:
             raise ValueError(f"tensor {tensor} is no longer tracked, so it takes no gradient")
@@ -151,7 +194,14 @@ class NodeExchange:
         self._reduction.end_last_backward(may_be_stale=self._may_overlap)
 
     def reduce(self) -> list[Tensor | None]:
-        """The mean over nodes of the gradient of each of `masters`; None where nobody used it."""
+        """Average the gradients over the nodes.
+
+        Returns:
+            The gradient of each of `masters`, or None where no rank used the tensor.
+
+        Raises:
+            RuntimeError: `track` has not been called for every tensor.
+        """
         count = len(self._used)
         if len(self._copies) < count:
             raise RuntimeError(f"only {len(self._copies)} of {count} tensors are tracked")
@@ -165,20 +215,35 @@ class NodeExchange:
         return [g if used else None for g, used in zip(self._gradients, self._used, strict=True)]
 
     def sum(self, values: Tensor) -> Tensor:
-        """The sum of a few values over all ranks, in float64 and bit-identical on each."""
+        """Add up a few values over all ranks.
+
+        Args:
+            values: this rank's values.
+
+        Returns:
+            The sums, in float64 and bit-identical on each rank.
+        """
         mine = values.to(self._groups.device, torch.float64, copy=True).reshape(-1)
         total = self._by_node(mine, dist.ReduceOp.SUM).sum(0).view(values.shape)
         self._count()
         return total
 
     def update_order(self) -> list[int]:
-        """The tensors, in the order in which their masters are sent."""
+        """Say in which order to update the masters, so that the first can leave early.
+
+        Returns:
+            The indices of all tensors, in the order in which their masters are sent.
+        """
         buckets = self._publication.buckets.values()
         in_buckets = (tensor for bucket in buckets for tensor in reversed(bucket.tensors))
         return list(dict.fromkeys((*in_buckets, *range(len(self._used)))))
 
     def updated(self, tensors: Iterable[int]) -> None:
-        """These masters have their new values, and may leave while others are still updated."""
+        """Let some masters leave while others are still updated. `publish` must follow.
+
+        Args:
+            tensors: the indices of the masters that have their new values.
+        """
         if not self._is_publishing:
             self._is_publishing = True
             self.receive()
@@ -195,9 +260,15 @@ class NodeExchange:
         self._count()
 
     def receive(self, tensors: Collection[int] | None = None) -> bool:
-        """Update the copies of `tensors`, by default all. Says whether all are up to date now.
+        """Update copies with what `publish` has sent.
 
         It needs nothing more of the other ranks, so each calls it when it likes.
+
+        Args:
+            tensors: the indices of the copies to update, by default all.
+
+        Returns:
+            Whether all copies are up to date now.
         """
         self._publication.receive(tensors)
         return self._publication.is_complete

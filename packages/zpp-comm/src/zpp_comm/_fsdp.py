@@ -28,9 +28,20 @@ def register_fsdp_collectives(
 ) -> WorldExchange:
     """Send the gathers and reductions of every `fully_shard` unit in `model` in two hops.
 
-    Every rank calls this, after sharding over all ranks. The nodes are those of `groups`, by
-    default torchrun's. `take_traffic()` of the result counts the bytes that leave this node.
-    It raises a RuntimeError if this torch's FSDP2 lays out its buffers in an unknown way.
+    Args:
+        model: a model that is sharded over all ranks, which all call this.
+        weights: the format in which weights are sent, or "exact".
+        gradients: the format in which gradients are sent, or "exact".
+        groups: says which ranks share a node. By default the nodes are torchrun's.
+
+    Returns:
+        The exchange, whose `take_traffic()` counts the bytes that leave this node.
+
+    Raises:
+        TypeError: `model` is not a module.
+        ValueError: a format is unknown, the ranks' calls differ, or the model is not sharded over
+            all ranks on the groups' device, or has custom collectives already.
+        RuntimeError: this torch's FSDP2 lays out its buffers in an unknown way.
     """
     if groups is None:
         on_gpu = "nccl" in dist.get_backend_config() and torch.cuda.is_available()

@@ -18,16 +18,27 @@ from zpp_core import Topology
 
 
 class Groups:
-    """This rank's groups, for tensors on `device`. Every rank of the job must build this together.
+    """This rank's process groups. Every rank of the job must build this together.
 
-    `node` is the ranks of this node, and `node_host` the same ranks for CPU tensors. `cross` is
-    the ranks with this local rank, one on each node that has so many. `link` has every rank that
-    holds some of the same rows on another node: it is `cross` if the nodes are equal, and otherwise
-    all ranks. A two-hop collective of a flat tensor is cut into messages of at least
-    `chunk_elements`, so that its hops overlap.
+    Args:
+        topology: the nodes, seen from this rank.
+        device: the device of the tensors that will be sent.
+        within: a process group that `topology` describes, and that no message leaves. Each rank of
+            the job then passes the group of its own part.
+        chunk_elements: the least size of the messages into which a two-hop collective cuts a flat
+            tensor, so that its hops overlap.
 
-    Given a process group as `within`, `topology` describes that group, and no message leaves it.
-    Each rank of the job then passes the group of its own part.
+    Attributes:
+        node (dist.ProcessGroup): the ranks of this node.
+        node_host (dist.ProcessGroup): the same ranks, for CPU tensors.
+        cross (dist.ProcessGroup): the ranks with this local rank, one on each node that has so
+            many.
+        link (dist.ProcessGroup): every rank that holds some of the same rows on another node. It is
+            `cross` if the nodes are equal, and otherwise all ranks.
+
+    Raises:
+        ValueError: `topology` has another rank or size than the group, or `chunk_elements` is below
+            1.
     """
 
     _cross_backend: str | None = None
@@ -69,15 +80,33 @@ class Groups:
             vars(self).pop(name, None)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """A buffer on the device. On a CPU, its memory is kept for the next one of its size."""
+        """Allocate a buffer. On a CPU, its memory is kept for the next one of its size.
+
+        Args:
+            shape: the buffer's shape.
+            dtype: the buffer's dtype.
+
+        Returns:
+            An uninitialized tensor on the groups' device.
+        """
         return self._buffers.empty(shape, dtype)
 
     def gather_in_node(self, whole: Tensor, mine: Tensor) -> None:
-        """Fill flat `whole` with the `mine` of this node's ranks, which may be a part of it."""
+        """Gather over the ranks of this node, which all call this.
+
+        Args:
+            whole: a flat tensor that receives every rank's `mine`, in rank order.
+            mine: this rank's values, which may be its part of `whole`.
+        """
         _node.gather(whole, mine, self.node)
 
     def mean_in_node(self, mine: Tensor, whole: Tensor) -> None:
-        """Fill `mine` with the mean, taken in fp32, of its part of this node's flat `whole`s."""
+        """Average in fp32 over the ranks of this node, which all call this.
+
+        Args:
+            mine: receives this rank's part of the mean.
+            whole: this rank's flat values, with one part for each rank of the node.
+        """
         _node.mean(mine, whole, self.node, self.empty)
 
     def _connect(self) -> None:
@@ -136,7 +165,14 @@ class Groups:
         return group
 
     def broadcast(self, tensor: Tensor) -> Tensor:
-        """Rank 0's value of `tensor`, in a new contiguous tensor. It reaches each node once."""
+        """Send rank 0's tensor to all ranks, which all call this. It reaches each node once.
+
+        Args:
+            tensor: a tensor with the same shape and dtype on all ranks.
+
+        Returns:
+            Rank 0's values, in a new contiguous tensor on the groups' device.
+        """
         result = tensor.detach().to(self.device, memory_format=torch.contiguous_format, copy=True)
         if result.numel():
             # As bytes, because gloo refuses several dtypes.

@@ -31,12 +31,21 @@ _Copies = WeakKeyDictionary[Chunk, Tensor]
 class WorldExchange:
     """Gathers weights from, and reduces gradients to, shards on all ranks.
 
-    `weights` and `gradients` are formats of zpp-quant, or "exact". Both are balanced by rows and
-    columns, and gradients are rotated. `hpz` is the number of consecutive ranks that share a copy
-    of the weights, True for a copy on each node, or None for no copy. All ranks need the same
-    settings, and make the same calls in the same order.
+    Weights and gradients are balanced by rows and columns, and gradients are rotated. All ranks
+    need the same settings, and make the same calls in the same order.
 
-    `applied_steps` seeds the rotations, so a resumed run sets it.
+    Args:
+        groups: the job's process groups.
+        weights: the format in which weights are sent, or "exact".
+        gradients: the format in which gradients are sent, or "exact".
+        hpz: the number of consecutive ranks that share a copy of the gathered weights, True for a
+            copy on each node, or None for no copy.
+
+    Attributes:
+        applied_steps (int): seeds the rotations, so a resumed run sets it.
+
+    Raises:
+        ValueError: a format is unknown, or the ranks cannot form groups of `hpz`.
     """
 
     def __init__(
@@ -68,11 +77,23 @@ class WorldExchange:
         self.applied_steps = self._reduced_chunks = 0
 
     def unit(self, parameters: Sequence[Tensor]) -> "UnitExchange":
-        """The collectives for parameters with these shapes, dtypes and `requires_grad`."""
+        """Make the collectives of parameters that are gathered together.
+
+        Args:
+            parameters: the whole parameters. Only their shapes, dtypes and `requires_grad` are
+                read.
+
+        Returns:
+            An object whose `gather` and `reduce` work on FSDP2's buffers for those parameters.
+        """
         return UnitExchange(self, parameters)
 
     def end_step(self, *, applied: bool) -> None:
-        """Call when gradients are used up or discarded. `applied` says that weights changed."""
+        """End a step. Call this when its gradients are used up or discarded.
+
+        Args:
+            applied: whether the weights changed, which drops the hpZ copies of the trained ones.
+        """
         self._reduced_chunks = 0
         self.drop_prefetched()
         if applied:
@@ -80,7 +101,7 @@ class WorldExchange:
             self.applied_steps += 1
 
     def drop_copies(self) -> None:
-        """Call after any other change to the weights, frozen ones included."""
+        """Forget all hpZ copies. Call this when any weight changes outside a step."""
         self.drop_prefetched()
         self._copies.clear()
         self._frozen_copies.clear()
@@ -91,7 +112,11 @@ class WorldExchange:
         self._ahead.clear()
 
     def take_traffic(self) -> Traffic:
-        """The bytes that have left this node, and this rank's waits, since the last call."""
+        """Read the counters, and set them back to zero.
+
+        Returns:
+            The bytes that have left this node, and this rank's waits, since the last call.
+        """
         fields: Any = Counter()
         for route in filter(None, (self._reductions, self._gathers, self._in_group)):
             fields.update(route.take_traffic())

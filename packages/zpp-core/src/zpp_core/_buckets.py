@@ -190,7 +190,14 @@ def largest_shard(shape: Sequence[int], shards: int) -> int:
 
 
 def travels_exact(shape: Sequence[int]) -> bool:
-    """Vectors, such as norm weights and biases, and other small tensors are never quantized."""
+    """Say whether a tensor is always sent without quantization.
+
+    Args:
+        shape: the shape of the whole tensor.
+
+    Returns:
+        True for vectors, such as norm weights and biases, and for fewer than 1,024 elements.
+    """
     is_vector = sum(size > 1 for size in shape) < 2
     return is_vector or math.prod(shape) < SMALL_ELEMENTS
 

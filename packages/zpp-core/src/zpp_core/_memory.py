@@ -23,7 +23,9 @@ Shape = Sequence[int]
 
 @dataclass(frozen=True)
 class Memory:
-    """Without activations, buffers, the unit that is running, and the allocator's overhead.
+    """The bytes of tensors that one rank holds, as `predict_memory` returns them.
+
+    They leave out activations, buffers, the unit that is running, and the allocator's overhead.
 
     Attributes:
         weight_bytes: the trained weights, or in stage 3 this rank's shards of them.
@@ -49,12 +51,14 @@ class Memory:
 
     @property
     def total_bytes(self) -> int:
+        """The bytes on the device and in host memory together."""
         weights = self.weight_bytes + self.frozen_bytes + self.copy_bytes
         state = self.optimizer_bytes + self.outer_bytes
         return weights + self.gradient_bytes + state + self.message_bytes
 
     @property
     def device_bytes(self) -> int:
+        """The part of the total that is not offloaded."""
         return self.total_bytes - self.offloaded_bytes
 
 
@@ -77,12 +81,32 @@ def predict_memory(
     local_steps: int | None = None,
     moments: int = 2,
 ) -> Memory:
-    """For trained tensors of `shapes`, on the rank with the largest shards in the topology's node.
+    """Predict the bytes of tensors that one rank holds between the last backward and the step.
 
-    The settings are those of `zpp_train.Config`. The layout "replicated" is a plain model under
-    zpp-optim alone, by default in stage 0. `moments` is the optimizer's state for each element:
-    2 for Adam. `code_shapes` are the rows, and bytes in a row, of frozen tensors that are quantized
-    already, and of their scales.
+    Args:
+        shapes: the shapes of the trained tensors.
+        topology: the nodes, seen from a rank of the one to predict for.
+        frozen_shapes: the shapes of the frozen tensors.
+        code_shapes: the rows, and bytes in a row, of frozen tensors that are quantized already, and
+            of their scales.
+        layout: "node", "world", or "replicated" for a plain model under zpp-optim alone.
+        stage: by default 3, or 0 for "replicated".
+        precision: as in `zpp_train.Config`.
+        weights: as in `zpp_train.Config`.
+        gradients: as in `zpp_train.Config`.
+        hpz: as in `zpp_train.Config`.
+        frozen: as in `zpp_train.Config`.
+        offload_optimizer: as in `zpp_train.Config`.
+        offload_parameters: as in `zpp_train.Config`.
+        accumulation_steps: as in `zpp_train.Config`.
+        local_steps: as in `zpp_train.Config`.
+        moments: the number of values that the optimizer keeps for each element, 2 for Adam.
+
+    Returns:
+        The bytes of the rank that has the largest shards in that node.
+
+    Raises:
+        ValueError: a setting or a shape is invalid, or two settings do not go together.
     """
     _check("layout", layout, _STAGES)
     stage = (0 if layout == "replicated" else 3) if stage is None else stage

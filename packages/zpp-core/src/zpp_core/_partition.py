@@ -33,9 +33,16 @@ from zpp_core._topology import Topology
 
 @dataclass(frozen=True)
 class Piece:
-    """`size` elements of a flattened shard, and their place in the row of the node owning them.
+    """A run of elements of a flattened shard, and its place in the row of the node that owns it.
 
-    `seed` is the same on all ranks that hold these elements, though their places may differ.
+    Attributes:
+        tensor: the tensor's index in the partition.
+        node: the node that owns these elements.
+        shard_start: where they start in the shard.
+        row_start: where they start in that node's row.
+        size: the number of elements.
+        seed: a number that is the same on all ranks that hold these elements, though their places
+            may differ.
     """
 
     tensor: int
@@ -47,10 +54,12 @@ class Piece:
 
     @property
     def in_shard(self) -> slice:
+        """The elements' place in the flattened shard."""
         return slice(self.shard_start, self.shard_start + self.size)
 
     @property
     def in_row(self) -> slice:
+        """The elements' place in their owner's row."""
         return slice(self.row_start, self.row_start + self.size)
 
 
@@ -73,10 +82,19 @@ class Chunk(NamedTuple):
 
 @dataclass(frozen=True)
 class Bucket:
-    """One chunk of every node's row. `exact` buckets hold small tensors, which stay in fp32.
+    """Elements that are sent together: one chunk of every node's row.
 
-    `chunks` has each node's. The start, the size and the extra bytes are those of this node's.
-    `loads` has what each node owns of the bucket on all its ranks together.
+    Attributes:
+        row_start: where this node's chunk starts in its row.
+        chunk_size: the number of elements in this node's chunk.
+        exact: whether it holds small tensors, which stay in fp32.
+        tensors: the indices of the tensors that have elements in it.
+        pieces: the parts of this rank's shards that it holds, whichever node owns them.
+        gradient_extra_bytes: the room for the gains of rows and columns in a quantized message of
+            this node's chunk.
+        weight_extra_bytes: the same for weight differences in the `rot` formats.
+        chunks: the start, size and extra bytes of each node's chunk.
+        loads: what each node owns of the bucket on all its ranks together.
     """
 
     row_start: int
@@ -91,6 +109,7 @@ class Bucket:
 
     @property
     def in_row(self) -> slice:
+        """The place of this node's chunk in its row."""
         return slice(self.row_start, self.row_start + self.chunk_size)
 
 
@@ -98,11 +117,30 @@ _Contents = tuple[tuple[Piece, ...], tuple[Chunk, ...], tuple[Load, ...]]
 
 
 class Partition:
-    """One rank's view of how tensors of `shapes` are split. See Note [Rows and buckets].
+    """One rank's view of how tensors are split over ranks and nodes.
 
-    Buckets follow the order of `shapes`, with the small tensors last. `whole` has the indices of
-    the tensors that each have one node as their owner, and `owners` then names that node. Every
-    piece's seed is below `seeds`.
+    A node splits each tensor into one *shard* for each of its ranks. The ranks that hold the same
+    shard, one on each node, each own a part of it. All that such a rank owns, end to end, is its
+    node's *row*. See Note [Rows and buckets] in the source.
+
+    Args:
+        shapes: the shapes of the whole tensors. A tensor is known by its index here.
+        topology: the nodes, and this rank's place in them.
+        block_size: the size of the quantizer's blocks. No block spans two tensors.
+        bucket_elements: about how many elements a bucket has. By default it suits the model's size.
+        whole: the indices of the tensors that must each have a single node as their owner.
+
+    Attributes:
+        shards (tuple[slice, ...]): this rank's shard of each flattened tensor.
+        buckets (tuple[Bucket, ...]): the buckets in the order of `shapes`, with the small tensors
+            last.
+        row_size (int): the number of elements in this rank's row.
+        owners (dict[int, int]): the node that owns each tensor of `whole`.
+        seeds (int): a number above every piece's seed.
+
+    Raises:
+        ValueError: `block_size` or `bucket_elements` is below 1, a shape has a negative size, or
+            `whole` has an index that `shapes` lacks.
     """
 
     _unsplit: frozenset[int] = frozenset()
@@ -148,7 +186,15 @@ class Partition:
         self.row_size = self.row_sizes[topology.node]
 
     def load_of(self, tensor: int, size: int) -> Load:
-        """Of a piece that has its own padding, as on unequal nodes."""
+        """Measure a piece that has its own padding, as on unequal nodes.
+
+        Args:
+            tensor: the tensor's index in the partition.
+            size: the number of elements in the piece.
+
+        Returns:
+            Its size with the padding, and its extra bytes for gradients and for weights.
+        """
         if travels_exact(shape := self.shapes[tensor]):
             return Load(size)
         columns = matrix_columns(shape)

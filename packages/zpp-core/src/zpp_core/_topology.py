@@ -12,7 +12,15 @@ from itertools import accumulate
 class Topology:
     """Nodes of consecutive ranks, seen from one rank. `of` makes nodes of different sizes.
 
-    `ranks_per_node` is then the size of this rank's node, and `unequal` has all sizes.
+    Attributes:
+        nodes: the number of nodes.
+        ranks_per_node: the number of ranks on this rank's node.
+        rank: this rank's number in the job.
+        unequal: the size of each node if they differ, as `of` sets it, and otherwise empty.
+
+    Raises:
+        ValueError: a count is below 1, `rank` is outside the job, or `unequal` does not fit the
+            rest.
     """
 
     nodes: int
@@ -33,7 +41,18 @@ class Topology:
 
     @classmethod
     def of(cls, sizes: Sequence[int], rank: int = 0) -> "Topology":
-        """Nodes with these numbers of ranks."""
+        """Describe nodes that may have different sizes.
+
+        Args:
+            sizes: the number of ranks on each node.
+            rank: this rank's number in the job.
+
+        Returns:
+            Those nodes, seen from `rank`.
+
+        Raises:
+            ValueError: there is no node, a size is below 1, or `rank` is outside the job.
+        """
         _check_count("the number of nodes", len(sizes))
         for node, size in enumerate(sizes):
             _check_count(f"the size of node {node}", size)
@@ -46,7 +65,18 @@ class Topology:
     def from_env(
         cls, ranks_per_node: int | None = None, environ: Mapping[str, str] = os.environ
     ) -> "Topology":
-        """Read torchrun's variables, on equal nodes. Without them this is a job of one rank."""
+        """Describe equal nodes from torchrun's environment variables.
+
+        Args:
+            ranks_per_node: overrides LOCAL_WORLD_SIZE.
+            environ: the variables to read.
+
+        Returns:
+            This rank's topology. Without WORLD_SIZE it is a job of one rank.
+
+        Raises:
+            ValueError: a variable is missing or invalid, or the ranks cannot form equal nodes.
+        """
         world_size = _read(environ, "WORLD_SIZE") if "WORLD_SIZE" in environ else 1
         _check_count("WORLD_SIZE", world_size)
         rank = _read(environ, "RANK") if world_size > 1 else 0
@@ -80,24 +110,52 @@ class Topology:
 
     @property
     def world_size(self) -> int:
+        """The number of ranks on all nodes."""
         return self._firsts[-1]
 
     @property
     def node(self) -> int:
+        """The number of this rank's node."""
         return self.node_of(self.rank)
 
     @property
     def local_rank(self) -> int:
+        """This rank's number inside its node."""
         return self.rank - self._firsts[self.node]
 
     def node_of(self, rank: int) -> int:
+        """Find a rank's node.
+
+        Args:
+            rank: a rank of the job.
+
+        Returns:
+            The number of its node.
+        """
         return bisect_right(self._firsts, rank) - 1
 
     def ranks_of(self, node: int) -> range:
+        """List a node's ranks.
+
+        Args:
+            node: the number of a node.
+
+        Returns:
+            The numbers that its ranks have in the job.
+        """
         return range(self._firsts[node], self._firsts[node + 1])
 
     def check_group_size(self, name: str, size: int) -> None:
-        """Raise unless runs of `size` ranks are equal parts of a node, or whole nodes."""
+        """Check that the job can be cut into groups of consecutive ranks.
+
+        Args:
+            name: the setting's name, for the error's message.
+            size: the number of ranks in a group.
+
+        Raises:
+            ValueError: such groups are neither equal parts of a node, nor equal sets of whole
+                nodes.
+        """
         _check_count(name, size)
         in_node = self.ranks_per_node
         if self.unequal:

@@ -20,7 +20,15 @@ _BLOCK_SIZE = 128
 class Traffic:
     """Payload that one node sends to all the others in one step, without network headers.
 
-    The seconds are those that one rank's host waited for such messages. Comparisons ignore them.
+    The seconds are those that one rank's host waited. Comparisons ignore them.
+
+    Attributes:
+        gradient_bytes: the bytes of gradients.
+        weight_bytes: the bytes of weights, or of their differences.
+        control_bytes: the bytes of flags, norms and counts.
+        gradient_wait_seconds: the wait for gradients.
+        weight_wait_seconds: the wait for weights.
+        control_wait_seconds: the wait for flags, norms and counts.
     """
 
     gradient_bytes: int = 0
@@ -32,15 +40,27 @@ class Traffic:
 
     @property
     def total_bytes(self) -> int:
+        """The sum of the three kinds of bytes."""
         return self.gradient_bytes + self.weight_bytes + self.control_bytes
 
 
 def predict_traffic(
     partition: Partition, *, gradient_bits: int = 4, weight_bits: int = 4
 ) -> Traffic:
-    """An applied step of the `node` layout, on the node of the topology's rank.
+    """Predict the bytes of an applied step of the `node` layout.
 
     Widths under 16 bits also carry scales and gains. Weights of up to 3 bits are in a `rot` format.
+
+    Args:
+        partition: how the trained tensors are split.
+        gradient_bits: the bits in which an element of a gradient is sent.
+        weight_bits: the bits in which an element of a weight is sent.
+
+    Returns:
+        The bytes that leave the node of the partition's rank.
+
+    Raises:
+        ValueError: a number of bits is not from 1 to 32.
     """
     topology, flags = partition.topology, len(partition.shapes) + len(partition.buckets) + 1
     sent = traffic_of_buckets(partition.buckets, partition, gradient_bits, weight_bits)
@@ -72,7 +92,21 @@ def predict_node_traffic(
     weight_bits: int = 4,
     bucket_elements: int | None = None,
 ) -> Traffic:
-    """`predict_traffic` without the control bytes and whole tensors, and quick on many nodes."""
+    """Predict a step of the `node` layout from shapes alone, which is quick on many nodes.
+
+    Args:
+        shapes: the shapes of the trained tensors.
+        topology: the nodes, seen from a rank of the one that sends.
+        gradient_bits: the bits in which an element of a gradient is sent.
+        weight_bits: the bits in which an element of a weight is sent.
+        bucket_elements: as in `Partition`.
+
+    Returns:
+        The result of `predict_traffic` without control bytes, if no tensor must stay whole.
+
+    Raises:
+        ValueError: a number of bits is not from 1 to 32, or `bucket_elements` is below 1.
+    """
     if topology.unequal:
         partition = Partition(shapes, topology, bucket_elements=bucket_elements)
         return traffic_of_buckets(partition.buckets, partition, gradient_bits, weight_bits)
@@ -108,10 +142,23 @@ def predict_world_traffic(
     weight_bits: int = 8,
     exact_bits: int = 16,
 ) -> Traffic:
-    """The weights and gradients of the `world` layout. `exact_bits` is for small tensors.
+    """Predict the bytes of weights and gradients in a step of the `world` layout.
 
-    A step has one reduction for each micro-batch. It has one gather with hpZ, and without it two
-    for each micro-batch. The bytes are those that leave the node of `topology.rank`.
+    Args:
+        shapes: the shapes of the trained tensors.
+        topology: the nodes, seen from a rank of the one that sends.
+        gathers: how often the weights cross in a step. That is once with hpZ, and without it twice
+            for each micro-batch.
+        reductions: how often the gradients cross, which is once for each micro-batch.
+        gradient_bits: the bits in which an element of a gradient is sent.
+        weight_bits: the bits in which an element of a weight is sent.
+        exact_bits: the bits of an element of a small tensor, which is not quantized.
+
+    Returns:
+        The bytes that leave that node.
+
+    Raises:
+        ValueError: a number of bits is not from 1 to 32.
     """
 
     def one_message(bits: int) -> int:
@@ -135,7 +182,17 @@ def predict_world_traffic(
 def predict_zero3_traffic(
     parameters: int, topology: Topology, *, bits: int = 16, micro_batches: int = 1
 ) -> Traffic:
-    """Plain ZeRO-3 on an ideal ring: two gathers and one reduction for every micro-batch."""
+    """Predict the bytes of a step of plain ZeRO-3 on an ideal ring.
+
+    Args:
+        parameters: the number of elements in the model.
+        topology: the nodes.
+        bits: the bits in which an element is sent.
+        micro_batches: their number in a step. Each takes two gathers and one reduction.
+
+    Returns:
+        The bytes that leave one node.
+    """
     if topology.nodes == 1:
         return Traffic()
     ranks = topology.world_size

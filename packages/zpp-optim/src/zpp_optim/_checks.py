@@ -16,7 +16,15 @@ Groups = Iterable[dict[str, Any]]
 
 
 def check_optimizer(optimizer: Optimizer) -> None:
-    """Raise, and change nothing, unless `optimizer` can be moved onto flat ranges of masters."""
+    """Check that an optimizer can be moved onto flat ranges of master weights, as sharding needs.
+
+    Args:
+        optimizer: a new optimizer, which is not changed.
+
+    Raises:
+        TypeError: it is not an elementwise torch optimizer of real, dense tensors.
+        ValueError: it has taken a step, is wrapped already, or lists a parameter twice.
+    """
     check_unused(optimizer)
     check_elementwise(optimizer)
 

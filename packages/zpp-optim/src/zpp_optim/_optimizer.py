@@ -34,16 +34,24 @@ class MixedPrecisionOptimizer(Optimizer):
     """Runs `optimizer` on fp32 masters. The two share their groups, whose "params" are the masters.
 
     Args:
+        optimizer: a torch optimizer that has taken no step.
         max_grad_norm: the global norm to which gradients are clipped.
-        loss_scaler: by default `DynamicLossScaler()` if a parameter is fp16, or else 1.
+        loss_scaler: by default `DynamicLossScaler()` if a parameter is fp16, or else a scale of 1.
         stage: 0 keeps whole masters, alone or under DDP. 1 averages gradients over `group` and
             shards the masters and the optimizer's state. 2 also shards gradients, during backward.
         group: the data-parallel ranks of stages 1 and 2. By default `mpu`'s, or else all ranks.
-        tensor_group, pipeline_group: the ranks that hold other parts of the same model.
+        tensor_group: the ranks that hold other parts of the same layers.
+        pipeline_group: the ranks that hold the model's other layers.
         mpu: a Megatron-style object that knows these groups.
         count_zero_gradients: whether each step finds `zero_gradient_count`, in one more pass.
         bucket_elements: how much is sent, converted or updated at a time.
         transport: moves gradients and weights, in the place of `stage` and the groups.
+
+    Raises:
+        TypeError: an argument or a parameter is of the wrong kind, or `optimizer` must be sharded
+            and is not elementwise.
+        ValueError: a setting is invalid or differs between ranks, or `optimizer` has taken a step
+            or is wrapped already.
     """
 
     def __init__(
@@ -124,6 +132,7 @@ class MixedPrecisionOptimizer(Optimizer):
 
     @property
     def max_grad_norm(self) -> float | None:
+        """The global norm to which gradients are clipped, or None."""
         return self._max_grad_norm
 
     @property
@@ -133,6 +142,7 @@ class MixedPrecisionOptimizer(Optimizer):
 
     @property
     def step_applied(self) -> bool:
+        """Whether the last step updated the weights."""
         return self._last is not None and self._last.is_usable
 
     @property
@@ -142,14 +152,24 @@ class MixedPrecisionOptimizer(Optimizer):
 
     @property
     def zero_gradient_count(self) -> int | None:
-        """How many elements of the last step's gradients were zero, over all ranks."""
+        """How many elements of the last step's gradients were zero, over all ranks.
+
+        Reading it raises a RuntimeError unless `count_zero_gradients` is set.
+        """
         if not self._counts_zeros:
             raise RuntimeError("zeros are not counted; set count_zero_gradients=True")
         return None if self._last is None else self._last.zeros
 
     @torch.no_grad()
     def weight_norm(self) -> float:
-        """The global norm of the masters. Every rank must call this."""
+        """Measure the weights. Every rank must call this.
+
+        Returns:
+            The global 2-norm of the masters.
+
+        Raises:
+            RuntimeError: an earlier step was interrupted, and has not been made good.
+        """
         self._interruptions.check(Damage.GRADIENTS)
         self._adopt_edits()
         masters = self._transport.masters
@@ -157,7 +177,15 @@ class MixedPrecisionOptimizer(Optimizer):
         return math.sqrt(self._transport.sum(squares.view(1)).item())
 
     def tie_scheduler(self, scheduler: Any) -> None:
-        """Step `scheduler` after each applied step, and not after a skipped one."""
+        """Step `scheduler` after each applied step, and not after a skipped one.
+
+        Args:
+            scheduler: a learning-rate scheduler, whose `step` you then no longer call.
+
+        Raises:
+            TypeError: it is a `ReduceLROnPlateau`, which needs a metric.
+            ValueError: it is not a scheduler of this optimizer.
+        """
         if all(tied.scheduler is not scheduler for tied in self._schedulers):
             self._schedulers.append(TiedScheduler(scheduler, self))
 
@@ -166,8 +194,14 @@ class MixedPrecisionOptimizer(Optimizer):
     ) -> None:
         """Add the gradients of `loss`, times the loss scale, to this step's.
 
-        A pipeline stage passes its output as `loss`, and what the next stage sent back for it as
-        `scaled_gradient`.
+        Args:
+            loss: the loss, or a pipeline stage's output.
+            retain_graph: as in `torch.Tensor.backward`.
+            scaled_gradient: what the next pipeline stage sent back for that output.
+
+        Raises:
+            TypeError: `loss` is not a tensor.
+            RuntimeError: an earlier step was interrupted, and has not been made good.
         """
         if not isinstance(loss, Tensor):
             raise TypeError(f"loss is a {type(loss).__name__}; it must be a tensor")
@@ -185,7 +219,18 @@ class MixedPrecisionOptimizer(Optimizer):
             self._transport.backward(loss, scaled_gradient, retain_graph)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update the weights, unless a gradient is not finite. Either way, clear the gradients."""
+        """Update the weights, unless a gradient is not finite. Either way, clear the gradients.
+
+        Args:
+            closure: a function that computes the loss, calls `backward` and returns the loss.
+
+        Returns:
+            The closure's loss, or None without a closure.
+
+        Raises:
+            RuntimeError: gradients came without the loss scale or overflow at the smallest one, a
+                tied scheduler was stepped by hand, or an earlier step was interrupted.
+        """
         self._interruptions.check()
         for tied in self._schedulers:
             tied.check()
@@ -212,6 +257,7 @@ class MixedPrecisionOptimizer(Optimizer):
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """As `torch.optim.Optimizer.zero_grad`, but `set_to_none=False` raises a ValueError."""
         if not set_to_none:
             raise ValueError("set_to_none=False is not supported; call zero_grad() without it")
         self._interruptions.check(Damage.GRADIENTS)
@@ -326,7 +372,17 @@ class MixedPrecisionOptimizer(Optimizer):
             self._transport.adopt_edits()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Every rank of a sharded optimizer must call this."""
+        """Train more parameters. Every rank of a sharded optimizer must call this.
+
+        Args:
+            param_group: the parameters and their options, as in torch.
+
+        Raises:
+            TypeError: a parameter is of the wrong kind or dtype.
+            ValueError: a parameter is there already, or is the first in fp16 and no `loss_scaler`
+                was given, or the ranks' groups differ.
+            NotImplementedError: the optimizer was given a `transport`, as `zpp_train.prepare` does.
+        """
         if not isinstance(self._transport, _OwnTransport):
             raise NotImplementedError("add all parameter groups before the model is sharded")
         self._interruptions.check(Damage.GRADIENTS)
@@ -354,7 +410,14 @@ class MixedPrecisionOptimizer(Optimizer):
             raise ValueError("the new group has the first fp16 parameter; wrap with a loss_scaler")
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's masters, state and loss scale. As in torch, the tensors are not copies."""
+        """Collect what this rank must save.
+
+        Returns:
+            This rank's masters, state and loss scale. As in torch, the tensors are not copies.
+
+        Raises:
+            RuntimeError: an earlier step was interrupted, and has not been made good.
+        """
         self._interruptions.check(Damage.GRADIENTS)
         return self._own_state()
 
@@ -372,7 +435,15 @@ class MixedPrecisionOptimizer(Optimizer):
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Also sets the trained weights, and clears the gradients. Every rank must call this."""
+        """Restore the state and the trained weights, and clear the gradients. All ranks call this.
+
+        Args:
+            state_dict: what `state_dict` returned on this rank.
+
+        Raises:
+            ValueError: the state is damaged or is of another optimizer or sharding, or the ranks'
+                states are of different steps.
+        """
         self._interruptions.check(Damage.WEIGHTS)
         masters = list(self._transport.masters)
         with optimizer_agreement(self, self._group, self._parallel.groups) as (_, facts):

@@ -22,11 +22,23 @@ _NEWER_PARAMETERS = ", process_group=None, expert_parallel_group=None"
 def patch_fp16_optimizer(
     optimizer: T, *, tensor_group: dist.ProcessGroup | None = None, mpu: Any = None
 ) -> T:
-    """Replace the methods that check and measure gradients one by one, and return `optimizer`.
+    """Fuse the overflow checks and norms of an optimizer that takes its gradients one by one.
 
     An unknown class, or one whose signatures differ, is left as it is, with a warning. A method
-    that a subclass overrides is kept. `tensor_group` or `mpu` is for Megatron-LM, whose own `mpu`
-    is the default; DeepSpeed's optimizer knows its groups.
+    that a subclass overrides is kept.
+
+    Args:
+        optimizer: the `engine.optimizer` of DeepSpeed's ZeRO 1 or 2, or Megatron-LM's
+            `FP16_Optimizer`.
+        tensor_group: for Megatron-LM, the ranks that hold other parts of the same tensors.
+        mpu: for Megatron-LM, an object that knows that group. By default it is Megatron-LM's own.
+
+    Returns:
+        `optimizer`, changed in place.
+
+    Raises:
+        ValueError: both `tensor_group` and `mpu` are given, or either with DeepSpeed's optimizer.
+        TypeError: `tensor_group` or `mpu` does not give a process group that has this rank.
     """
     name = type(optimizer).__name__
     patch: _DeepSpeed | _Megatron

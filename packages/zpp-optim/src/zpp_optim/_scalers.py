@@ -14,7 +14,14 @@ class MinimumScaleError(RuntimeError):
 
 @dataclass(frozen=True)
 class StaticLossScaler:
-    """A scale that never changes. A step that overflows is still skipped."""
+    """A scale that never changes. A step that overflows is still skipped.
+
+    Attributes:
+        scale: the factor by which the loss is multiplied.
+
+    Raises:
+        ValueError: `scale` is not positive and finite.
+    """
 
     scale: float = 1.0
 
@@ -22,23 +29,35 @@ class StaticLossScaler:
         object.__setattr__(self, "scale", check_positive("scale", self.scale))
 
     def update(self, overflow: bool) -> None:
-        """An overflow changes nothing here."""
+        """Do nothing, since the scale is fixed.
+
+        Args:
+            overflow: is ignored.
+        """
 
     def state_dict(self) -> dict[str, Any]:
+        """As `torch.amp.GradScaler.state_dict`, but always empty."""
         return {}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """The scale is a setting and not state, so it stays."""
+        """As `torch.amp.GradScaler.load_state_dict`, but the scale is a setting, so it stays."""
 
 
 @dataclass
 class DynamicLossScaler:
     """Keeps the scale just below the one at which gradients overflow, by DeepSpeed's rule.
 
-    An overflow spends one unit of `hysteresis`. On the last unit it halves the scale instead, or
-    raises if that is `min_scale` already. The clean step that follows each full `window` of clean
-    steps doubles the scale and refills the hysteresis. With `consecutive_hysteresis`, every clean
-    step refills it.
+    Attributes:
+        initial_scale: the scale of the first step.
+        window: the clean step that follows each run of so many clean steps doubles the scale, and
+            refills the hysteresis.
+        min_scale: the scale is never halved to less than this.
+        hysteresis: an overflow spends one of these units. On the last, it halves the scale instead.
+        consecutive_hysteresis: whether every clean step refills the hysteresis.
+        scale: the current scale. It is not an argument.
+
+    Raises:
+        ValueError: a setting is invalid, or `min_scale` is above `initial_scale`.
     """
 
     initial_scale: float = 2.0**16
@@ -64,7 +83,14 @@ class DynamicLossScaler:
         self.scale, self._hysteresis_left = self.initial_scale, self.hysteresis
 
     def update(self, overflow: bool) -> None:
-        """Call once for each step, applied or not."""
+        """Adjust the scale. Call this once for each step, applied or not.
+
+        Args:
+            overflow: whether a gradient of the step was not finite.
+
+        Raises:
+            RuntimeError: the scale would be halved, but is `min_scale` already.
+        """
         if overflow:
             self._back_off()
             return
@@ -89,6 +115,11 @@ class DynamicLossScaler:
         self._clean_steps = 0
 
     def state_dict(self) -> dict[str, Any]:
+        """Save the state, without the settings.
+
+        Returns:
+            The scale, the count of clean steps and the hysteresis that is left.
+        """
         return {
             "scale": self.scale,
             "clean_steps": self._clean_steps,
@@ -96,7 +127,15 @@ class DynamicLossScaler:
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """The settings stay. A static scaler's state, which is empty, changes nothing."""
+        """Restore the state. The settings stay.
+
+        Args:
+            state_dict: a result of `state_dict`. A static scaler's, which is empty, changes
+                nothing.
+
+        Raises:
+            ValueError: a saved value is missing or invalid.
+        """
         if not state_dict:
             return
         scale = check_positive("the saved loss scale", state_dict.get("scale"))

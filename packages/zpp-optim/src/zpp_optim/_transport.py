@@ -7,23 +7,48 @@ from torch import Tensor
 
 
 class Transport(Protocol):
-    """Every sequence has one entry for each of the optimizer's parameters, group after group."""
+    """How gradients reach the fp32 masters, and how the masters reach the model.
+
+    Implement this to give `MixedPrecisionOptimizer` a sharding of your own. Every sequence has one
+    entry for each of the optimizer's parameters, group after group.
+    """
 
     @property
     def masters(self) -> Sequence[Tensor]:
         """This rank's part of each parameter, in fp32 and on any device. A part may be empty."""
 
     def backward(self, loss: Tensor, gradient: Tensor | None, retain_graph: bool) -> None:
-        """Call `loss.backward` with these, and add its gradients to those gathered so far."""
+        """Call `loss.backward`, and add its gradients to those gathered so far.
+
+        Args:
+            loss: the loss, which is scaled already, or a pipeline stage's output.
+            gradient: is passed on to `loss.backward`.
+            retain_graph: is passed on to `loss.backward`.
+        """
 
     def has_plain_gradients(self) -> bool:
-        """Whether this rank has gathered gradients outside `backward`, without its scale."""
+        """Look for gradients that lack the loss scale.
+
+        Returns:
+            Whether this rank has gathered gradients outside `backward`.
+        """
 
     def reduce(self) -> Sequence[Tensor | None]:
-        """Each master's gradient, which the caller may change; None where no rank has one."""
+        """Combine the gradients that the ranks have gathered.
+
+        Returns:
+            Each master's gradient, which the caller may change, or None where no rank has one.
+        """
 
     def sum(self, values: Tensor) -> Tensor:
-        """The sum of a few float64 values over the ranks that hold masters, the same on each."""
+        """Add up a few values over the ranks that hold masters.
+
+        Args:
+            values: this rank's values, in float64.
+
+        Returns:
+            The sums, which must be the same on each rank.
+        """
 
     def publish(self) -> None:
         """Bring the model's weights up to date with the masters."""

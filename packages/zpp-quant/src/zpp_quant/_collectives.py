@@ -1,13 +1,4 @@
-"""Quantized collectives over one process group, in which data goes straight to whoever needs it.
-
-They treat a tensor as one flat run of values. `format` may also be "exact". The other options:
-
-- `block_size`, `rotate`, `rounding` and `seed` are those of `quantize`. Each message derives its
-  own seed from `seed`.
-- `async_op=True` returns a `Handle`. Leave the tensors alone until its `wait` has returned.
-- `check=True` first compares the ranks' arguments, so that a mistake on one raises on all. That
-  takes a round trip of 8 bytes, in which the host waits. All ranks must pass the same `check`.
-"""
+"""Quantized collectives over one process group, in which data goes straight to whoever needs it."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -51,6 +42,28 @@ def all_gather(
     """Fill `out` with every rank's `x` in rank order, as decoded from `format`.
 
     If both are `QuantizedTensor`s, codes and scales are gathered as they are, with no `format`.
+
+    Args:
+        out: receives the result. It has as many elements as all ranks' `x`.
+        x: this rank's values, read as one flat run.
+        format: the format in which values are sent, or "exact".
+        block_size: as in `zpp_quant.quantize`.
+        group: the ranks that make this call, by default all.
+        rotate: as in `zpp_quant.quantize`.
+        rounding: as in `zpp_quant.quantize`.
+        seed: the seed from which each message derives its own.
+        async_op: whether to return before the result is there. Leave the tensors alone until the
+            handle's `wait` has returned.
+        check: whether to compare the ranks' arguments first, so that a mistake on one raises on
+            all. The host waits for that round trip. All ranks must pass the same value.
+
+    Returns:
+        A `Handle` with `async_op`, and otherwise None. A rank outside `group` gets a warning and
+        None.
+
+    Raises:
+        TypeError: a tensor is of the wrong kind or dtype, or `group` is a list.
+        ValueError: a size, a device or an option is wrong, or the ranks' calls differ.
     """
     # Without a format, only the other options are looked at.
     named = "exact" if format is None else format
@@ -96,6 +109,29 @@ def reduce_scatter(
     """Cut `x` into one part for each rank, and give rank r the sum or mean of all parts r.
 
     The sum is taken in fp32, and a rank's own part is not rounded. `out` may be that part.
+
+    Args:
+        out: receives this rank's part of the result.
+        x: this rank's values, read as one flat run with as many elements as all ranks' `out`.
+        format: the format in which values are sent, or "exact".
+        block_size: as in `zpp_quant.quantize`.
+        op: `ReduceOp.SUM` or `ReduceOp.AVG`.
+        group: the ranks that make this call, by default all.
+        rotate: as in `zpp_quant.quantize`.
+        rounding: as in `zpp_quant.quantize`.
+        seed: the seed from which each message derives its own.
+        async_op: whether to return before the result is there. Leave the tensors alone until the
+            handle's `wait` has returned.
+        check: whether to compare the ranks' arguments first, so that a mistake on one raises on
+            all. The host waits for that round trip. All ranks must pass the same value.
+
+    Returns:
+        A `Handle` with `async_op`, and otherwise None. A rank outside `group` gets a warning and
+        None.
+
+    Raises:
+        TypeError: a tensor is of the wrong kind or dtype, or `group` is a list.
+        ValueError: a size, a device or an option is wrong, or the ranks' calls differ.
     """
     encoding = Encoding(format, block_size, rotate, rounding, seed).seeded()
 
@@ -131,6 +167,28 @@ def all_reduce(
 
     This is a `reduce_scatter` and an `all_gather`, so values are rounded twice. With `async_op`,
     only the second is still in flight when the call returns.
+
+    Args:
+        x: this rank's values, read as one flat run.
+        format: the format in which values are sent, or "exact".
+        block_size: as in `zpp_quant.quantize`.
+        op: `ReduceOp.SUM` or `ReduceOp.AVG`.
+        group: the ranks that make this call, by default all.
+        rotate: as in `zpp_quant.quantize`.
+        rounding: as in `zpp_quant.quantize`.
+        seed: the seed from which each message derives its own.
+        async_op: whether to return before the result is there. Leave the tensors alone until the
+            handle's `wait` has returned.
+        check: whether to compare the ranks' arguments first, so that a mistake on one raises on
+            all. The host waits for that round trip. All ranks must pass the same value.
+
+    Returns:
+        A `Handle` with `async_op`, and otherwise None. A rank outside `group` gets a warning and
+        None.
+
+    Raises:
+        TypeError: a tensor is of the wrong kind or dtype, or `group` is a list.
+        ValueError: a size, a device or an option is wrong, or the ranks' calls differ.
     """
     encoding = Encoding(format, block_size, rotate, rounding, seed).seeded()
 

@@ -109,9 +109,24 @@ def register_ddp_hook(
 ) -> Hook:
     """Make `model` average its gradients in `format`, over its own process group.
 
-    Every rank calls this with the same options, which are those of `quantize`. Each message of each
-    step derives its own seed from `seed`. The error of each row and column of a gradient follows
-    its own scale, and one that is zero on all ranks stays zero.
+    Every rank calls this with the same options. The error of each row and column of a gradient
+    follows its own scale, and one that is zero on all ranks stays zero.
+
+    Args:
+        model: the DDP model, before any `torch.compile`.
+        format: the format in which gradients are sent. It cannot be "exact".
+        block_size: as in `zpp_quant.quantize`.
+        rotate: as in `zpp_quant.quantize`.
+        rounding: as in `zpp_quant.quantize`.
+        seed: the seed from which each message of each step derives its own.
+
+    Returns:
+        The hook, whose `sent_bytes` is what this rank has sent so far.
+
+    Raises:
+        TypeError: `model` is not a DDP model, or a trained parameter is not fp32, bf16 or fp16.
+        ValueError: an option is invalid or differs between ranks, or the model has sparse gradients
+            or `skip_all_reduce_unused_params`.
     """
     if not isinstance(model, DistributedDataParallel):
         raise TypeError(

@@ -21,7 +21,11 @@ Slot = tuple[nn.Module, str]
 
 
 class FrozenLayer(nn.Module):
-    """What `quantize_frozen` mixes into a layer's class. The layer's own `forward` still runs."""
+    """What `quantize_frozen` mixes into a layer's class. The layer's own `forward` still runs.
+
+    Use it with `isinstance`, and do not build one. Assigning to a weight that is held as codes
+    raises a RuntimeError.
+    """
 
     _dense_class: type[nn.Module]
     # By the name of the weight. Only a layer of experts has others than "weight".
@@ -39,10 +43,12 @@ class FrozenLayer(nn.Module):
 
     @property
     def weight_codes(self) -> Tensor:
+        """The frozen parameter that holds the weight's codes."""
         return Held(self, "weight").parts[0]
 
     @property
     def weight_scales(self) -> Tensor:
+        """The frozen parameter that holds the weight's scales."""
         return Held(self, "weight").parts[1]
 
     def __getattr__(self, name: str) -> Any:
@@ -57,6 +63,7 @@ class FrozenLayer(nn.Module):
         super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
+        """As `torch.nn.Module.extra_repr`, with the formats of the frozen weights added."""
         formats = "+".join(sorted({choice.storage.format for choice in self._choices.values()}))
         return f"{super().extra_repr()}, frozen={formats or None}".lstrip(", ")
 
@@ -113,15 +120,23 @@ def quantize_frozen(
 ) -> list[str]:
     """Hold the frozen weights of linear, `Conv1D`, embedding and expert layers as codes, in place.
 
-    Returns the name that each such weight had, once if it is tied. Weights that are codes already
-    are left alone, so a second call finds only those frozen since.
+    Weights that are codes already are left alone, so a second call finds only those frozen since.
 
     Args:
+        model: a model that has not been sharded.
+        format: the name of a format, such as "nf4".
         block_size: the values for each 32 bits of scales. At the default, formats of four bits
             spend those bits on four fitted scales. With any other, all are as from `quantize`.
         embeddings: the format of embeddings and of a Hugging Face model's output layer. By default
             it is int8, unless `format` has eight bits or more.
-        dry_run: changes nothing.
+        dry_run: whether to find the weights and change nothing.
+
+    Returns:
+        The name that each such weight had, once if it is tied.
+
+    Raises:
+        TypeError: `model` is not a module, or a weight is not a plain fp32, bf16 or fp16 parameter.
+        ValueError: a format or `block_size` is invalid.
     """
     found = choose(model, format, block_size, embeddings)
     names: dict[Tensor, str] = {p: name for name, p in model.named_parameters() if p in found}
@@ -149,7 +164,14 @@ def quantize_frozen(
 
 
 def dequantize_frozen(model: nn.Module) -> None:
-    """Turn every `FrozenLayer` back into its plain class, with decoded weights, still frozen."""
+    """Turn every `FrozenLayer` back into its plain class, with decoded weights, still frozen.
+
+    Args:
+        model: the model to change in place.
+
+    Raises:
+        TypeError: such a layer is sharded.
+    """
     layers = {name: m for name, m in model.named_modules() if isinstance(m, FrozenLayer)}
     for name, layer in layers.items():
         is_whole = all(type(held.parts[0]) is nn.Parameter for held in held_weights(layer))

@@ -26,7 +26,13 @@ class Hop:
 class Handle:
     """A collective in flight. It owns its buffers, and writes the result only in `wait`.
 
-    `sent_bytes` is the data that this rank sends for it.
+    A collective returns one when it is given `async_op=True`. Do not build one yourself.
+
+    Args:
+        hops: the collective's rounds of messages.
+
+    Attributes:
+        sent_bytes (int): the data that this rank has sent for it, which is all of it after `wait`.
     """
 
     def __init__(self, hops: Iterator[Hop]) -> None:
@@ -36,7 +42,11 @@ class Handle:
         self._advance()
 
     def wait(self) -> bool:
-        """On a GPU this makes the current stream wait, not the host."""
+        """Finish the collective. On a GPU this makes the current stream wait, not the host.
+
+        Returns:
+            True, as torch's handles do.
+        """
         while self._hop is not None:
             self._advance()
         return True

@@ -22,13 +22,24 @@ def quantize(
     """Round `x` to `format`, with one scale for each `block_size` elements of a row.
 
     Args:
-        rotate: first spread outliers, with random signs and a Hadamard transform. By default only
-            the rot formats do.
+        x: a dense tensor of fp32, bf16 or fp16.
+        format: the name of a format, such as "int4".
+        block_size: the number of values that share a scale, a power of two from 32 to 4096.
+        rotate: whether to spread outliers first, with random signs and a Hadamard transform. By
+            default only the rot formats do.
         rounding: "nearest" or "stochastic".
         seed: chooses the signs and the noise of stochastic rounding. Without it the signs are those
             of seed 0, and the noise is drawn from torch's CPU generator.
         out: is overwritten and returned. It must have the same shape, format and block size, and
             takes on this call's dtype, rotation and seed unless it is a view.
+
+    Returns:
+        The codes and scales, on the device of `x`. No gradient flows through them.
+
+    Raises:
+        TypeError: `x` or `out` is of the wrong kind or dtype.
+        ValueError: an option is invalid or has no effect, `out` does not fit, or the memory of `x`
+            was freed.
     """
     scheme = scheme_for(format, block_size, rotate, rounding, seed)
     check_dense("x", x, VALUE_DTYPES)

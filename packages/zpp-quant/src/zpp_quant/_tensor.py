@@ -21,6 +21,20 @@ class QuantizedTensor:
     Blocks run along the last dimension and never span two rows, so indexing, `chunk`, `split` and
     `cat` work along dimension 0. The constructor copies nothing: `codes` and `scales` may be
     views of a larger buffer.
+
+    Args:
+        codes: the packed codes of each row, as contiguous uint8.
+        scales: the scales of each row, as contiguous fp32.
+        shape: the shape of the decoded tensor.
+        format: the name of a format, such as "int4".
+        block_size: the number of values that share a scale, a power of two from 32 to 4096.
+        dtype: the dtype to decode to by default.
+        rotate: whether the codes are of rotated values. By default only the rot formats' are.
+        seed: the seed of the rotation's signs.
+
+    Raises:
+        TypeError: `codes`, `scales` or `dtype` is of the wrong kind or dtype.
+        ValueError: an option is invalid, or `codes` or `scales` does not fit `shape`.
     """
 
     __module__ = "zpp_quant"  # The name that pickles store.
@@ -65,40 +79,65 @@ class QuantizedTensor:
         seed: int = 0,
         device: torch.device | str | None = None,
     ) -> QuantizedTensor:
-        """Uninitialized codes and scales, for use as `out=`."""
+        """Allocate codes and scales, for use as `out=`.
+
+        Args:
+            shape: the shape of the decoded tensor.
+            format: the name of a format, such as "int4".
+            block_size: the number of values that share a scale, a power of two from 32 to 4096.
+            dtype: the dtype to decode to by default.
+            rotate: whether the codes are of rotated values. By default only the rot formats' are.
+            seed: the seed of the rotation's signs.
+            device: where to allocate, by default on torch's default device.
+
+        Returns:
+            A tensor whose codes and scales are uninitialized.
+
+        Raises:
+            TypeError: `dtype` is not fp32, bf16 or fp16.
+            ValueError: the shape or an option is invalid.
+        """
         scheme, shape = _checked(format, shape, dtype, block_size, rotate, seed)
         return uninitialized(scheme, shape, dtype, device)
 
     @property
     def codes(self) -> Tensor:
+        """The packed codes of each row, as uint8."""
         return self._codes
 
     @property
     def scales(self) -> Tensor:
+        """The fp32 scale of each block of each row."""
         return self._scales
 
     @property
     def shape(self) -> torch.Size:
+        """The shape of the decoded tensor."""
         return self._shape
 
     @property
     def dtype(self) -> torch.dtype:
+        """The dtype that `dequantize` returns by default."""
         return self._own_dtype if self._base is None else self._base._own_dtype
 
     @property
     def device(self) -> torch.device:
+        """The device of the codes and scales."""
         return self._codes.device
 
     @property
     def format(self) -> str:
+        """The name of the codes' format."""
         return self._scheme.format
 
     @property
     def block_size(self) -> int:
+        """The number of values that share a scale."""
         return self._scheme.block_size
 
     @property
     def rotate(self) -> bool:
+        """Whether the values were rotated before they were rounded."""
         return self._scheme.rotate
 
     @property
@@ -108,6 +147,7 @@ class QuantizedTensor:
 
     @property
     def nbytes(self) -> int:
+        """The bytes of the codes and scales together."""
         return self._codes.numel() + 4 * self._scales.numel()
 
     def dequantize(
@@ -117,9 +157,21 @@ class QuantizedTensor:
         rows: Rows | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
-        """Decode into `out`, or into a new tensor of `dtype` (by default the original one).
+        """Decode the values.
 
-        With `rows`, the result is that of `dequantize()[rows]`, at the cost of those rows alone.
+        Args:
+            dtype: fp32, bf16 or fp16. By default it is that of `out`, or else the original one.
+            rows: an index of dimension 0. The result is then that of `dequantize()[rows]`, at the
+                cost of those rows alone.
+            out: a contiguous tensor to overwrite, with the result's shape and device.
+
+        Returns:
+            `out`, or else a new tensor.
+
+        Raises:
+            TypeError: `dtype`, `rows` or `out` is of the wrong kind or dtype.
+            ValueError: `out` does not fit, or requires grad.
+            IndexError: this tensor cannot be indexed by `rows`.
         """
         if rows is not None:
             return self[rows].dequantize(dtype, out=out)
@@ -132,12 +184,24 @@ class QuantizedTensor:
         return self._decode(out, add=False)
 
     def add_to(self, out: Tensor) -> Tensor:
-        """Add the decoded values to `out` in one pass. The sum is taken in fp32."""
+        """Add the decoded values to `out` in one pass. The sum is taken in fp32.
+
+        Args:
+            out: a contiguous tensor of fp32, bf16 or fp16, with this shape and device.
+
+        Returns:
+            `out`.
+
+        Raises:
+            TypeError: `out` is of the wrong kind or dtype.
+            ValueError: `out` does not fit, or requires grad.
+        """
         return self._decode(out, add=True)
 
     def to(
         self, device: torch.device | str | int, *, non_blocking: bool = False
     ) -> QuantizedTensor:
+        """As `torch.Tensor.to`, but only for a device. A dtype raises a TypeError."""
         if not isinstance(device, torch.device | str | int):
             raise TypeError(f"device is {device!r}; for another dtype, call dequantize(dtype)")
         codes, scales = (
@@ -146,26 +210,56 @@ class QuantizedTensor:
         return self if codes is self._codes else self._like(self._shape, codes, scales)
 
     def pack(self) -> Tensor:
-        """Everything in one new uint8 tensor, in a versioned form that later releases will read."""
+        """Serialize this tensor, in a versioned form that later releases will read.
+
+        Returns:
+            A new flat uint8 tensor with the settings, the scales and the codes.
+        """
         check_parts(self._scheme, self._shape, self._codes, self._scales)
         return _packing.pack(self._scheme, self._shape, self.dtype, self._codes, self._scales)
 
     @staticmethod
     def unpack(buffer: Tensor) -> QuantizedTensor:
-        """The inverse of `pack`. The result shares the memory of an aligned, contiguous buffer."""
+        """Read what `pack` has written.
+
+        Args:
+            buffer: a flat uint8 tensor.
+
+        Returns:
+            The tensor. It shares the memory of `buffer` if that is aligned and contiguous.
+
+        Raises:
+            TypeError: `buffer` is not a uint8 tensor.
+            ValueError: `buffer` has a damaged header or the wrong length, or is from a newer
+                release.
+        """
         # A view, so that it cannot get a seed that the buffer's header lacks.
         whole = _assemble(*_packing.unpack(buffer))
         return whole._view(whole.shape, whole.codes, whole.scales)
 
     def split(self, split_size: int | Sequence[int], dim: int = 0) -> tuple[QuantizedTensor, ...]:
+        """As `torch.Tensor.split`, but any `dim` other than 0 raises a ValueError."""
         return self._slices(self._positions(dim).split(split_size))
 
     def chunk(self, chunks: int, dim: int = 0) -> tuple[QuantizedTensor, ...]:
+        """As `torch.Tensor.chunk`, but any `dim` other than 0 raises a ValueError."""
         return self._slices(self._positions(dim).chunk(chunks))
 
     @staticmethod
     def cat(tensors: Sequence[QuantizedTensor], dim: int = 0) -> QuantizedTensor:
-        """Join along dimension 0. `torch.cat` does the same, except under `torch.compile`."""
+        """Join along dimension 0. `torch.cat` does the same, except under `torch.compile`.
+
+        Args:
+            tensors: tensors with the same settings, dtype and device.
+            dim: must name dimension 0.
+
+        Returns:
+            A new tensor with copies of their codes and scales.
+
+        Raises:
+            TypeError: one of them is not a `QuantizedTensor`.
+            ValueError: there are none, their settings or shapes do not fit, or `dim` is another.
+        """
         if not tensors:
             raise ValueError("there are no tensors to join")
         first = tensors[0]
@@ -195,7 +289,19 @@ class QuantizedTensor:
         return (self[row] for row in range(len(self)))
 
     def __getitem__(self, rows: Rows) -> QuantizedTensor:
-        """An integer, or a slice with no step, gives a view. Other indices give a copy."""
+        """Select along dimension 0.
+
+        Args:
+            rows: an integer, a slice, or a list or tensor of indices or of booleans.
+
+        Returns:
+            A view for an integer or a slice with no step, and otherwise a copy.
+
+        Raises:
+            TypeError: `rows` is another kind of index.
+            IndexError: a row does not exist, or a one-dimensional tensor is rotated or is not
+                sliced between blocks.
+        """
         index, size, scheme = as_index(rows), self.__len__(), self._scheme
         if len(self._shape) == 1:
             start, stop = block_range(scheme, size, index)

@@ -25,7 +25,7 @@ _MAX_TIMEOUT = 2_000_000  # Its milliseconds must fit in 31 bits.
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """The defaults are the recommended set-up. Every rank must give the same values.
+    """The settings of a job. The defaults are recommended. Every rank must give the same values.
 
     Attributes:
         layout: "node" shards the model inside each node, and the masters over all ranks.
@@ -44,8 +44,9 @@ class Config:
             "auto" is int4, rot2 with local steps, or exact on one node.
         local_steps: each node trains alone, and each part of the model crosses the link once in so
             many steps. Call `optimizer.synchronize()` before you evaluate.
-        outer_lr, outer_momentum: of the Nesterov step on the nodes' mean change, with local steps.
-            None suits the optimizer and the number of nodes.
+        outer_lr: the rate of the Nesterov step on the nodes' mean change, with local steps. None
+            suits the optimizer and the number of nodes.
+        outer_momentum: the momentum of that step. None chooses it in the same way.
         coordinator: the HOST:PORT of `zpp coordinate`. Each node is then a job of its own, and may
             leave and join while the others take their local steps.
         hpz: in "world", whether each node keeps a copy of the gathered weights until they change,
@@ -64,6 +65,9 @@ class Config:
             of the group that you started, or torch's.
         drift_check_steps: every so many applied steps, the nodes compare checksums of the weights.
         ranks_per_node: overrides torchrun's LOCAL_WORLD_SIZE. A tuple has the size of each node.
+
+    Raises:
+        ValueError: a value is invalid, or two settings do not go together.
     """
 
     layout: str = "node"

@@ -44,10 +44,25 @@ _ON_ANOTHER_BASE = "load(..., weights_only=True) puts the trained weights on ano
 def load(
     folder: Location, model: nn.Module, optimizer: Optimizer, *, weights_only: bool = False
 ) -> dict[str, Any]:
-    """Load a checkpoint, or the newest one in a folder of them, and return its `extra`.
+    """Load a checkpoint into a prepared model and its optimizer.
 
     Every rank calls this. What is damaged or does not fit raises on all, before anything changes.
-    `weights_only` loads weights, masters and buffers, and leaves all other state as it is.
+
+    Args:
+        folder: the path or URL of a checkpoint, or of a folder of them, whose newest is loaded.
+        model: the model that `prepare` returned.
+        optimizer: the optimizer that `prepare` returned with it.
+        weights_only: whether to load only weights, masters and buffers, and keep all other state.
+
+    Returns:
+        The `extra` that this rank gave to `save`, or rank 0's if the job's ranks have changed.
+
+    Raises:
+        TypeError: `model` and `optimizer` are not a pair from `prepare`, or `folder` is no path or
+            URL.
+        ValueError: there is no checkpoint, or it is damaged or does not fit the model or optimizer.
+        OSError: the storage cannot be read, or an earlier save failed in the background.
+        RuntimeError: another rank has ended or stalled.
     """
     optimizer, group = paused(model, optimizer)
     with agreement(group) as facts:
@@ -60,10 +75,24 @@ def load(
 
 @waiting_for("every rank to load the checkpoint")
 def resume(folder: Location, model: nn.Module, optimizer: Optimizer) -> dict[str, Any] | None:
-    """`load` the newest whole checkpoint in `folder`. Returns None if nothing was saved there yet.
+    """`load` the newest whole checkpoint in `folder`, if there is one. Every rank calls this.
 
-    Damaged and diverged ones, and those of weights alone, are passed over with a warning. If all
-    are, that is an error.
+    Damaged and diverged ones, and those of weights alone, are passed over with a warning.
+
+    Args:
+        folder: the path or URL that is given to `save`.
+        model: the model that `prepare` returned.
+        optimizer: the optimizer that `prepare` returned with it.
+
+    Returns:
+        The `extra` that `load` would return, or None if nothing was saved there yet.
+
+    Raises:
+        TypeError: `model` and `optimizer` are not a pair from `prepare`, or `folder` is no path or
+            URL.
+        ValueError: every checkpoint was passed over, or the chosen one does not fit.
+        OSError: the storage cannot be read, or an earlier save failed in the background.
+        RuntimeError: another rank has ended or stalled.
     """
     optimizer, group = paused(model, optimizer)
     with agreement(group):

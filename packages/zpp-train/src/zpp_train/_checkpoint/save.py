@@ -41,6 +41,8 @@ def save(
 
     Args:
         folder: one that all nodes share, one on each node's own disk, or a URL for fsspec.
+        model: the model that `prepare` returned.
+        optimizer: the optimizer that `prepare` returned with it.
         extra: this rank's own state, such as a scheduler's `state_dict()` and the data position.
         keep: once the new checkpoint is whole, delete all but so many of the newest like it.
             None is deleted while a weight, a buffer or the last step's gradient is not finite.
@@ -57,7 +59,12 @@ def save(
         with status 1.
 
     Raises:
-        ValueError: another job that is still running saves in `folder`.
+        TypeError: `model` and `optimizer` are not a pair from `prepare`, or `folder` or `extra` is
+            of the wrong kind.
+        ValueError: this step has gradients, an option is invalid or differs between ranks, or
+            another job that is still running saves in `folder`.
+        OSError: a file cannot be written.
+        RuntimeError: another rank has ended or stalled, or an earlier step was interrupted.
     """
     optimizer = checked_pair(model, optimizer)
     prepared = optimizer._prepared

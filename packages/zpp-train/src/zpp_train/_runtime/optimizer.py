@@ -39,6 +39,8 @@ class _Clipped:
 
 
 class PreparedOptimizer(MixedPrecisionOptimizer):
+    """What `prepare` returns: a `zpp_optim.MixedPrecisionOptimizer` with these differences."""
+
     def __init__(self, optimizer: Optimizer, config: Config, runtime: Runtime) -> None:
         super().__init__(
             optimizer,
@@ -78,7 +80,7 @@ class PreparedOptimizer(MixedPrecisionOptimizer):
 
     @property
     def accumulation_steps(self) -> int | None:
-        """As in `Config`. It can be set between steps."""
+        """As in `Config`. Changing it while a step has gradients raises a RuntimeError."""
         return self._accumulation.steps
 
     @accumulation_steps.setter
@@ -94,6 +96,7 @@ class PreparedOptimizer(MixedPrecisionOptimizer):
     def backward(
         self, loss: Tensor, *, retain_graph: bool = False, scaled_gradient: Tensor | None = None
     ) -> None:
+        """As `zpp_optim.MixedPrecisionOptimizer.backward`. Each call is one accumulation step."""
         self._accumulation.follow_reset()
         super().backward(loss, retain_graph=retain_graph, scaled_gradient=scaled_gradient)
 
@@ -108,24 +111,42 @@ class PreparedOptimizer(MixedPrecisionOptimizer):
 
         All ranks call it, between steps, before they evaluate or read the weights. It sends as much
         as one round. Without local steps, or if no step has come since, it does nothing.
+
+        Raises:
+            ValueError: with local steps, this step has gradients, or the ranks are at different
+                steps.
         """
         self._runtime.synchronize()
         self._follow_skips()
 
     def set_batch_size(self, samples: int) -> None:
-        """Weight the mean over nodes by their samples, of which this rank has so many in a step.
+        """Weight the mean over nodes by their numbers of samples.
 
-        All ranks call it, between steps, and those of one node give the same number. Each rank's
-        loss stays the mean over its own samples. Until it is called, all ranks count alike.
+        All ranks call it, between steps. Each rank's loss stays the mean over its own samples.
+        Until it is called, all ranks count alike.
+
+        Args:
+            samples: the number of this rank's samples in a step.
+
+        Raises:
+            ValueError: `samples` is below 1 or differs within a node, or this step has gradients.
         """
         self._runtime.set_batch_size(samples)
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
-        """Clip this step's gradients to a global norm of `max_norm`, and return their norm before.
+        """Clip this step's gradients. All ranks call it, between the last backward and `step`.
 
-        All ranks call it, between the last backward and `step`. The norm is that of the mean over
-        all ranks, without the loss scale. It is inf if a gradient is not finite, and `step` then
-        skips the update. With local steps, each node has its own.
+        Args:
+            max_norm: the largest global norm to allow.
+
+        Returns:
+            The norm before clipping, of the mean over all ranks and without the loss scale. It is
+            inf if a gradient is not finite, and `step` then skips the update. With local steps,
+            each node has its own.
+
+        Raises:
+            ValueError: `max_norm` is not a positive number.
+            RuntimeError: gradients came without the loss scale, or an earlier step was interrupted.
         """
         limit = check_positive("max_norm", max_norm, finite=False)
         self._interruptions.check()
@@ -190,15 +211,18 @@ class PreparedOptimizer(MixedPrecisionOptimizer):
         return leaving.in_step() if self._runtime.groups.everyone is None else nullcontext()
 
     def weight_norm(self) -> float:
+        """As `zpp_optim.MixedPrecisionOptimizer.weight_norm`."""
         self._runtime.wait_for_forwards()
         self._runtime.refresh_masters()
         return super().weight_norm()
 
     # The inherited pair would appear to work, but lose the nodes' copy of the weights.
     def state_dict(self) -> NoReturn:
+        """As `Optimizer.state_dict`, but raises NotImplementedError. Use `zpp_train.save`."""
         raise NotImplementedError("save a prepared optimizer with zpp_train.save")
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> NoReturn:
+        """As `Optimizer.load_state_dict`, but raises NotImplementedError. Use `zpp_train.load`."""
         raise NotImplementedError("load a prepared optimizer with zpp_train.load")
 
     def _set_own_state(self, state: dict[str, Any]) -> None:

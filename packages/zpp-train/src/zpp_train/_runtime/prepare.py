@@ -64,21 +64,34 @@ def prepare(
     pretrained: Location | Sequence[Location] | None = None,
     init: Init | None = None,
 ) -> tuple[Model, PreparedOptimizer]:
-    """Prepare `model` in place, from rank 0's weights, and return it with the optimizer to use.
+    """Prepare `model` in place for distributed training, from rank 0's weights.
 
     Every rank of the job must call this. It starts the process group if there is none, and moves
     the model to this rank's GPU if the job runs on GPUs. Bad input on any rank raises on all of
     them, before the model or the optimizer changes.
 
-    `optimizer` may be a list of optimizers of different parameters, such as Muon and AdamW. The one
-    that is returned has all their groups, in that order.
+    Args:
+        model: a plain module, which may be on the meta device.
+        optimizer: a new optimizer of the model's parameters, or a list of optimizers of different
+            parameters, such as Muon and AdamW.
+        config: the job's settings, by default `Config()`.
+        units: the modules, or module classes, whose parameters stage 3 gathers together. By default
+            they are those in `_no_split_modules`, or else the repeated blocks.
+        pretrained: a Hugging Face name or a folder of safetensors files, or a list of such, which
+            fills a model on the meta device. Each rank reads only its shards.
+        init: a function that fills what no file has. Rank 0 calls it on each module, children first
+            and one unit at a time.
 
-    `units` lists the modules, or module classes, whose parameters stage 3 gathers together. By
-    default they are those in `_no_split_modules`, or else the repeated blocks.
+    Returns:
+        `model`, and the optimizer to use from now on. That has the groups of all given optimizers,
+        in their order.
 
-    A model on the meta device is filled from `pretrained`, a Hugging Face name or a folder of
-    safetensors files, or a list of such. Each rank reads only its shards. What no file has is
-    filled by `init`, which rank 0 calls on each module, children first and one unit at a time.
+    Raises:
+        TypeError: an argument or a parameter is of the wrong kind, or the optimizer's state cannot
+            be sharded.
+        ValueError: the model, the optimizer, the settings or the files do not fit each other or the
+            job, or they differ between ranks.
+        RuntimeError: another rank has ended or stalled.
     """
     return prepare_with(model, optimizer, config, Sizes(), units, pretrained, init)
 

@@ -26,12 +26,23 @@ from zpp_train._weights.redirection import redirected
 def gathered(
     model: nn.Module, optimizer: Optimizer, module: nn.Module | None = None
 ) -> Iterator[None]:
-    """For a while, the parameters of `module`, by default all, are whole on every rank.
+    """Make parameters whole on every rank, for the length of a `with` block.
 
     Every rank enters this, between steps. Trained parameters show their fp32 masters. An edit
     reaches all ranks and the masters when the block ends; of several ranks that edit a parameter,
     the lowest wins. If the block raises on any rank, it raises on all and no edit is kept. With
     local steps, it first calls `optimizer.synchronize()`.
+
+    Args:
+        model: the model that `prepare` returned.
+        optimizer: the optimizer that `prepare` returned with it.
+        module: the part of the model whose parameters are wanted, by default all of it.
+
+    Raises:
+        TypeError: `model` and `optimizer` are not a pair from `prepare`.
+        ValueError: `module` is not in the model, this step has gradients, or the block changed more
+            than the parameters' values.
+        RuntimeError: the model was run inside the block, or another rank has ended or stalled.
     """
     prepared = checked_pair(model, optimizer)._prepared
     with waiting_for("parameters to be gathered"):

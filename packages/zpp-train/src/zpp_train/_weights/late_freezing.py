@@ -21,8 +21,20 @@ from zpp_train._runtime.optimizer import checked_pair
 def quantize_frozen(model: nn.Module, optimizer: Optimizer) -> list[str]:
     """Stop training what has been frozen since `prepare`, and keep its weights in `Config.frozen`.
 
-    Every rank must call this, between steps. It returns the names of the weights that became codes,
-    so a second call returns none and changes nothing.
+    Every rank must call this, between steps.
+
+    Args:
+        model: the model that `prepare` returned.
+        optimizer: the optimizer that `prepare` returned with it.
+
+    Returns:
+        The names of the weights that became codes. A second call returns none and changes nothing.
+
+    Raises:
+        TypeError: `model` and `optimizer` are not a pair from `prepare`.
+        ValueError: `Config.frozen` is None, the job has a coordinator, this step has gradients, or
+            the ranks have frozen different parameters.
+        RuntimeError: another rank has ended or stalled, or an earlier step was interrupted.
     """
     runtime = checked_pair(model, optimizer)._runtime
     runtime.wait_for_forwards()

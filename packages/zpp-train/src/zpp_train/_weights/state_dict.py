@@ -21,12 +21,22 @@ from zpp_train._weights.gathering import whole_values
 def full_state_dict(
     model: nn.Module, optimizer: Optimizer | None = None, *, include_frozen: bool = True
 ) -> dict[str, Tensor]:
-    """The state dict that `model` would have unprepared, in rank 0's host memory.
+    """Collect the state dict that `model` would have unprepared, with frozen codes decoded.
 
-    Every rank must call this, and the others get an empty dict. Frozen codes are decoded. Without
-    `include_frozen`, frozen parameters are left out, which leaves a LoRA model's adapters. Given
-    the `optimizer`, trained parameters have their fp32 masters' values. With local steps, it first
-    calls `optimizer.synchronize()`.
+    Every rank must call this. With local steps, it first calls `optimizer.synchronize()`.
+
+    Args:
+        model: the model that `prepare` returned.
+        optimizer: if it is given, trained parameters have the values of its fp32 masters.
+        include_frozen: False leaves out frozen parameters, which leaves a LoRA model's adapters.
+
+    Returns:
+        The whole tensors in host memory on rank 0, and an empty dict on the other ranks.
+
+    Raises:
+        TypeError: `model` is not from `prepare`, or `optimizer` does not belong to it.
+        ValueError: with local steps, this step has gradients.
+        RuntimeError: another rank has ended or stalled, or an earlier step was interrupted.
     """
     return gather_state(model, optimizer, lambda _: include_frozen)
 

@@ -27,11 +27,17 @@ from zpp_train._weights.state_dict import cast_state, full_state_dict
 
 
 class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
-    """Takes the original's arguments, and gives the results that it gives with DDP.
+    """An `accelerate.Accelerator` that trains with zpp, and gives the results of DDP.
 
     Args:
+        *args: the original's arguments.
         zpp_config: by default `Config(stage=0, precision="fp32")`, under which models stay plain
             and `mixed_precision` is Accelerate's own autocast.
+        **kwargs: the original's keyword arguments.
+
+    Raises:
+        TypeError: `zpp_config` is not a `Config`.
+        ValueError: an argument asks for what zpp lacks, or contradicts `zpp_config`.
     """
 
     _models: list[nn.Module]
@@ -57,12 +63,14 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return torch.device("cpu") if device.type == "cpu" else device
 
     def prepare(self, *args: Any, device_placement: Any = None) -> Any:
+        """As `accelerate.Accelerator.prepare`, but each optimizer and its model go to zpp."""
         self._pair(args)  # First, so that a model which is to be sharded is never moved whole.
         return super().prepare(*args, device_placement=device_placement)
 
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> Any:
+        """As `accelerate.Accelerator.prepare_model`, but the model is not wrapped in DDP."""
         self._pair([model])
         is_new = model not in self._models
         moves = device_placement if groups_of(model) is None else False
@@ -73,18 +81,26 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return result
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: Any = None) -> Any:
+        """As `accelerate.Accelerator.prepare_optimizer`, but `device_placement` is ignored."""
         self._pair([optimizer])
         return self._wrapper_of(optimizer)
 
     @waiting_for("the other ranks in accelerator.prepare()")
     def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
-        """Each rank cuts all data into batches, and keeps every n-th. So sizes must agree."""
+        """As `accelerate.Accelerator`'s, but ranks with unequal batch sizes raise a ValueError.
+
+        Each rank cuts all data into batches, and keeps every n-th. So sizes must agree.
+        """
         with agreement() as facts:
             sampler = getattr(data_loader, "batch_sampler", None)
             facts["a prepared loader's batch_size"] = getattr(sampler, "batch_size", None)
         return super().prepare_data_loader(data_loader, *args, **kwargs)
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        """As `accelerate.Accelerator.backward`, but gradients are averaged in the step.
+
+        So on several ranks it raises a RuntimeError if no optimizer has been prepared.
+        """
         bindings = self._bindings()
         if not bindings and self.use_distributed:
             raise RuntimeError(
@@ -103,6 +119,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     @contextmanager
     def no_sync(self, model: nn.Module) -> Iterator[None]:
+        """As `accelerate.Accelerator.no_sync`, but for all models, whichever is given."""
         before, self._is_in_no_sync = self._is_in_no_sync, True
         try:
             yield
@@ -110,6 +127,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             self._is_in_no_sync = before
 
     def join_uneven_inputs(self, *args: Any, **kwargs: Any) -> Any:
+        """As `accelerate.Accelerator`'s, but on several ranks it raises NotImplementedError."""
         if self.use_distributed:
             raise NotImplementedError(
                 "join_uneven_inputs() needs DDP, and under zpp all ranks take every step; keep "
@@ -118,11 +136,12 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return super().join_uneven_inputs(*args, **kwargs)
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
-        """Clipping and the step see unscaled gradients already."""
+        """As `accelerate.Accelerator`'s, but a no-op: clipping and the step unscale already."""
 
     def clip_grad_norm_(
         self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2
     ) -> Any:
+        """As `accelerate.Accelerator`'s, but a `norm_type` other than 2 raises a ValueError."""
         if norm_type != 2:
             raise ValueError(f"norm_type is {norm_type!r}; zpp clips by the 2-norm only")
         if self._is_last_micro_batch:
@@ -131,15 +150,16 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return torch.nn.utils.clip_grad_norm_(own, max_norm)
 
     def clip_grad_value_(self, parameters: Iterable[Tensor], clip_value: float) -> None:
+        """As `accelerate.Accelerator.clip_grad_value_`."""
         if self._is_last_micro_batch:
             clipping.clip_values(self._optimizers, _listed(parameters), float(clip_value))
         elif own := clipping.with_own_gradients(self._optimizers, _listed(parameters)):
             torch.nn.utils.clip_grad_value_(own, clip_value)
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
-        """In stage 3 or with frozen codes, all ranks call it, and only the main one gets values.
+        """As `accelerate.Accelerator`'s, but with local steps it first synchronizes the nodes.
 
-        With local steps, it first calls each optimizer's `synchronize`.
+        In stage 3 or with frozen codes, all ranks call it, and only the main one gets values.
         """
         for optimizer in self._optimizers:
             if optimizer._binding is not None:
@@ -152,25 +172,32 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         return super().get_state_dict(model, unwrap)
 
     def unwrap_model(self, *args: Any, **kwargs: Any) -> Any:
+        """As `accelerate.Accelerator`'s. Amid local steps it may warn that the nodes differ."""
         self._warn_of_own_weights("an unwrapped model has")
         return super().unwrap_model(*args, **kwargs)
 
     def gather_for_metrics(self, *args: Any, **kwargs: Any) -> Any:
+        """As `accelerate.Accelerator`'s. Amid local steps it may warn that the nodes differ."""
         if not any(model.training for model in self._models):
             self._warn_of_own_weights("an evaluation sees")
         return super().gather_for_metrics(*args, **kwargs)
 
     def register_save_state_pre_hook(self, hook: Callable[..., None]) -> Any:
+        """As `accelerate.Accelerator`'s, but raises NotImplementedError if zpp saves the model."""
         self._refuse_hooks()
         return super().register_save_state_pre_hook(hook)
 
     def register_load_state_pre_hook(self, hook: Callable[..., None]) -> Any:
+        """As `accelerate.Accelerator`'s, but raises NotImplementedError if zpp loads the model."""
         self._refuse_hooks()
         return super().register_load_state_pre_hook(hook)
 
     @waiting_for("every rank to call save_state()")
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
-        """Every rank calls this. zpp's part is written last, and so shows that all is whole."""
+        """As `accelerate.Accelerator.save_state`, but every rank must call it.
+
+        zpp's part is written last, and so shows that all is whole.
+        """
         with self._leaving_to_zpp() as bindings:
             states.check_saving(bindings)
             folder = super().save_state(*args, **kwargs)
@@ -179,6 +206,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     @waiting_for("every rank to call load_state()")
     def load_state(self, *args: Any, **kwargs: Any) -> None:
+        """As `accelerate.Accelerator.load_state`, for zpp's states. Every rank must call it."""
         loadings: list[Loading] = []
 
         def check(_: object, folder: str) -> None:
@@ -199,6 +227,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             binding.optimizer.zero_grad()
 
     def free_memory(self, *objects: Any) -> Any:
+        """As `accelerate.Accelerator.free_memory`."""
         self._forget_models()
         self._optimizers = []
         return super().free_memory(*objects)

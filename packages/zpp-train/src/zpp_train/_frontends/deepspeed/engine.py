@@ -24,7 +24,10 @@ engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 
 class Engine(nn.Module):
-    """Call it, `backward` and `step` for each micro-batch. Other attributes are `module`'s."""
+    """What `initialize` returns, in the place of a `DeepSpeedEngine`.
+
+    Call it, `backward` and `step` for each micro-batch. Other attributes are those of its `module`.
+    """
 
     def __init__(
         self,
@@ -67,6 +70,7 @@ class Engine(nn.Module):
             raise AttributeError(f"neither zpp's engine nor its module has {name!r}") from None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """As `DeepSpeedEngine.forward`."""
         self._is_in_forward = True
         try:
             return self.module(*args, **kwargs)
@@ -74,6 +78,7 @@ class Engine(nn.Module):
             self._is_in_forward = False
 
     def train(self, mode: bool = True) -> Self:
+        """As `torch.nn.Module.train`. Evaluating amid local steps may give a warning."""
         if not mode:
             self._own_weights.give("an evaluation sees")
         return super().train(mode)
@@ -86,7 +91,10 @@ class Engine(nn.Module):
         compiled_autograd_enabled: bool = False,
         **options: Any,
     ) -> None:
-        """Compile `module` in place, once. `compile_kwargs` and `options` go to `torch.compile`."""
+        """As `DeepSpeedEngine.compile`, but `schedule` or compiled autograd raises a ValueError.
+
+        It compiles `module` in place, once. `compile_kwargs` and `options` go to `torch.compile`.
+        """
         if schedule is not None or compiled_autograd_enabled:
             raise ValueError(
                 "zpp lacks DeepCompile's schedule and compiled autograd; call compile() without "
@@ -99,7 +107,11 @@ class Engine(nn.Module):
     def backward(
         self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
     ) -> Tensor:
-        """Add the gradients of `loss` over the accumulation count, and return that quotient."""
+        """As `DeepSpeedEngine.backward`. It returns `loss` divided by the accumulation count.
+
+        With accumulation, a plain `loss.backward()` or a `zero_grad()` between micro-batches makes
+        this and `step` raise a RuntimeError.
+        """
         if not isinstance(loss, Tensor):
             raise TypeError(f"loss is a {type(loss).__name__}; it must be a tensor")
         self._check_gradients()
@@ -116,7 +128,7 @@ class Engine(nn.Module):
         return loss
 
     def step(self, lr_kwargs: Mapping[str, Any] | None = None) -> None:
-        """End a micro-batch. After a step's last, update the weights and step the scheduler."""
+        """As `DeepSpeedEngine.step`: after a step's last micro-batch, it updates the weights."""
         self._check_gradients()
         self._was_applied = False
         if not self._unstepped_samples:
@@ -155,6 +167,7 @@ class Engine(nn.Module):
         self._position, self._committed_backwards, self._usual_backwards = 0, 0, max(1, backwards)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """As `DeepSpeedEngine.zero_grad`, but `set_to_none=False` raises a ValueError."""
         self.optimizer.zero_grad(set_to_none)
         self._unstepped_samples = 0
 
@@ -173,17 +186,21 @@ class Engine(nn.Module):
             )
 
     def is_gradient_accumulation_boundary(self) -> bool:
-        """Whether the next `step` updates the weights."""
+        """As `DeepSpeedEngine`'s: whether the next `step` updates the weights."""
         if self._forced_boundary is not None:
             return self._forced_boundary
         return self._position + 1 >= self._batch.accumulation_steps
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
-        """Decide that yourself from now on, or with None leave it to the count again."""
+        """As `DeepSpeedEngine`'s. None leaves the boundary to the accumulation count again."""
         self._forced_boundary = is_boundary
 
     def set_train_batch_size(self, train_batch_size: int) -> None:
-        """Change the accumulation count. All ranks call this, between steps."""
+        """As `DeepSpeedEngine`'s: it changes the accumulation count. All ranks call it.
+
+        A size that is no multiple of all ranks' micro-batches raises a ValueError, and a change
+        while a step has gradients a RuntimeError.
+        """
         check_count("train_batch_size", train_batch_size)
         steps, rest = divmod(train_batch_size, each := self._batch.micro_batch * self.world_size)
         if rest:
@@ -196,42 +213,54 @@ class Engine(nn.Module):
         self._batch = dataclasses.replace(self._batch, accumulation_steps=steps)
 
     def train_batch_size(self) -> int:
+        """As `DeepSpeedEngine.train_batch_size`."""
         return self._batch.samples
 
     def train_micro_batch_size_per_gpu(self) -> int:
+        """As `DeepSpeedEngine.train_micro_batch_size_per_gpu`."""
         return self._batch.micro_batch
 
     def gradient_accumulation_steps(self) -> int:
+        """As `DeepSpeedEngine.gradient_accumulation_steps`."""
         return self._batch.accumulation_steps
 
     def get_lr(self) -> list[float]:
+        """As `DeepSpeedEngine.get_lr`."""
         return [group["lr"] for group in self.optimizer.param_groups]
 
     def get_mom(self) -> list[Any]:
+        """As `DeepSpeedEngine.get_mom`."""
         return [g.get("betas", g.get("momentum", 0.0)) for g in self.optimizer.param_groups]
 
     def get_global_grad_norm(self) -> float | None:
-        """Unscaled and before clipping. None before the first step, and inf after an overflow."""
+        """As `DeepSpeedEngine`'s: unscaled and before clipping.
+
+        It is None before the first step, and inf after an overflow.
+        """
         return self.optimizer.grad_norm
 
     def was_step_applied(self) -> bool:
-        """Whether the latest `step` applied its gradients. With local steps, this node's."""
+        """As `DeepSpeedEngine.was_step_applied`. With local steps, it is about this node."""
         return self._was_applied
 
     def gradient_clipping(self) -> float:
+        """As `DeepSpeedEngine.gradient_clipping`."""
         return self._settings.max_grad_norm or 0.0
 
     def zero_optimization_stage(self) -> int:
+        """As `DeepSpeedEngine.zero_optimization_stage`."""
         return self._settings.stage
 
     def fp16_enabled(self) -> bool:
+        """As `DeepSpeedEngine.fp16_enabled`."""
         return self._settings.precision == "fp16"
 
     def bfloat16_enabled(self) -> bool:
+        """As `DeepSpeedEngine.bfloat16_enabled`."""
         return self._settings.precision == "bf16"
 
     def quantize_nontrainable_params(self) -> list[str]:
-        """`zpp_train.quantize_frozen`."""
+        """As `zpp_train.quantize_frozen`, on this engine's model and optimizer."""
         if self._settings.frozen is None:
             raise ValueError("set zero_quantized_nontrainable_weights or zpp.frozen in the config")
         return quantize_frozen(self.module, self.optimizer)
@@ -244,7 +273,7 @@ class Engine(nn.Module):
         save_latest: bool = True,
         exclude_frozen_parameters: bool = False,
     ) -> bool:
-        """All ranks call this, between steps."""
+        """As `DeepSpeedEngine`'s, but in zpp's format. All ranks call this, between steps."""
         tag = f"global_step{self.global_steps}" if tag is None else tag
         state = {} if client_state is None else client_state
         saving.save_checkpoint(self, save_dir, tag, state, save_latest, exclude_frozen_parameters)
@@ -259,7 +288,7 @@ class Engine(nn.Module):
         load_lr_scheduler_states: bool = True,
         load_module_only: bool = False,
     ) -> tuple[str, dict[str, Any]] | tuple[None, None]:
-        """The path and the client state, or two Nones if nothing was saved there yet.
+        """As `DeepSpeedEngine`'s: the path and the client state, or two Nones if none was saved.
 
         The model must be the one that was saved, whatever `load_module_strict` is.
         """
@@ -282,6 +311,6 @@ class Engine(nn.Module):
         save_filename: str = "pytorch_model.bin",
         exclude_frozen_parameters: bool = False,
     ) -> bool:
-        """All ranks call this. Rank 0 writes the whole state dict, in the job's precision."""
+        """As `DeepSpeedEngine`'s, in the job's precision. All ranks call it, and rank 0 writes."""
         saving.save_weights(self, save_dir, save_filename, exclude_frozen_parameters)
         return True

@@ -60,10 +60,36 @@ def initialize(
     pretrained: Location | Sequence[Location] | None = None,
     init: Init | None = None,
 ) -> tuple[Engine, PreparedOptimizer, DataLoader[Any] | None, Any]:
-    """As `deepspeed.initialize`: returns the engine, the optimizer, a loader and the scheduler.
+    """Prepare a model from a ds_config, as `deepspeed.initialize` does. Every rank calls this.
 
-    Every rank calls this. `optimizer` may be a list of several, as in `prepare`, whose arguments
-    the keyword-only ones are.
+    Args:
+        args: parsed flags, of which only `deepspeed_config` and its old name are read.
+        model: the plain model. It is required.
+        optimizer: an optimizer, a list of several, or a function that makes either from the
+            parameters. By default the config's is built.
+        model_parameters: the parameters or groups of an optimizer that is built here. By default
+            they are all that require grad.
+        training_data: a dataset with indices, for which a distributed loader is built.
+        lr_scheduler: a scheduler, or a function that makes one from the optimizer. By default the
+            config's is built, if it has one.
+        distributed_port: as in `init_distributed`.
+        mpu: must be None, since there is no model parallelism here.
+        dist_init_required: as in `init_distributed`.
+        collate_fn: the loader's `collate_fn`.
+        config: a ds_config.json, as a path or a dict.
+        mesh_param: must be None, like `mpu`.
+        config_params: another name for `config`.
+        units: as in `prepare`.
+        pretrained: as in `prepare`.
+        init: as in `prepare`.
+
+    Returns:
+        The engine, the optimizer, the loader and the scheduler. The last two may be None.
+
+    Raises:
+        TypeError: `model` is missing, or an argument is of the wrong kind.
+        ValueError: the config is missing, is invalid, asks for what zpp lacks, or does not fit the
+            model or the other arguments. The errors of `prepare` apply too.
     """
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
     ranks = dist.get_world_size()
@@ -102,9 +128,22 @@ def init_distributed(
     rank: int = -1,
     world_size: int = -1,
 ) -> None:
-    """Start the process group unless there is one.
+    """Start the process group unless there is one, as `deepspeed.init_distributed` does.
 
-    It prints nothing, whatever `verbose` is, and finds no ranks through MPI.
+    Args:
+        dist_backend: torch's backend, by default NCCL with GPUs and otherwise gloo.
+        auto_mpi_discovery: is ignored. No ranks are found through MPI.
+        distributed_port: the port to use if MASTER_PORT is not set.
+        verbose: is ignored.
+        timeout: how long a rank waits for the others.
+        init_method: as in `torch.distributed.init_process_group`.
+        dist_init_required: False says that the group must exist already.
+        rank: as in `torch.distributed.init_process_group`.
+        world_size: as in `torch.distributed.init_process_group`.
+
+    Raises:
+        ValueError: `dist_init_required` is False and there is no group, or the backend or the
+            launcher's variables do not fit this machine.
     """
     if not dist.is_initialized():
         if dist_init_required is False:
@@ -118,7 +157,14 @@ def init_distributed(
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-    """Add the flags that DeepSpeed's launch commands pass."""
+    """Add the flags that DeepSpeed's launch commands pass.
+
+    Args:
+        parser: the script's parser.
+
+    Returns:
+        `parser`, which now takes `--deepspeed`, `--deepspeed_config` and their old names.
+    """
     add = parser.add_argument_group("zpp").add_argument
     add("--deepspeed", action="store_true", help="for the script itself to read")
     add("--deepspeed_config", metavar="FILE", help="a ds_config.json")

@@ -20,10 +20,19 @@ def GatheredParameters(
     fwd_module: nn.Module | None = None,
     enabled: bool = True,
 ) -> Iterator[None]:
-    """For a while, `params` are whole. All ranks enter this, and get `modifier_rank`'s edits.
+    """Make `params` whole for the length of a `with` block. All ranks enter this.
 
-    They may be of several engines, and of plain models. Without a `modifier_rank`, an edit to an
-    engine's parameter raises. `fwd_module` changes nothing.
+    Args:
+        params: one or more parameters. They may be of several engines, and of plain models.
+        modifier_rank: the rank whose edits all ranks get when the block ends.
+        fwd_module: is ignored.
+        enabled: False makes the block do nothing.
+
+    Raises:
+        ValueError: `modifier_rank` is no rank, an engine's parameter was edited without one, or a
+            sharded parameter belongs to no engine.
+        RuntimeError: inside a forward, it is given a `modifier_rank` or a parameter that is not
+            whole.
     """
     wanted = [] if not enabled else [params] if isinstance(params, Tensor) else list(params)
     wanted = [parameter for parameter in wanted if parameter is not None]

@@ -29,11 +29,23 @@ def Init(
     pin_memory: bool = False,
     mem_efficient_linear: bool = True,
 ) -> Iterator[None]:
-    """Modules built in this block get `dtype`, or the config's, and `initialize` checks it.
+    """Keep the parameters of modules that are built in a `with` block out of the ranks' memory.
 
-    Their parameters are plain tensors whose values wait in files under TMPDIR, or else /var/tmp,
-    until `initialize` shards them. So the last three arguments, which tune DeepSpeed's, change
-    nothing.
+    They are plain tensors whose values wait in files under TMPDIR, or else /var/tmp, until
+    `initialize` shards them.
+
+    Args:
+        dtype: the dtype that the modules get, by default the config's. `initialize` checks it.
+        config_dict_or_path: a ds_config.json, as a path or a dict.
+        config: another name for `config_dict_or_path`.
+        enabled: False makes the block do nothing.
+        remote_device: is ignored, unless it is "nvme".
+        pin_memory: is ignored.
+        mem_efficient_linear: is ignored.
+
+    Raises:
+        ValueError: `remote_device` is "nvme", `dtype` is not fp32, bf16 or fp16, or the config is
+            invalid.
     """
     if not enabled:
         yield

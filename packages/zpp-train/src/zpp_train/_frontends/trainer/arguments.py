@@ -52,7 +52,10 @@ class TrainingArguments(transformers.TrainingArguments):  # type: ignore[misc]
 
     @property
     def deepspeed_plugin(self) -> Any:
-        """Every Trainer reads this as it starts, and the original would then drop the config."""
+        """Raises a ValueError if `deepspeed` is set and the reader is not zpp's Trainer.
+
+        Every Trainer reads this as it starts, and the original would then drop the config.
+        """
         if self.deepspeed and not vars(self).get(_IS_CLAIMED):
             raise ValueError(
                 "only zpp's Trainer reads deepspeed= from zpp_train.TrainingArguments; import "

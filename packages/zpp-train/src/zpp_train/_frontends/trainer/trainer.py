@@ -73,14 +73,24 @@ def _as_called_alone(
 
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
-    """Takes the original's arguments, and shards the model when it is first needed.
+    """A `transformers.Trainer` that shards the model with zpp when it is first needed.
 
-    In `class Mine(Trainer, Other)`, all arguments but these go to `Other` as they were given.
+    In `class Mine(Trainer, Other)`, all arguments but zpp's go to `Other` as they were given.
 
     Args:
+        *positional: the original's arguments.
         zpp_config: a `Config`, or a ds_config.json as a path or a dict. By default it is
             `args.deepspeed`, or else `Config()` in the precision of `args`.
-        units, pretrained, init: as in `prepare`.
+        units: as in `prepare`.
+        pretrained: as in `prepare`.
+        init: as in `prepare`.
+        **named: the original's keyword arguments.
+
+    Raises:
+        ValueError: `args` asks for what zpp lacks, contradicts the config, or differs between
+            ranks.
+        TypeError: the second of `optimizers` is an optimizer and not a scheduler.
+        ImportError: this version of transformers lacks a method that zpp overrides.
     """
 
     model: Any
@@ -125,7 +135,10 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     vars(__init__)["__signature__"] = inspect.signature(_as_called_alone)
 
     def create_accelerator_and_postprocess(self) -> None:
-        """The original's constructor begins with this, when a subclass has settled on `args`."""
+        """As `transformers.Trainer`'s, but it first joins the job and reads zpp's settings.
+
+        The original's constructor begins with this, when a subclass has settled on `args`.
+        """
         args = self.args
         ranks = Topology.from_env(ranks_per_node=1).world_size
         arguments.check_arguments(args, dist.get_world_size() if dist.is_initialized() else ranks)
@@ -150,6 +163,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         trl.before_init_ends(self, self._make_runnable)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """As `transformers.Trainer.train`, but it resumes only from zpp's checkpoints.
+
+        It raises a ValueError if an argument that zpp has read was changed since, and a
+        RuntimeError if training has diverged.
+        """
         with agreement() as facts:
             facts |= arguments.batch_facts(self.args)
             for name, value in self._settled.items():
@@ -168,11 +186,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return output
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """As `transformers.Trainer`'s, but it first shards the model and synchronizes the nodes."""
         self._make_runnable()
         return super().evaluation_loop(*args, **kwargs)
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
-        """With local steps a loss is the mean over one node's labels, so no count leaves it."""
+        """As `transformers.Trainer`'s, but with local steps a node counts only its labels."""
         if self._config.local_steps is None or not self.args.average_tokens_across_devices:
             return super().get_batch_samples(*args, **kwargs)
         self.args.average_tokens_across_devices = False
@@ -189,6 +208,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return batches, count
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        """As `transformers.Trainer`'s, but a ds_config's optimizer is the default."""
         is_given = self.optimizer is not None or self.optimizer_cls_and_kwargs is not None
         if not is_given and self._file is not None and "optimizer.type" in self._file.values:
             trained = [
@@ -198,6 +218,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return super().create_optimizer(*args, **kwargs)
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        """As `transformers.Trainer`'s, but a ds_config's scheduler is the default."""
         if self.lr_scheduler is None and self._file and "scheduler.type" in self._file.values:
             file = arguments.with_schedule(self._file, self.args, num_training_steps)
             optimizer = optimizer or self.optimizer
@@ -208,7 +229,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return super().create_scheduler(num_training_steps, optimizer)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Every rank calls this. Rank 0 writes the masters, in the model's original dtypes."""
+        """As `transformers.Trainer.save_model`, but every rank must call it.
+
+        Rank 0 writes the masters, in the model's original dtypes. Weights that have diverged raise
+        a ValueError.
+        """
         optimizer, output_dir = self._shard(), output_dir or self.args.output_dir
         model = uncompiled(self.model)
         state = cast_state(gather_state(model, optimizer, self._is_saved), self._dtypes)
