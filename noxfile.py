@@ -34,6 +34,7 @@ NVRTC = [f"nvidia-cuda-nvrtc{end}; sys_platform == 'linux'" for end in ("", "-cu
 # As in zpp-train's "elastic" extra.
 TORCHFT = ["torchft==0.2.0"]
 TORCHFT += [f"opentelemetry-{part}==1.39.1" for part in ("sdk", "exporter-otlp-proto-http")]
+RUFF = "ruff==0.17.8"
 # The wheels of this run of nox, by package, once a session has built them.
 _built: dict[str, str] = {}
 
@@ -118,7 +119,7 @@ def newest(session: nox.Session) -> None:
 @nox.session
 def lint(session: nox.Session) -> None:
     """Check all Python with ruff and import-linter, and all C++ with clang-format."""
-    session.install("ruff==0.17.8", "import-linter==2.18", "clang-format==23.1.5")
+    session.install(RUFF, "import-linter==2.18", "clang-format==23.1.5")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     patterns = itertools.product(("packages", "testing"), ("h", "cpp", "cu", "cuh"))
@@ -134,6 +135,15 @@ def types(session: nox.Session) -> None:
     _borrow_torch(session)
     session.install("numpy", "safetensors", "huggingface-hub", "mypy==2.5.0", "types-tqdm")
     session.run("mypy")
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Build the site into site/. Fails on a broken link or anchor, or an incomplete docstring."""
+    reference = "mkdocstrings==1.0.8", "mkdocstrings-python==2.0.12", "griffelib==2.5.0"
+    # mkdocstrings lays out long signatures with ruff.
+    session.install("mkdocs==1.6.1", "mkdocs-material==9.8.3", *reference, RUFF)
+    session.run("mkdocs", "build", *session.posargs)
 
 
 @nox.session
