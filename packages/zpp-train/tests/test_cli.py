@@ -8,6 +8,7 @@ import sys
 import time
 
 import pytest
+import torch
 
 import ranks
 from commands import ZPP, members, needs_namespaces, output_of, started, two_torchruns
@@ -223,6 +224,27 @@ def test_bench_counts_whole_rounds_of_local_steps_alone(tmp_path):
     free, slow = json.loads((tmp_path / "bench.json").read_text())["results"]
     assert free["sent_bytes"] == free["counted_bytes"] == slow["sent_bytes"]
     assert free["sent_bytes"] == [pytest.approx(a_round / 32, rel=0.02)]
+
+
+def losses_under(*keys):
+    def build():
+        torch.manual_seed(0)
+        return GPT(32, 1)
+
+    topology = Topology.from_env()
+    windows = torch.randint(256, (2, 2, 65), generator=torch.manual_seed(topology.rank))
+    entrants = bench.contenders(build, topology, len(windows), keys)
+    return [[each.step(windows).item() for _ in range(6)] for each in entrants.values()]
+
+
+def test_the_contenders_take_the_same_steps():
+    keys = "hsdp", "ddp", "powersgd", "stage0"
+    for hsdp, ddp, power_sgd, stage_0 in ranks.run(2, 1, losses_under, *keys, backend="gloo"):
+        gain = hsdp[0] - hsdp[-1]
+        assert ddp == pytest.approx(hsdp, abs=0.05 * gain)
+        assert stage_0 == pytest.approx(hsdp, abs=0.05 * gain)
+        assert power_sgd[:3] == pytest.approx(ddp[:3], abs=0.01 * gain)
+        assert ddp[-1] + 0.01 * gain < power_sgd[-1] < power_sgd[2]
 
 
 @needs_namespaces

@@ -10,11 +10,15 @@ from zpp_train._checkpoint.storage import Place, Url, checked_place
 
 # Of `zpp bench`.
 LOCAL_STEPS = 32
+POWER_SGD_RANK = 4
 CONTENDERS = {
     "fsdp2": "FSDP2, fully sharded",
     "fsdp2-local": "FSDP2, node-local resharding",
     "deepspeed": "DeepSpeed ZeRO-3, hpZ",
     "hsdp": "HSDP",
+    "ddp": "DDP",
+    "powersgd": f"DDP, PowerSGD of rank {POWER_SGD_RANK}",
+    "stage0": "zpp, stage 0",
     "world": "zpp, world",
     "node": "zpp, node",
     "rot2": "zpp, node, rot2",

@@ -1,24 +1,28 @@
-"""The same training step under zpp's layouts, FSDP2's, and DeepSpeed if it is installed.
+"""The same training step under zpp's layouts, FSDP2's, DDP, and DeepSpeed if it is installed.
 
-All compute with bf16 weights, keep fp32 masters, clip the global norm and use fused AdamW. The
-peers also reduce gradients in bf16, their cheapest setting.
+All keep fp32 masters, clip the global norm and use fused AdamW. DDP computes with those, and the
+others with bf16 weights. The peers reduce gradients in 16 bits, their cheapest setting, or
+by PowerSGD.
 """
 
 import importlib
 import logging
 import warnings
 from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
 from zpp_core import Topology, Traffic
 from zpp_train import Config, prepare
-from zpp_train._cli.options import CONTENDERS, LOCAL_STEPS
+from zpp_train._cli.options import CONTENDERS, LOCAL_STEPS, POWER_SGD_RANK
 from zpp_train._cli.train.gpt import GPT
 
 HSDP = CONTENDERS["hsdp"]
@@ -54,6 +58,9 @@ def contenders(
         "fsdp2-local": lambda: _fsdp(build(), world, reshard=to_node),
         "deepspeed": lambda: _deepspeed(build(), topology, micro_batches),
         "hsdp": lambda: _fsdp(build(), hybrid, reshard=True),
+        "ddp": lambda: _ddp(build(), has_power_sgd=False),
+        "powersgd": lambda: _ddp(build(), has_power_sgd=True),
+        "stage0": lambda: _zpp(build(), micro_batches, stage=0),
         "world": lambda: _zpp(build(), micro_batches, layout="world"),
         "node": lambda: _zpp(build(), micro_batches),
         "rot2": lambda: _zpp(build(), micro_batches, weights="rot2", gradients="rot2"),
@@ -94,6 +101,32 @@ def _fsdp(model: Any, mesh: DeviceMesh, reshard: bool | int) -> Contender:
             model.set_requires_all_reduce(index == len(batches) - 1)  # matters to HSDP alone
             loss: Tensor = model(batch)
             (loss / len(batches)).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), _MAX_GRAD_NORM, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return Contender(step)
+
+
+def _ddp(model: GPT, *, has_power_sgd: bool) -> Contender:
+    # PowerSGD starts collectives from gloo's threads, in no fixed order among several buckets.
+    one_bucket = 1 + sum(parameter.nbytes for parameter in model.parameters()) // 2**20
+    wrapped = DistributedDataParallel(
+        model, bucket_cap_mb=one_bucket if has_power_sgd else None, gradient_as_bucket_view=True
+    )
+    if has_power_sgd:  # It sends its first two steps whole, and the warm-up has those.
+        state = powerSGD_hook.PowerSGDState(None, POWER_SGD_RANK, start_powerSGD_iter=2)
+        wrapped.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    else:  # torch refuses its hook for bf16 on a CPU.
+        wrapped.register_comm_hook(None, default_hooks.fp16_compress_hook)
+    optimizer = torch.optim.AdamW(model.parameters(), _LEARNING_RATE, fused=True)
+
+    def step(batches: Sequence[Tensor]) -> Tensor:
+        for number, batch in enumerate(batches, start=1):
+            with wrapped.no_sync() if number < len(batches) else nullcontext():
+                loss: Tensor = wrapped(batch)
+                (loss / len(batches)).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), _MAX_GRAD_NORM, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
