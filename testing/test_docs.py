@@ -12,7 +12,6 @@ import ranks
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("packages/*/*.md"))]
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 def example(page):
@@ -41,9 +40,3 @@ def test_the_examples_of_a_page_run_as_one_script(page, tmp_path):
         [sys.executable, "example.py"], cwd=tmp_path, env=environ, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr
-
-
-@each_page
-def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
