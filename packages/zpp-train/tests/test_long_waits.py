@@ -40,14 +40,18 @@ class Log(logging.Handler):
 
     def until_warned(self, *waiting):
         for _ in range(2000):
-            if all((self.folder / f"{self.case} {rank}").exists() for rank in waiting):
+            if all(first_warning(self.folder, self.case, rank) for rank in waiting):
                 return
             time.sleep(0.02)
         raise AssertionError(f"ranks {waiting} have not all warned in the case {self.case}")
 
 
 def first_warning(folder, case, rank):
-    return (folder / f"{case} {rank}").read_text().splitlines()[0]
+    """On a busy host, ranks also warn of each other before one has reached `until_warned`."""
+    path = folder / f"{case} {rank}"
+    lines = path.read_text().splitlines() if path.exists() else []
+    wanted = "in until_warned()" if case.startswith("own ") else ""
+    return next((line for line in lines if wanted in line), None)
 
 
 def pair(stage):
