@@ -9,12 +9,12 @@ import importlib
 import logging
 import warnings
 from collections.abc import Callable, Collection, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -94,19 +94,12 @@ def _fsdp(model: Any, mesh: DeviceMesh, reshard: bool | int) -> Contender:
     for block in model.blocks:
         fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
     fully_shard(model, mesh=mesh, mp_policy=policy)
-    optimizer = torch.optim.AdamW(model.parameters(), _LEARNING_RATE, fused=True)
 
-    def step(batches: Sequence[Tensor]) -> Tensor:
-        for index, batch in enumerate(batches):
-            model.set_requires_all_reduce(index == len(batches) - 1)  # matters to HSDP alone
-            loss: Tensor = model(batch)
-            (loss / len(batches)).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), _MAX_GRAD_NORM, foreach=True)
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.detach()
+    def reducing(is_last: bool) -> AbstractContextManager[object]:
+        model.set_requires_all_reduce(is_last)  # matters to HSDP alone
+        return nullcontext()
 
-    return Contender(step)
+    return _plain_loop(model, reducing)
 
 
 def _ddp(model: GPT, *, has_power_sgd: bool) -> Contender:
@@ -120,12 +113,19 @@ def _ddp(model: GPT, *, has_power_sgd: bool) -> Contender:
         wrapped.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
     else:  # torch refuses its hook for bf16 on a CPU.
         wrapped.register_comm_hook(None, default_hooks.fp16_compress_hook)
+    return _plain_loop(wrapped, lambda is_last: nullcontext() if is_last else wrapped.no_sync())
+
+
+def _plain_loop(
+    model: nn.Module, reducing: Callable[[bool], AbstractContextManager[object]]
+) -> Contender:
+    """Each micro-batch runs inside `reducing`, which is told whether it is the step's last."""
     optimizer = torch.optim.AdamW(model.parameters(), _LEARNING_RATE, fused=True)
 
     def step(batches: Sequence[Tensor]) -> Tensor:
         for number, batch in enumerate(batches, start=1):
-            with wrapped.no_sync() if number < len(batches) else nullcontext():
-                loss: Tensor = wrapped(batch)
+            with reducing(number == len(batches)):
+                loss: Tensor = model(batch)
                 (loss / len(batches)).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), _MAX_GRAD_NORM, foreach=True)
         optimizer.step()
