@@ -240,8 +240,9 @@ def follow_the_recipe(code):
 
 
 def test_the_recipe_for_accelerate_equals_one_process():
-    page = (Path(__file__).parents[3] / "docs/accelerate.md").read_text("utf-8")
-    (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    page = (Path(__file__).parents[3] / "docs/hugging-face.md").read_text("utf-8")
+    blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    (code,) = (block for block in blocks if "from accelerate import Accelerator" in block)
     exact = code.replace("zpp_train.Config(", f"zpp_train.Config(**{EXACT}, ")
     (actual, data, loss), (_, _, others_loss) = ranks.run(2, 1, follow_the_recipe, exact)
     torch.manual_seed(0)
