@@ -198,7 +198,7 @@ def edit_manifest(folder, **changes):
 
 
 def make_format_4(folder):
-    """With the checksum that docs/checkpoint-format.md prescribes for it."""
+    """With the checksum that docs/formats.md prescribes for it."""
     body = json.dumps(Checkpoint(folder).body, separators=(",", ":"))
     edit_manifest(folder, zpp_checkpoint=4, crc32=zlib.crc32(body.encode(), 3))
 
