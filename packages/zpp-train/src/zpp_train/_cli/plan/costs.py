@@ -1,4 +1,4 @@
-"""Memory, bytes and time of one step, for `zpp plan`. docs/layouts.md explains the model."""
+"""Memory, bytes and time of one step, for `zpp plan`. docs/choosing.md explains the model."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The most that a micro-batch adds to a rank's lasting state. docs/memory.md has the rules."""
+"""The most that a micro-batch adds to a rank's lasting state. docs/choosing.md says what counts."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
