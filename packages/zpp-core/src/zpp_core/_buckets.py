@@ -1,6 +1,6 @@
 """Cutting the line of all shards into buckets. See Note [Rows and buckets].
 
-This is the same on every rank. `zpp plan` needs it to be quick on thousands of nodes.
+Every rank finds the same cuts. `zpp plan` needs the search to be quick on thousands of nodes.
 """
 
 import heapq
@@ -37,7 +37,7 @@ class Load(NamedTuple):
 
 @dataclass(frozen=True)
 class Slot:
-    """The room of a tensor's shard in the line."""
+    """The range that a tensor's shard takes in the line, padding included."""
 
     tensor: int
     columns: int
@@ -59,13 +59,14 @@ class Cut:
         return range(self.start + node * self.chunk_size, self.start + (node + 1) * self.chunk_size)
 
     def extra_bytes(self, of_piece: Callable[[int, int], int]) -> list[int]:
-        """For each node, those of the chunk that needs the most, so that messages have one size."""
+        """The extra bytes of each node's chunk: all get the largest, so messages have one size."""
         totals: Counter[int] = Counter()
         for slot in () if self.exact else self.slots:
             low = max(slot.start - self.start, 0)
             high = min(slot.stop - self.start, self.nodes * self.chunk_size)
             first, last = low // self.chunk_size, (high - 1) // self.chunk_size
-            # The chunks between the first and the last are alike, and have nothing else.
+            # Chunks between the first and the last hold only this slot and are equal, so one of
+            # them stands for all.
             for node in {first, min(first + 1, last), last}:
                 size = min(high, (node + 1) * self.chunk_size) - max(low, node * self.chunk_size)
                 totals[node] += of_piece(size, slot.columns)
@@ -76,7 +77,7 @@ class Cut:
 class UnevenCut:
     """A bucket whose chunks differ in size, because the nodes do or because its tensors are whole.
 
-    One of whole tensors is a line of its own, with one node's slots after another's.
+    A bucket of whole tensors has a line of its own, in which the slots are sorted by owner.
     """
 
     bounds: Sequence[int]
@@ -87,12 +88,12 @@ class UnevenCut:
         return range(self.bounds[node], self.bounds[node + 1])
 
     def owners(self, slot: Slot) -> range:
-        """The nodes whose chunks may have some of it."""
+        """The nodes whose chunks may overlap `slot`."""
         first = max(bisect_right(self.bounds, slot.start) - 1, 0)
         return range(first, min(bisect_left(self.bounds, slot.stop), len(self.bounds) - 1))
 
     def extra_bytes(self, of_piece: Callable[[int, int], int]) -> list[int]:
-        """Of whole tensors on equal nodes."""
+        """The extra bytes of each node's chunk. Only for whole tensors on equal nodes."""
         totals = [0] * (len(self.bounds) - 1)
         for slot in () if self.exact else self.slots:
             totals[self.owners(slot)[0]] += of_piece(slot.stop - slot.start, slot.columns)
@@ -107,7 +108,7 @@ def cuts(
     whole: Set[int] = frozenset(),
     unsplit: Set[int] = frozenset(),
 ) -> Iterator[Cut | UnevenCut]:
-    """In the order in which they lie in the rows.
+    """Yield the buckets, in the order in which their chunks lie in the rows.
 
     A tensor in `whole` has one owner. One in `unsplit` may have several, but lies in one bucket.
     """
@@ -137,7 +138,10 @@ def cuts(
 
 
 def deal(sizes: Mapping[int, int], hands: Sequence[int]) -> dict[int, int]:
-    """A hand for each key, so that their sums of `sizes` are about in proportion to `hands`."""
+    """Deal the keys out like cards, largest first, and return the index of each key's hand.
+
+    Each hand's sum of `sizes` ends up about in proportion to its entry in `hands`.
+    """
     loads, dealt = [0] * len(hands), {}
     turns = sorted((0.0, -room, hand) for hand, room in enumerate(hands))
     for key in sorted(sizes, key=sizes.__getitem__, reverse=True):
@@ -174,7 +178,7 @@ def _flat_cuts(
 
 
 def _batches(rooms: Mapping[int, int], most: int) -> list[dict[int, int]]:
-    """Runs of tensors that have at most so much room together, or else one tensor."""
+    """Group consecutive tensors up to `most` elements. A larger tensor is a batch alone."""
     batches, length = list[dict[int, int]](), most
     for tensor, room in rooms.items():
         if length + room > most:

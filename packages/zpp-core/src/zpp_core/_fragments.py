@@ -12,7 +12,7 @@ _FRAGMENTS = 16
 _LEAST_ELEMENTS = 1 << 13
 # About how many times as many bytes an exact element has as a quantized one.
 _EXACT_WEIGHT = 12
-# A leg has this many steps more than its own bytes take on a link that is always busy.
+# Steps added to each leg, beyond those that its bytes need at the link's average load.
 _SPARE_STEPS = 0.9
 
 

@@ -164,7 +164,7 @@ def predict_memory(
         codes = [shape for shape in frozen_shapes if frozen and _can_be_codes(shape)]
         dense = [*shapes, *(s for s in frozen_shapes if not (frozen and _can_be_codes(s)))]
         messages = _over_shards(dense, ranks, sent) + _over_shards(codes, ranks, stored_frozen)
-        # On unequal nodes, the ranks of one may keep a blank beside their messages.
+        # On unequal nodes, hpZ's grid of messages may have blank cells, as in zpp_comm/_route.py.
         blanks = -topology.ranks_of(topology.node).start % topology.ranks_per_node
         kept = -(-(blanks + ranks) // topology.ranks_per_node) * topology.ranks_per_node
         copy_bytes = (messages + code_bytes) * kept // sharers
@@ -183,19 +183,22 @@ def predict_memory(
 
 
 def _owned(elements: int, topology: Topology) -> int:
-    """Nodes own each shard in proportion to their sizes."""
+    """How many of a shard's `elements` this node owns, in proportion to its number of ranks."""
     return -(-elements * topology.ranks_per_node // topology.world_size)
 
 
 def _trades(topology: Topology) -> int:
-    """The gradients that a rank sends and receives, in shards over the number of all ranks."""
+    """The gradients that a rank sends plus receives, in units of 1 / world_size of its shard."""
     return topology.world_size + (topology.nodes - 2) * topology.ranks_per_node
 
 
 def _crossing(
     shapes: Sequence[Shape], topology: Topology, local_steps: int, gradients: str, weights: str
 ) -> tuple[int, int]:
-    """In a round's fullest step: the fragments' weights as they left, and their legs' buffers."""
+    """The bytes that fragments in flight hold, in the step of a round where they hold most.
+
+    Returns the bytes of their weights as copied at departure, and those of their message buffers.
+    """
     if not any(map(math.prod, shapes)):
         return 0, 0
     nodes, ranks, everyone = topology.nodes, topology.ranks_per_node, topology.world_size
@@ -208,14 +211,16 @@ def _crossing(
         waiting = buffers = 0
         for fragment, is_outward in timetable.on_their_way(step):
             waiting += _FP32_BYTES * fragment.elements
-            if is_outward:  # This node's own change, what has left, and room for what will come.
+            # This node's own change, the messages sent, and buffers for those to be received.
+            if is_outward:
                 buffers += _FP32_BYTES * fragment.elements * ranks // everyone
                 sent = fragment.traffic.gradient_bytes * _trades(topology)
                 buffers += sent // (ranks * max(everyone - ranks, 1))
             else:  # A message from each node, this one too.
                 sent = fragment.traffic.weight_bytes // ranks
                 buffers += sent * everyone // (ranks * max(nodes - 1, 1))
-                buffers += sent if topology.unequal else 0  # Each other rank has one of its own.
+                # On unequal nodes, each receiving rank gets a separate message.
+                buffers += sent if topology.unequal else 0
         return waiting, buffers
 
     return max((held(fragment.step) for fragment in timetable.departures), key=sum)
@@ -226,7 +231,7 @@ def _replicated(
 ) -> Memory:
     elements = sum(map(math.prod, shapes))
     owned_bytes = _FP32_BYTES * (-(-elements // ranks) if stage else elements)
-    has_masters = stage > 0 or width < _FP32_BYTES  # Otherwise they are the weights themselves.
+    has_masters = stage > 0 or width < _FP32_BYTES  # In fp32 stage 0, the weights are the masters.
     return Memory(
         weight_bytes=elements * width,
         frozen_bytes=frozen_bytes,
@@ -258,7 +263,7 @@ def _can_be_codes(shape: Shape) -> bool:
 
 
 def _hpz_size(hpz: bool | int, topology: Topology) -> int:
-    """Without hpZ, all ranks share the one copy that the shards are."""
+    """The number of ranks that share one copy of the weights. Without hpZ that is all ranks."""
     if isinstance(hpz, bool):
         return topology.ranks_per_node if hpz else topology.world_size
     topology.check_group_size("hpz", hpz)

@@ -26,11 +26,11 @@ class Parcel:
 
 
 class Parcels(NamedTuple):
-    """The keys are ranks of other nodes, in ascending order.
+    """One rank's parcels of a bucket. The mappings' keys are other nodes' ranks, ascending.
 
     Attributes:
         own: all that this rank owns.
-        ours: the part of that which each other rank holds.
+        ours: the part of `own` that each other rank holds.
         theirs: what each other rank owns of this rank's shards.
     """
 

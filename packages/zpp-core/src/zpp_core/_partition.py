@@ -166,7 +166,8 @@ class Partition:
         place = topology.ranks_per_node, topology.local_rank
         self.shards = tuple(shard_of(shape, *place) for shape in self.shapes)
         buckets, whole = [], set(whole)
-        # How much of the line each node has had so far. On equal nodes that is its row.
+        # The elements of the line given to each node so far. On equal nodes this equals the length
+        # of its row.
         self.row_sizes = taken = (0,) * topology.nodes
         self.owners: dict[int, int] = {}
         for cut in cuts(self.shapes, topology, block_size, bucket_elements, whole, self._unsplit):
@@ -218,7 +219,7 @@ class Partition:
         return tuple(pieces), chunks, loads
 
     def _in_segments(self, cut: UnevenCut, taken: Sequence[int]) -> _Contents:
-        """See Note [Unequal nodes]."""
+        """The contents of a bucket on unequal nodes. See Note [Unequal nodes]."""
         pieces, ends, sizes = [], list(self.row_sizes), set(self.topology.sizes)
         loads, own_loads = ([list[Load]() for _ in ends] for _ in range(2))
         load_of = functools.cache(self.load_of)
@@ -243,6 +244,6 @@ class Partition:
 
 
 def shard_of(shape: Sequence[int], ranks: int, local_rank: int) -> slice:
-    """In the flattened tensor, on a node of so many ranks."""
+    """The slice of the flattened tensor that `local_rank` holds, on a node of `ranks` ranks."""
     room, total = largest_shard(shape, ranks), math.prod(shape)
     return slice(min(total, room * local_rank), min(total, room * (local_rank + 1)))

@@ -22,7 +22,7 @@ class Departure:
 
 @dataclass(frozen=True)
 class Round:
-    """`leg` is as in `Fragments`."""
+    """The timetable of a round. `leg` is the steps that a fragment may take in each direction."""
 
     steps: int
     leg: int
@@ -33,7 +33,7 @@ class Round:
         return sum(each.traffic.total_bytes for each in self.departures)
 
     def longest_legs(self) -> list[int]:
-        """For each step after which fragments leave, the bytes of the longer of their legs."""
+        """For each step with departures, their bytes to the owners or back, whichever are more."""
         outward, homeward = Counter[int](), Counter[int]()
         for each in self.departures:
             outward[each.step] += each.traffic.gradient_bytes
@@ -41,7 +41,10 @@ class Round:
         return list((outward | homeward).values())
 
     def on_their_way(self, step: int) -> Iterable[tuple[Departure, bool]]:
-        """After this step of a steady round: each fragment, and whether it has still to turn."""
+        """Each fragment in flight after `step`, and whether it is still going to its owners.
+
+        Fragments that left in the previous round count too.
+        """
         for each in self.departures:
             if (age := (step - each.step) % self.steps) < 2 * self.leg:
                 yield each, age < self.leg
@@ -56,7 +59,7 @@ def predict_round(
     gradient_bits: int = 2,
     weight_bits: int = 2,
 ) -> Round:
-    """For the node of the topology's rank, and that node's rank with the largest shards."""
+    """Predict a round for the node of `topology.rank`, on its rank with the largest shards."""
     if topology.unequal:
         first = Topology.of(topology.sizes, topology.rank - topology.local_rank)
         fragments = Fragments(shapes, first, local_steps, unsplit)
@@ -69,7 +72,8 @@ def predict_round(
             for step, bucket in zip(fragments.offsets, fragments.buckets, strict=True)
         ]
         return Round(local_steps, fragments.leg, departures)
-    # But for padding, the fragments of equal nodes are those of one node, which are cheap to find.
+    # Apart from padding, equal nodes have the same fragments as one node, and those are cheap to
+    # compute.
     fragments = Fragments(shapes, Topology(1, topology.ranks_per_node), local_steps, unsplit)
     departures = [
         Departure(
@@ -83,7 +87,7 @@ def predict_round(
 
 
 def _shared(fragments: Fragments, nodes: int) -> Iterator[Cut]:
-    """Each of one node's fragments, with a chunk for each of `nodes`."""
+    """Cut each fragment of a one-node partition into equal chunks for `nodes` nodes."""
     for bucket in fragments.buckets:
         alignment = 1 if bucket.exact else fragments.block_size
         chunk_size = -(-bucket.chunk_size // (nodes * alignment)) * alignment

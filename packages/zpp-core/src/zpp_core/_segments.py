@@ -24,7 +24,7 @@ from zpp_core._buckets import largest_shard
 
 
 def segments(shape: Sequence[int], sizes: Collection[int]) -> list[range]:
-    """Of the flattened tensor, on nodes that have these numbers of ranks."""
+    """Cut the flattened tensor wherever a shard begins on a node of any of these `sizes`."""
     total = math.prod(shape)
     rooms = {largest_shard(shape, size) for size in sizes if total}
     starts = sorted({start for room in rooms for start in range(0, total, room)})
@@ -34,7 +34,7 @@ def segments(shape: Sequence[int], sizes: Collection[int]) -> list[range]:
 def fractions(
     each: Sequence[range], low: int, high: int, room: int, alignment: int
 ) -> Iterator[range]:
-    """From `low / room` to `high / room` of each segment, where that is not empty."""
+    """The part of each segment from fraction `low / room` to `high / room`, unless it is empty."""
     for segment in each:
         blocks = -(-len(segment) // alignment)
         if part := segment[low * blocks // room * alignment : high * blocks // room * alignment]:

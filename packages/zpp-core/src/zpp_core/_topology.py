@@ -172,7 +172,10 @@ class Topology:
 
 
 def launched_sizes(by_rank: Sequence[str | None], other_way: str) -> list[int]:
-    """Of the nodes, from each rank's LOCAL_WORLD_SIZE. `other_way` ends the error's advice."""
+    """The size of each node, from every rank's LOCAL_WORLD_SIZE.
+
+    `other_way` is an alternative to torchrun, for the error's advice.
+    """
     sizes: list[int] = []
     texts = list(map(str, by_rank))
     while (first := sum(sizes)) < len(texts):

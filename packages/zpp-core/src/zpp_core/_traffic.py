@@ -71,7 +71,7 @@ def predict_traffic(
 def traffic_of_buckets(
     buckets: Sequence[Bucket], partition: Partition, gradient_bits: int, weight_bits: int
 ) -> Traffic:
-    """When each crosses once."""
+    """The bytes that leave this rank's node when each of `buckets` crosses the link once."""
     topology, gradients, weights = partition.topology, 0, 0
     for node in range(topology.nodes):
         loads = ((bucket.loads[node], bucket.exact) for bucket in buckets)
@@ -117,7 +117,7 @@ def predict_node_traffic(
 def traffic_of_cuts(
     found: Iterable[Cut | UnevenCut], topology: Topology, gradient_bits: int, weight_bits: int
 ) -> Traffic:
-    """Of buckets whose chunks are equal, when each crosses once."""
+    """The bytes that leave a node when each bucket crosses once. Chunks must be equal."""
     chunks = [
         (
             len(cut.chunk(0)),
@@ -201,7 +201,7 @@ def predict_zero3_traffic(
 
 
 def shard_bytes(shape: Sequence[int], size: int, bits: int) -> int:
-    """Of a quantized message of `size` elements, which are whole rows of a tensor of that shape."""
+    """The bytes of a quantized message of `size` elements: whole rows of a tensor of `shape`."""
     columns = matrix_columns(shape)
     return _message_bytes(size + -size % _BLOCK_SIZE, _BLOCK_SIZE, bits, columns + size // columns)
 
@@ -217,7 +217,10 @@ def _row_bytes(
     gradient_bits: int,
     weight_bits: int,
 ) -> tuple[int, int]:
-    """Of gradients and of weights. A chunk is its size, whether it is exact, and its extras."""
+    """The bytes of a row's gradient messages, and those of its weight messages.
+
+    Each chunk is (size, is exact, extra bytes for gradients, extra bytes for weights).
+    """
     _check_width(gradient_bits)
     _check_width(weight_bits)
     gradients = weights = 0
@@ -229,7 +232,7 @@ def _row_bytes(
 
 
 def _message_bytes(size: int, block_size: int, bits: int, extra_bytes: int | None) -> int:
-    """Of whole blocks. Those that are not divided by gains have no `extra_bytes`."""
+    """The bytes of a message of whole blocks. `extra_bytes` is None if it carries no gains."""
     codes, blocks = size * bits // 8, size // block_size
     if bits >= 16:
         return codes
