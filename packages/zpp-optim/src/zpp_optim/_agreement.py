@@ -25,10 +25,10 @@ def optimizer_agreement(
     group: dist.ProcessGroup | None,
     model_groups: Sequence[dist.ProcessGroup] = (),
 ) -> Iterator[tuple[Facts, Facts]]:
-    """The body checks without communicating, and notes what must be equal over `group`, and what
-    must be equal over all groups. An error passes through each in turn, and so reaches every rank.
+    """Yield two dicts for facts that must be equal: over `group`, and over all groups.
 
-    Here a `group` of None means that the optimizer is not sharded.
+    The body runs checks and must not communicate. An error in it is passed through each group in
+    turn, and so reaches every rank. Here a `group` of None means that the optimizer is not sharded.
     """
     in_group: Facts = {}
     everywhere: Facts = {}
@@ -51,8 +51,8 @@ def compared(
 ) -> Iterator[None]:
     """After the body, raise on all ranks if it raised on any, or if the reprs of `facts` differ.
 
-    The body must not communicate, because a rank may leave it early. The order of the facts
-    counts only with `if_reordered`, which says what another order means.
+    The body must not communicate, because a rank may leave it early. The order of the facts is
+    compared only if `if_reordered` is given, which is then the error's text.
     """
 
     def from_all(value: object) -> dict[int, Any]:
@@ -84,7 +84,7 @@ def compared(
 def gather_bytes(data: bytes, group: dist.ProcessGroup | None, gpu: str = "cuda") -> list[bytes]:
     """Every rank's `data`, of any length. torch's exchange of objects would need numpy.
 
-    It travels on `gpu` only if the group takes no CPU tensors.
+    The data travels on `gpu` only if the group takes no CPU tensors.
     """
     device = "cpu" if "cpu:" in dist.get_backend_config(group) else gpu
     ranks = dist.get_world_size(group)
@@ -113,6 +113,9 @@ def first_difference(texts_by_place: dict[str, dict[str, str]]) -> str | None:
 
 
 def _gpu_of(optimizer: object) -> str:
-    """A script need not have made its GPU the current one. `optimizer` is not checked yet."""
+    """The device of the optimizer's first CUDA parameter, which need not be the current GPU.
+
+    `optimizer` has not been validated yet, so it may lack `param_groups`.
+    """
     tensors = (p for group in getattr(optimizer, "param_groups", ()) for p in group["params"])
     return next((str(tensor.device) for tensor in tensors if tensor.is_cuda), "cuda")

@@ -49,7 +49,7 @@ def check_unused(optimizer: Optimizer) -> None:
 
 
 def check_parameters(parameters: Sequence[Tensor], *, sharded: bool) -> None:
-    """For the transports of this package."""
+    """Raise unless this package's own transports can handle `parameters`."""
     if not parameters:
         raise ValueError("the optimizer has no parameters")
     for parameter in parameters:
@@ -76,7 +76,7 @@ def parameters_of(groups: Groups) -> list[Tensor]:
 
 
 def has_fp16(parameters: Iterable[Tensor]) -> bool:
-    """Frozen ones too: backward passes through them in fp16."""
+    """Frozen parameters count too, because backward passes through them in fp16."""
     return any(parameter.dtype == torch.float16 for parameter in parameters)
 
 

@@ -8,17 +8,18 @@ from torch.optim import Optimizer
 
 
 class Combined(Optimizer):
-    """Only a view, and building it changes nothing. `InnerOptimizer` steps the `members`."""
+    """A view of several optimizers, which it leaves unchanged. `InnerOptimizer` steps them."""
 
     def __init__(self, members: Sequence[Optimizer]) -> None:
         self.members, first = list(members), members[0].defaults
-        # A scheduler takes a key of the defaults, such as "betas", to be in every group.
+        # Keep only the defaults that all members have: a scheduler that finds a key such as "betas"
+        # here expects it in every group.
         defaults = {k: v for k, v in first.items() if all(k in m.defaults for m in members)}
         self.__setstate__({"defaults": defaults, "state": _States(self.members)})
         self.follow_groups()
 
     def follow_groups(self) -> None:
-        """Loading gives each member new ones."""
+        """Collect the members' groups again, since `load_state_dict` replaces them."""
         self.param_groups = [group for member in self.members for group in member.param_groups]
 
 
@@ -69,11 +70,11 @@ class _States(MutableMapping[Tensor, Any]):
         return any(parameter in member.state for member in self._members)
 
     def get(self, parameter: Tensor, default: Any = None) -> Any:
-        """The inherited one would make an entry for the parameter."""
+        """`Mapping.get` would add an entry, because an optimizer's state is a defaultdict."""
         return self._home(parameter).get(parameter, default)
 
     def __iter__(self) -> Iterator[Tensor]:
-        """What a member keeps under a name is its own."""
+        """Only parameters. State that a member keeps under other keys is left out."""
         return (key for member in self._members for key in member.state if isinstance(key, Tensor))
 
     def __len__(self) -> int:

@@ -13,13 +13,13 @@ _GPU_CHUNK_ELEMENTS = 1 << 22
 
 
 def sum_of_squares(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
-    """In float64, where no finite fp32 value overflows. So it is finite only if all values are."""
+    """The sum in float64, where fp32 squares cannot overflow. It is finite if all values are."""
     total = torch.zeros((), dtype=torch.float64, device=device)
     for alike in _by_kind(tensors):
         if alike[0].is_cuda:
             parts = torch.stack(foreach_norm(alike, 2, dtype=torch.float64)).square()
         else:
-            # There, foreach_norm is a loop that first copies each whole tensor to float64.
+            # On the CPU, foreach_norm is a loop that first copies each whole tensor to float64.
             room = alike[0].new_empty(_chunk_elements(alike[0]), dtype=torch.float64)
             wide = (room[: len(chunk)].copy_(chunk) for chunk in _chunks(alike))
             parts = torch.stack([chunk.dot(chunk) for chunk in wide])
@@ -37,7 +37,7 @@ def count_zeros(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
 def multiply(tensors: Iterable[Tensor], factor: float) -> None:
     for alike in _by_kind(tensors) if factor != 1 else ():
         if alike[0].is_cpu and alike[0].element_size() >= 4:
-            # A number would be made into such a tensor once for each of them.
+            # Given a Python number, torch would convert it to a tensor again for every input.
             foreach_multiply(alike, alike[0].new_tensor(factor))
         else:
             foreach_multiply(alike, factor)

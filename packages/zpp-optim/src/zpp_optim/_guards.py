@@ -1,4 +1,4 @@
-"""What stands in `.grad` where clipping it would silently do the wrong thing."""
+"""Tensor classes for `.grad` that raise where clipping would silently go wrong."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,17 +16,18 @@ _CLIPPING = {
     *("norm", "linalg_norm", "linalg_vector_norm", "_foreach_norm"),
     *("clamp", "clamp_", "clip", "clip_", "_foreach_clamp_min_"),
 }
-# torch.compile asks these of each parameter's `.grad`.
+# torch.compile calls these on each parameter's `.grad`, so `Absent` must allow them.
 _DESCRIBING = {
     *("__get__", "data_ptr", "dim", "element_size", "numel", "size", "untyped_storage"),
     *("stride", "storage_offset", "is_conj", "is_neg", "is_inference", "_is_view"),
 }
-# Their results are the same gradient. The first is that of `.data`.
+# These return the same gradient in another form, so the result stays guarded. Reading `.data`
+# arrives as `__get__`.
 _CONVERTING = {"__get__", "detach", "float", "double", "to", "view", "reshape", "flatten", "cat"}
 
 
 class Unfinished(Tensor):
-    """A real gradient that is scaled, or is one rank's. All works on it but norms and clamping."""
+    """A real gradient that is still scaled, or not yet averaged. Norms and clamping raise."""
 
     @classmethod
     def __torch_function__(
@@ -56,7 +57,10 @@ class Unfinished(Tensor):
 
 
 class Absent(Unfinished):
-    """Has a gradient's shape, but not its values. With None there, clipping would do nothing."""
+    """A placeholder for a gradient that zpp holds elsewhere, which raises when it is read.
+
+    With None in `.grad`, clipping would silently do nothing.
+    """
 
     @staticmethod
     def check(name: str) -> None:

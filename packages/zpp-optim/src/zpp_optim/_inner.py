@@ -28,16 +28,16 @@ _FUSED_ON = {
 }
 # These keys of a group say how this job computes an update, and not what the update is.
 _IMPLEMENTATION = ("fused", "foreach", "capturable", "differentiable")
-# Each part costs a pass over all parameters in Python.
+# A streamed update runs in about this many parts. Each costs a pass over all parameters in Python.
 _STREAMED_PARTS = 4
 SHARED_STATE = "shared_state"
 
 
 class InnerOptimizer:
-    """Keeps the user's object and its groups, so that schedulers made earlier keep working.
+    """Steps the user's optimizer, whose object and groups stay, so that its schedulers still work.
 
-    That object's methods, other than `step`, become those of `outer`. So do those of each member
-    of a `Combined`.
+    Its `zero_grad`, `add_param_group`, `state_dict` and `load_state_dict` are redirected to
+    `outer`, as are those of each member of a `Combined`. A direct call of its `step` raises.
     """
 
     def __init__(self, optimizer: optim.Optimizer, outer: optim.Optimizer) -> None:
@@ -59,7 +59,7 @@ class InnerOptimizer:
         return getattr(type(self.optimizer), method)(self.optimizer, *args)
 
     def move_onto(self, masters: Sequence[Tensor]) -> None:
-        """Move the groups that are new since the last call.
+        """Replace the parameters by `masters`, in the groups added since the last call.
 
         torch keeps a group's `step` counters on its device if it is fused, and else on the host.
         So fusing is settled here, before any counter is made or loaded.
@@ -76,7 +76,9 @@ class InnerOptimizer:
                     }
             if _can_fuse(member, group):
                 group["fused"] = True
-                if not isinstance(member, optim.Adam):  # SGD and CPUs have no counter to move.
+                # SGD has no step counter, and Adagrad fuses only on the CPU, so both can turn
+                # fusing on and off between steps.
+                if not isinstance(member, optim.Adam):
                     self._fused_if_possible.append(number)
         self._groups = len(groups)
         for master in masters:
@@ -96,9 +98,10 @@ class InnerOptimizer:
         return found
 
     def load(self, saved: dict[str, Any]) -> None:
-        """torch then places the state for this job's implementation, whichever one saved it.
+        """Load `saved`, but keep this job's `fused`, `foreach` and similar options.
 
-        `saved` may have the result of `shared_state`, under the key `SHARED_STATE`.
+        torch then puts the state on the devices that those options need. `saved` may have the
+        result of `shared_state`, under the key `SHARED_STATE`.
         """
         groups = [
             {key: value for key, value in theirs.items() if key not in _IMPLEMENTATION}
@@ -117,7 +120,7 @@ class InnerOptimizer:
             self.optimizer.follow_groups()
 
     def takes_closure(self) -> bool:
-        """Whether it may want to evaluate the loss more than once, as LBFGS does."""
+        """Whether the optimizer may evaluate the loss more than once in a step, as LBFGS does."""
         kind = type(self.optimizer)
         return kind not in _SEPARABLE and len(inspect.signature(kind.step).parameters) > 1
 
@@ -130,7 +133,8 @@ class InnerOptimizer:
         interruptions: Interruptions,
     ) -> None:
         """Apply `factor` times `gradients`, to about `limit` elements at a time where possible."""
-        # Another class, or a hook, may count steps or look at all gradients together.
+        # An unknown class, or a user's step hook, may count steps or read all gradients together,
+        # so it must get a single `step()`. The one hook allowed here is zpp's own.
         is_separable = all(type(m) in _SEPARABLE and len(step_hooks(m)) == 1 for m in self._members)
         order = stream.update_order() if stream is not None and is_separable else None
         if order is None:
@@ -157,7 +161,10 @@ class InnerOptimizer:
                         stream.updated(part)
 
     def step_with(self, prepare: Callable[[], object], closure: Callable[[], Any]) -> Any:
-        """Both functions call `set_gradients`. If anything raises, the step is undone."""
+        """Run `prepare()` and then `step(closure)`, and undo the step if either raises.
+
+        Both `prepare` and `closure` must call `set_gradients`.
+        """
         optimizer, own = self.optimizer, {id(master): master for master in self._masters}
         state, groups = copy.deepcopy((optimizer.state, optimizer.param_groups), own)
         values = [master.detach().clone() for master in self._masters]
@@ -241,7 +248,7 @@ class InnerOptimizer:
 
 
 def is_wrapped(optimizer: optim.Optimizer) -> bool:
-    """Whether `optimizer` is either side of a wrapping."""
+    """Whether `optimizer` has been wrapped by zpp, or is itself such a wrapper."""
     owners = [getattr(hook, "__self__", None) for hook in step_hooks(optimizer)]
     return any(isinstance(x, InnerOptimizer) for x in (*owners, *vars(optimizer).values()))
 
@@ -251,7 +258,7 @@ def _kind(tensor: Tensor) -> object:
 
 
 def _with_step_on_host(state: Any) -> Any:
-    """torch moves a loaded counter to the device where it must, but never back."""
+    """torch moves a loaded `step` counter to the device when needed, but never to the host."""
     has_step = isinstance(state, dict) and isinstance(state.get("step"), Tensor)
     return state | {"step": state["step"].cpu()} if has_step else state
 
@@ -259,7 +266,7 @@ def _with_step_on_host(state: Any) -> Any:
 def _initial_state(
     key: str, value: object, parameter: Tensor, master: Tensor, group: dict[str, Any]
 ) -> object:
-    """Adagrad fills its state when it is built, with one value for all elements."""
+    """Fit to `master` the state made by the constructor. Adagrad's is one value throughout."""
     if not isinstance(value, Tensor):
         return value
     if key == "step":

@@ -2,8 +2,8 @@
 
 Note [Interrupted steps]
 A step reduces, scales and applies gradients in place, so nothing is undone and nothing is repeated.
-Whatever it had at stake when an exception left it counts as lost. `zero_grad` makes good the loss
-of the gradients, and only a load that of the weights. Until then, other calls raise.
+After an exception, whatever the step was changing counts as damaged. `zero_grad` repairs damaged
+gradients, and only a load repairs damaged weights. Until then, other calls raise.
 
 A rank cannot tell whether its peers were interrupted too, and a message that asked them could pair
 with one of the step that they are still in. So it asks through the store, and sends nothing until
@@ -17,7 +17,8 @@ from enum import IntEnum
 
 import torch.distributed as dist
 
-# Peers that were not interrupted never answer, and they wait for this rank meanwhile.
+# How long to wait for the peers' answers. It is short, because peers that were not interrupted
+# never answer, and are blocked on this rank meanwhile.
 _PATIENCE_SECONDS = 10.0
 
 
@@ -28,7 +29,10 @@ class Damage(IntEnum):
 
 
 class Refusal(RuntimeError):
-    """Raised before any message, or on all ranks together, so it costs no more than `damage`."""
+    """An error raised before any message, or on all ranks together, so the ranks stay in step.
+
+    `damage` is all that it spoils.
+    """
 
     def __init__(self, message: str, damage: Damage = Damage.NONE) -> None:
         super().__init__(message)
@@ -67,7 +71,10 @@ class Interruptions:
 
     @contextmanager
     def risking(self, at_stake: Damage, *, sends: bool = False) -> Iterator[None]:
-        """An exception from the body costs `at_stake`, which the body may raise as it goes on."""
+        """Record `at_stake` as damage if the body raises. The body may increase `self.at_stake`.
+
+        `sends` says that the body communicates, so that an exception may leave messages unpaired.
+        """
         outer, self.at_stake = self.at_stake, max(at_stake, self.at_stake)
         try:
             yield
@@ -94,7 +101,7 @@ class Interruptions:
             raise Refusal(f"a step was interrupted ({self._cause}), {_ADVICE[self.damage]}")
 
     def mend(self) -> None:
-        """The damage that `check` has just tolerated is made good."""
+        """Clear the damage, once the caller has repaired it."""
         self.damage = Damage.NONE
 
     def _rejoin(self) -> None:

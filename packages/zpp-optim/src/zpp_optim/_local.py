@@ -14,7 +14,10 @@ from zpp_optim._torch_internals import foreach_copy
 
 
 class LocalTransport:
-    """A master has its parameter's shape. That of an fp32 parameter is the parameter's memory."""
+    """Each master has its parameter's shape.
+
+    An fp32 parameter shares its memory with its master.
+    """
 
     def __init__(
         self, model_groups: Sequence[dist.ProcessGroup], static_scale: float | None
@@ -36,7 +39,8 @@ class LocalTransport:
                 halves = self._halves.setdefault((parameter.device, parameter.dtype), ([], []))
                 halves[0].append(parameter)
                 halves[1].append(master)
-            vars(master).update(vars(parameter))  # Some optimizers read marks on parameters.
+            # Some optimizers read custom attributes of parameters.
+            vars(master).update(vars(parameter))
             self.masters.append(master.requires_grad_(parameter.requires_grad))
 
     def ranges(self) -> list[list[list[int]]]:

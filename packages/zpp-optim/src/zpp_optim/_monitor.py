@@ -21,9 +21,10 @@ UNFROZEN = (
 
 
 class ParameterMonitor:
-    """With `guarded`, `.grad` is not yet the gradient of the step, so it must not be clipped.
+    """Watches parameters for new gradients and for edits.
 
-    A gradient from outside `backward` is *misscaled*, unless it has `static_scale`.
+    `guarded` makes clipping `.grad` raise, for when it is not yet the step's gradient. A gradient
+    from outside `backward` is *misscaled*, unless it was scaled by `static_scale`.
     """
 
     def __init__(self, static_scale: float | None, *, guarded: bool) -> None:
@@ -70,7 +71,7 @@ class ParameterMonitor:
                 mark(parameter.grad)
 
     def has_misscaled(self) -> bool:
-        """Those that `model.zero_grad()` has discarded since do not count."""
+        """Whether any gradient is misscaled. One that `model.zero_grad()` discarded is not."""
         gradients = (self.parameters[index].grad for index in self._misscaled)
         return self._had_misscaled or any(_has_values(g) for g in gradients)
 
@@ -112,14 +113,14 @@ class ParameterMonitor:
 
 
 def adopt(master: Tensor, weights: Tensor) -> None:
-    """Take over edited weights. Those that are still their master's rounding keep its precision."""
+    """Copy edited `weights` into `master`. Unchanged elements keep the master's precision."""
     master.copy_(torch.where(master.to(weights.dtype) == weights, master, weights))
 
 
 def hook_weakly(
     register: Callable[[Any], Any], method: Callable[[int], None], index: int
 ) -> RemovableHandle:
-    """The hook goes when the object of `method` does, and does not keep it alive."""
+    """Register `method(index)` as a hook that holds its object weakly, and is removed with it."""
     reference = weakref.WeakMethod(method)
     handle: RemovableHandle = register(functools.partial(_call, reference, index))
     weakref.finalize(method.__self__, handle.remove)  # type: ignore[attr-defined]

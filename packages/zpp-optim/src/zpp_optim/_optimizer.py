@@ -92,7 +92,7 @@ class MixedPrecisionOptimizer(Optimizer):
             everywhere.update(count_zero_gradients=self._counts_zeros)
         if isinstance(self._transport, _OwnTransport):
             self._transport.add(self._parameters)
-        # Whoever gave a transport may replace the parameters afterwards.
+        # Keep the shapes now: the owner of a custom transport may replace the parameters later.
         self._shapes = [parameter.shape for parameter in self._parameters]
         self._stream = transport if isinstance(transport, Streaming) else None
         self._inner = InnerOptimizer(optimizer, self)
@@ -120,7 +120,8 @@ class MixedPrecisionOptimizer(Optimizer):
                 raise ValueError(
                     f"the transport has {count} masters for {len(self._parameters)} parameters"
                 )
-            self._interruptions = Interruptions([dist.group.WORLD])  # It may send to any rank.
+            # A custom transport may send to any rank.
+            self._interruptions = Interruptions([dist.group.WORLD])
             return given
         check_parameters(self._parameters, sharded=stage > 0)
         scale = self._scaler.scale if isinstance(self._scaler, StaticLossScaler) else None
@@ -242,7 +243,8 @@ class MixedPrecisionOptimizer(Optimizer):
         with torch.enable_grad():
             loss = None if closure is None or evaluates else closure()
         self._adopt_edits()
-        # Measuring only reads `.grad`. Any other transport, or a peer, goes past it just once.
+        # A local step without peers only reads `.grad` until it updates, so it can be retried.
+        # Other transports consume the gradients, and peers would not repeat their collectives.
         can_repeat = is_local and not self._interruptions.has_peers
         try:
             with self._interruptions.risking(Damage.NONE if can_repeat else Damage.GRADIENTS):
@@ -363,7 +365,7 @@ class MixedPrecisionOptimizer(Optimizer):
         return self._scaler != StaticLossScaler(1)
 
     def _may_be_misscaled(self) -> bool:
-        """With no scale here, plain gradients are right unless another optimizer made them."""
+        """Without a loss scale, only another optimizer's scaled backward can misscale gradients."""
         return self._is_scaled or running.scaled_backwards != self._cleared_at
 
     @torch.no_grad()
@@ -478,7 +480,7 @@ class MixedPrecisionOptimizer(Optimizer):
 
 
 class _Overflow(Exception):
-    """Ends the step of an optimizer that is evaluating its closure."""
+    """Raised from the closure when a gradient overflows, to abort the inner optimizer's step."""
 
 
 def _choose_scaler(given: LossScaler | None, parameters: Sequence[Tensor]) -> LossScaler:

@@ -23,7 +23,10 @@ _COPY_MARKS = ("ds_pipe_replicated", "shared")
 
 @dataclass(frozen=True)
 class ModelParallel:
-    """A sum over each of `groups` in turn is a sum over the whole model."""
+    """The groups over which one model is split.
+
+    Summing over each in turn covers the whole model.
+    """
 
     groups: tuple[dist.ProcessGroup, ...] = ()
     tensor_rank: int = 0
@@ -55,7 +58,10 @@ class ModelParallel:
     def sum_of_squares(
         self, tensors: Sequence[Tensor], parameters: Iterable[Tensor], device: torch.device
     ) -> Tensor:
-        """This rank's share. A copy adds nothing to it, unless it is not finite."""
+        """This rank's part of the sum.
+
+        A tensor counted on another rank adds 0, or NaN if not finite.
+        """
         if not self.groups:
             return sum_of_squares(tensors, device)
         counted, copies = self.separate(tensors, parameters)
@@ -64,7 +70,7 @@ class ModelParallel:
     def separate(
         self, tensors: Sequence[Tensor], parameters: Iterable[Tensor]
     ) -> tuple[list[Tensor], list[Tensor]]:
-        """Those of `tensors` that count on this rank, and the copies."""
+        """Split `tensors` into those that this rank counts, and copies that another rank counts."""
         counted: list[Tensor] = []
         copies: list[Tensor] = []
         for tensor, parameter in zip(tensors, parameters, strict=True):
@@ -77,7 +83,7 @@ def is_split(parameter: Tensor) -> bool:
 
 
 def sum_over(groups: Sequence[dist.ProcessGroup], values: Tensor) -> Tensor:
-    """In place. Groups that cross to form the whole job take one collective between them."""
+    """All-reduce `values` in place over each group, or just once if together they span the job."""
     if len(groups) > 1 and math.prod(g.size() for g in groups) == dist.get_world_size():
         dist.all_reduce(values)
     else:
@@ -108,7 +114,7 @@ def check_group(name: str, group: object) -> dist.ProcessGroup:
 
 
 def check_crossing(groups: dict[str, dist.ProcessGroup]) -> None:
-    """Groups that shared two ranks would count those ranks' gradients twice."""
+    """Raise if two groups share a rank besides this one: its gradients would count twice."""
     first_seen: dict[int, str] = {}
     for name, group in groups.items():
         for rank in set(dist.get_process_group_ranks(group)) - {dist.get_rank()}:

@@ -15,7 +15,7 @@ from zpp_optim._fused import multiply, sum_of_squares
 from zpp_optim._parallel import ModelParallel, is_split, sum_over
 
 T = TypeVar("T")
-# DeepSpeed 0.18 and earlier lack these, and are otherwise the same.
+# DeepSpeed 0.18 and earlier lack these parameters of `get_grad_norm_direct`.
 _NEWER_PARAMETERS = ", process_group=None, expert_parallel_group=None"
 
 
@@ -65,7 +65,7 @@ def patch_fp16_optimizer(
 
 
 class _DeepSpeed:
-    """The results have the types and the sentinel of DeepSpeed's own."""
+    """Replacements for DeepSpeed's methods, with the same result types and -1 for a bad norm."""
 
     METHODS = (
         *("has_overflow_serial", "has_overflow_partitioned_grads_serial"),
@@ -168,7 +168,7 @@ class _Megatron:
 
 
 def _base(optimizer: object, name: str) -> type | None:
-    """By name, so that neither library is imported, and their forks are found too."""
+    """Find a base class by name, so that neither library is imported and forks match too."""
     return next((c for c in reversed(type(optimizer).__mro__) if c.__name__ == name), None)
 
 
@@ -189,7 +189,7 @@ def _signature(method: Callable[..., Any]) -> str:
 
 
 def _own_mpu(optimizer: Any) -> Any:
-    """Megatron-LM's unpatched methods use a global one, which its loss scaler's module imports."""
+    """The global `mpu` that Megatron-LM's own methods use, found in the modules that import it."""
     for kind in (*type(optimizer).__mro__, type(getattr(optimizer, "loss_scaler", None))):
         mpu = getattr(sys.modules.get(kind.__module__), "mpu", None)
         if mpu is not None and getattr(mpu, "model_parallel_is_initialized", lambda: True)():

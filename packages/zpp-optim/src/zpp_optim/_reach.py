@@ -42,7 +42,10 @@ def check_elementwise(optimizer: optim.Optimizer) -> None:
 
 
 def needed_whole(optimizer: optim.Optimizer) -> set[Tensor]:
-    """The parameters that cannot be updated in flat ranges. Raises if one cannot be alone."""
+    """The parameters that cannot be updated in flat ranges.
+
+    Raises a TypeError if an update depends on other parameters too.
+    """
     found: set[Tensor] = set()
     for member in members_of(optimizer):
         refusal = (

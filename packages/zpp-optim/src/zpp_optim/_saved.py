@@ -13,7 +13,7 @@ from zpp_optim._combined import name_of
 from zpp_optim._scalers import LossScaler
 
 FORMAT = 1
-# What a state and its optimizer must have in common, and what to do if they do not.
+# The fields that a saved layout must share with the optimizer's, each with its error's advice.
 _LAYOUT = {
     "optimizer": "wrap the class that was saved",
     "group_sizes": "build the same parameter groups, and add any later ones before loading",

@@ -20,7 +20,7 @@ class TiedScheduler:
         self._left_at: int | None = None
 
     def check(self) -> None:
-        """A loaded state may move it anywhere, but one step on is a call by the user."""
+        """Raise if the user stepped the scheduler. Any move but +1 is taken for a loaded state."""
         left_at, self._left_at = self._left_at, None
         if left_at is not None and epoch_of(self.scheduler) == left_at + 1:
             raise RuntimeError(

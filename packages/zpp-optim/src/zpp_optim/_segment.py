@@ -10,15 +10,15 @@ from torch import Tensor
 from zpp_core import Bucket, Partition, Piece, Topology
 from zpp_optim._monitor import adopt
 
-# Waits for a collective, and puts what it brought in its place.
+# Waits for a collective, and copies the received data to its destination.
 Finish = Callable[[], None]
 
 
 class Segment:
-    """`parameters` are known by their keys. To `Partition`, each rank is a node of its own.
+    """The masters and gradients of `parameters`, sharded with one `Partition` node for each rank.
 
     Attributes:
-        buckets: the parameters in each bucket.
+        buckets: the keys of the parameters in each bucket.
     """
 
     def __init__(
@@ -63,7 +63,7 @@ class Segment:
             _part(self._staged[number], self._buckets[number], piece).add_(flat[piece.in_shard])
 
     def send_gradients(self, number: int) -> Finish:
-        """They travel as they are, and their owners take the mean in fp32."""
+        """Send a bucket's gradients in their own dtype. Their owners take the mean in fp32."""
         outgoing = self._staged.pop(number, None)
         outgoing = self._rows(number).zero_() if outgoing is None else outgoing
         incoming = torch.empty_like(outgoing)
@@ -107,7 +107,7 @@ class Segment:
 
 @contextmanager
 def flat_view(parameter: Tensor) -> Iterator[Tensor]:
-    """The elements in logical order, for writing. Other layouts go through a copy."""
+    """A writable flat view of `parameter`. A non-contiguous one is copied, and written back."""
     dense = parameter.detach().contiguous()
     yield dense.view(-1)
     if not parameter.is_contiguous():

@@ -28,7 +28,7 @@ _BUCKETS_IN_FLIGHT = 2
 
 
 class _Flag(IntEnum):
-    """What a rank says in a meeting. All learn the largest value of each."""
+    """The flags that ranks all-reduce with MAX when they meet. See Note [Gradient rounds]."""
 
     IN_BACKWARD = 0
     HAS_GRADIENTS = 1
@@ -65,7 +65,7 @@ class ShardedTransport:
         self._was_reset = self._had_round = self._is_in_step = False
 
     def add(self, parameters: Sequence[Tensor]) -> None:
-        """All ranks start from the first one's weights."""
+        """Shard `parameters`, after broadcasting their values from the group's first rank."""
         first, by_dtype = len(self.masters), dict[torch.dtype, dict[int, Tensor]]()
         for index, parameter in reversed(list(enumerate(parameters, first))):  # as backward goes
             with flat_view(parameter) as weights:
@@ -142,7 +142,7 @@ class ShardedTransport:
     def clear(self) -> None:
         self._discards = 0 if self._is_in_step else self._discards + self._had_round
         if self._had_round:
-            self._in_flight.clear()  # A round that was interrupted has left these.
+            self._in_flight.clear()  # An interrupted round may have left collectives here.
             self._arrived.clear()
             self._sent = 0
             for segment in self._segments:
@@ -153,7 +153,10 @@ class ShardedTransport:
         self._was_reset = self._had_round = self._is_in_step = False
 
     def _meet(self, *, in_backward: bool) -> list[int]:
-        """The flags, then whether any rank has used each parameter. See Note [Gradient rounds]."""
+        """All-reduce the `_Flag`s, followed by a used flag for each parameter.
+
+        See Note [Gradient rounds].
+        """
         for index in list(self._standing):
             self._withdraw(index)
         waiting = {i for i in self._monitor.trained if self._parameters[i].grad is not None}
@@ -186,7 +189,7 @@ class ShardedTransport:
         return flags
 
     def _withdraw(self, index: int) -> None:
-        """Make room in `.grad`, before autograd writes there."""
+        """Take the placeholder out of `.grad` before autograd writes there, or note a reset."""
         if (stand_in := self._standing.pop(index, None)) is not None:
             if self._parameters[index].grad is stand_in:
                 self._parameters[index].grad = None
@@ -214,7 +217,8 @@ class ShardedTransport:
     def _send_next(self) -> None:
         segment, number = self._buckets[self._sent]
         finish = segment.send_gradients(number)
-        self._sent += 1  # A backward that raises still ends its round, from here.
+        # Counted before the wait: if backward raises, `_finish_round` goes on with the next bucket.
+        self._sent += 1
         self._launch(finish)
 
     def _finish_round(self) -> None:

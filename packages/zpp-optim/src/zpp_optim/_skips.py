@@ -8,12 +8,12 @@ import torch.distributed as dist
 from zpp_optim._measure import Measurement
 
 _logger = logging.getLogger("zpp")
-# More than any loss scale needs to come down.
+# Skipped steps in a row before an error is logged: more than any loss scale needs to come down.
 _TOO_MANY = 100
 
 
 class SkippedSteps:
-    """`say` logs a line once for all the ranks that have skipped the step together."""
+    """Counts and logs skipped steps. `say` logs once for all ranks that skip a step together."""
 
     def __init__(self) -> None:
         self.in_a_row = 0
@@ -42,6 +42,6 @@ class SkippedSteps:
 
 
 def warn(message: str) -> None:
-    """Once for the job, and not once for each rank."""
+    """Log a warning on rank 0 only."""
     if not (dist.is_available() and dist.is_initialized() and dist.get_rank()):
         _logger.warning(message)

@@ -43,13 +43,13 @@ def by_device_and_dtype(tensors: list[Tensor]) -> list[list[Tensor]]:
 
 
 def versions(tensors: list[Tensor]) -> list[int]:
-    """Each grows when its tensor is written in place."""
+    """Each tensor's count of writes in place."""
     return [tensor._version for tensor in tensors]
 
 
 @contextmanager
 def suspended(handles: list[RemovableHandle]) -> Iterator[None]:
-    """Much cheaper than calling hooks that have nothing to do, or than registering them again."""
+    """Remove the hooks for the block. That is much cheaper than idle calls, or registering anew."""
     tables: list[Any] = [handle.hooks_dict_ref() for handle in handles]
     hooks = [table.pop(handle.id) for table, handle in zip(tables, handles, strict=True)]
     try:
@@ -76,7 +76,7 @@ def passes_through_fp16(loss: Tensor) -> bool:
 
 
 def epoch_of(scheduler: object) -> int | None:
-    """A `ChainedScheduler` has none of its own."""
+    """The scheduler's `last_epoch`. A `ChainedScheduler` has none, so its members are asked."""
     for each in (scheduler, *getattr(scheduler, "_schedulers", ())):
         if (epoch := getattr(each, "last_epoch", None)) is not None:
             return int(epoch)

@@ -62,7 +62,7 @@ class Streaming(Protocol):
     """A transport that starts to publish some masters while others are still being updated."""
 
     def update_order(self) -> Sequence[int] | None:
-        """The indices of all masters, those first that it wants first; or None for no streaming."""
+        """The indices of all masters in the wanted order of updates, or None not to stream."""
 
     def updated(self, indices: Sequence[int]) -> None:
         """These masters have their new values. `publish` still follows."""

@@ -22,14 +22,18 @@ class Reach(Enum):
     """What the update of one element depends on."""
 
     ELEMENT = auto()
-    # It has read across the tensor to no effect, but other gradients may take another branch.
+    # The optimizer read across the tensor without changing the result, but other gradients may take
+    # another branch.
     PERHAPS_TENSOR = auto()
     TENSOR = auto()
     MODEL = auto()
 
 
 def tried_reach(optimizer: Optimizer, group: dict[str, Any]) -> Reach:
-    """A matrix is trained alone, beside another, and cut into ranges. Errors pass through."""
+    """Compare a matrix trained alone, beside another matrix, and cut into flat ranges.
+
+    The optimizer's errors propagate.
+    """
     samples = _samples()
     if not group["params"][0].is_meta:
         samples = samples.to(group["params"][0].device)
@@ -51,7 +55,7 @@ def tried_reach(optimizer: Optimizer, group: dict[str, Any]) -> Reach:
     # A value of the whole group, such as Prodigy's rate, may take many steps to have an effect.
     if not agrees(beside, 1e-4) or shared != shared_beside:
         return Reach.MODEL
-    with contextlib.suppress(Exception):  # It may take only matrices.
+    with contextlib.suppress(Exception):  # The optimizer may accept only matrices.
         if agrees(_trial(optimizer, group, [row.split(_RANGES) for row in samples])[0], 1e-3):
             return Reach.PERHAPS_TENSOR if any(across) else Reach.ELEMENT
     return Reach.TENSOR
@@ -60,7 +64,7 @@ def tried_reach(optimizer: Optimizer, group: dict[str, Any]) -> Reach:
 def _samples() -> Tensor:
     """The weights, and then each step's gradient."""
     samples = torch.randn(1 + _STEPS, sum(_RANGES), generator=torch.Generator().manual_seed(0))
-    # Gradients that point one way and grow wake what adapts a rate, or clips an update.
+    # Gradients that point one way and grow trigger code that adapts a rate or clips an update.
     samples[2:] += samples[1]
     samples[1:] *= torch.linspace(1, 4, _STEPS)[:, None]
     # Uneven gradients and weights, so that a norm or a mean over a range differs from the whole's.
@@ -75,9 +79,10 @@ def _trial(
     samples: Sequence[Sequence[Tensor]],
     note: Callable[[Sequence[Tensor], Sequence[Tensor]], None] = lambda *_: None,
 ) -> tuple[Tensor, str]:
-    """The weights `samples[0]` after a copy of `optimizer` has seen the others as gradients.
+    """Train the weights `samples[0]` with a copy of `optimizer`, on `samples[1:]` as gradients.
 
-    Also the numbers that it then keeps for no parameter. `note` sees each operation of its steps.
+    Returns the weights, and the repr of the optimizer's numbers that belong to no parameter. `note`
+    sees each operation of the steps.
     """
     weights = [tensor.clone() for tensor in samples[0]]
     addresses = [weight.data_ptr() for weight in weights]
@@ -98,10 +103,10 @@ def _trial(
 
 
 def _copy(optimizer: Optimizer, group: dict[str, Any]) -> Optimizer:
-    """With only this group, and no state or hooks."""
+    """A copy of `optimizer` with only `group`, and no state or hooks."""
     own = {key: v if key == "params" else copy.deepcopy(v) for key, v in group.items()}
     stand_ins = {id(optimizer.param_groups): [own], id(optimizer.state): defaultdict(dict)}
-    # bitsandbytes has these once in the process, and they hold the modules of any model.
+    # Do not copy bitsandbytes' process-wide managers, which may hold any model's modules.
     stand_ins |= {id(v): v for k, v in vars(optimizer).items() if k in ("mng", "page_mng")}
     trial = object.__new__(type(optimizer))
     for key, value in vars(optimizer).items():
