@@ -9,7 +9,7 @@ WIRE_FORMATS = ("auto", "exact", *WIRE_BITS)
 
 
 def check_formats(settings: Mapping[str, object]) -> None:
-    """`settings` are arguments of `Config`."""
+    """Refuse settings that `world` does not support. `settings` are arguments of `Config`."""
     if settings.get("layout") == "world" and (steps := settings.get("local_steps")) is not None:
         raise ValueError(
             f"local_steps is {steps!r}, which only layout='node' supports: in 'world' a node has "

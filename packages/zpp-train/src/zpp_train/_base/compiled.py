@@ -18,7 +18,7 @@ def plain_name(name: str) -> str:
 
 @contextmanager
 def unwrapped(model: nn.Module) -> Iterator[None]:
-    """For a while, each compiled submodule stands in the place of its wrapper."""
+    """Inside the block, each compiled submodule replaces its `torch.compile` wrapper."""
     wrappers = [
         (parent, name, child)
         for parent in model.modules()

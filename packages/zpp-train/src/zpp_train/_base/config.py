@@ -20,7 +20,7 @@ DTYPES = {
     "fp32": torch.float32,
     "tf32": torch.float32,
 }
-_MAX_TIMEOUT = 2_000_000  # Its milliseconds must fit in 31 bits.
+_MAX_TIMEOUT = 2_000_000  # Seconds. The timeout in milliseconds must fit in 31 bits.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""Text and JSON as people save them."""
+"""Reading text and JSON files that people edit, with their varied encodings and comments."""
 
 import json
 from pathlib import Path
@@ -9,7 +9,7 @@ MAX_NESTING = 32
 
 
 def read_unicode(path: Path, max_bytes: int) -> str:
-    """UTF-8, UTF-16 or UTF-32, with no byte-order mark and with \\n for every line end."""
+    """Read UTF-8, UTF-16 or UTF-32 text, drop a byte-order mark, and end all lines with \\n."""
     try:
         if path.exists() and not path.is_file():
             raise ValueError(f"{path} is not a regular file; give a UTF-8 text file")

@@ -42,7 +42,10 @@ def _numbers(sums: Sequence[Tensor]) -> list[int]:
 
 
 def _bits_of(tensor: Tensor) -> _Bits:
-    """As int64, and the bytes left over. To sum narrower integers, torch would copy them."""
+    """View the bits as int64, plus the bytes left over.
+
+    torch would copy narrower integers to sum.
+    """
     data = tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
     if not (whole := len(data) - len(data) % 8) or data.storage_offset() % 8:
         return data, None

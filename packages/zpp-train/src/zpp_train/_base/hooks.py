@@ -11,7 +11,7 @@ Hook = TypeVar("Hook", bound=Callable[..., object])
 
 
 def never_compiled(hook: Hook) -> Hook:
-    """`torch.compile` ends its graph before it, and begins another after it."""
+    """Keep `hook` out of `torch.compile`, which breaks its graph around the call."""
     reason = "zpp gathers and frees weights here; compile without fullgraph, or choose stage 2"
     wrapped: Hook = torch.compiler.disable(hook, reason=reason)
     return wrapped

@@ -11,7 +11,7 @@ Slot = tuple[nn.Module, str]
 
 
 def find_slots(modules: Iterable[nn.Module]) -> dict[Tensor, list[Slot]]:
-    """Of the parameters and buffers that `modules` themselves hold."""
+    """The slots of each parameter and buffer that `modules` hold directly, not in children."""
     slots: dict[Tensor, list[Slot]] = {}
     for module in modules:
         for name, tensor in own_tensors(module).items():
@@ -35,7 +35,7 @@ def like(original: Tensor, values: Tensor) -> Tensor:
 def substituted(
     slots: Mapping[Tensor, list[Slot]], values: Mapping[Tensor, Tensor]
 ) -> Iterator[None]:
-    """For a while, the model holds `values` in the place of their keys."""
+    """Inside the block, each tensor that is a key of `values` is replaced by its value."""
     try:
         for original, value in values.items():
             put(slots[original], like(original, value))

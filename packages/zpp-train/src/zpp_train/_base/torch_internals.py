@@ -19,19 +19,19 @@ map_tensors = _apply_to_tensors  # It looks into dataclasses too.
 
 
 def default_timeout() -> timedelta | None:
-    """The default group's, which new groups do not inherit."""
+    """The default process group's timeout, which new groups do not inherit."""
     world: Any = dist.group.WORLD
     options = getattr(world._get_backend(world._device_types[0]), "options", None)
     return getattr(options, "_timeout", None)
 
 
 def set_default_timeout(timeout: timedelta) -> None:
-    # It became public after torch 2.13.
+    # `set_timeout` is public only after torch 2.13.
     (getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout)(timeout)
 
 
 def forget_groups(mesh: Any) -> None:
-    """DTensor's caches keep every mesh for ever, and a mesh would keep its process groups."""
+    """Drop the mesh's process groups, which DTensor's caches would keep alive through the mesh."""
     mesh._pg_registry.clear()
 
 
@@ -42,7 +42,10 @@ def local(parameter: Any) -> Tensor:
 
 
 def guarded_dtensor_class(before_access: Callable[[], None]) -> type:
-    """A class for a `DTensor` to take on. Every way to its values leads through one attribute."""
+    """A `DTensor` subclass that calls `before_access` whenever its local shard is read.
+
+    Every access to a DTensor's values goes through `_local_tensor`.
+    """
     slot = vars(DTensor)["_local_tensor"]
 
     def get(tensor: DTensor) -> Any:
@@ -60,12 +63,12 @@ def reference_count(parameter: Tensor) -> int:
 
 
 def sharer_count(tensor: Tensor) -> int:
-    """How many tensors use its memory. torch also counts the storage's Python object."""
+    """How many tensors share this one's storage. torch's count includes the storage object too."""
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) - 1
 
 
 def has_storage(tensor: Tensor) -> bool:
-    """Sparse tensors have none, nor those inside `vmap`."""
+    """False for sparse tensors, and for tensors inside `vmap`."""
     return torch._C._has_storage(tensor)
 
 
@@ -75,7 +78,7 @@ def own_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 def set_tensor(module: nn.Module, name: str, tensor: Tensor) -> None:
-    """Without the hooks and checks of `setattr`."""
+    """Replace a parameter or buffer, without the hooks and checks of `setattr`."""
     table: dict[str, Any] = module._parameters if name in module._parameters else module._buffers
     table[name] = tensor
 
@@ -100,7 +103,7 @@ class EditStamp(NamedTuple):
     address: int
 
     def is_after(self, earlier: "EditStamp") -> bool:
-        """A `module.to` that moves nothing gives a shard a new count, which starts from 0."""
+        """Counts are compared with `>`, since a `module.to` that moves nothing resets a shard's."""
         is_written = self.writes > earlier.writes or self.local_writes > earlier.local_writes
         return is_written or self.address != earlier.address
 
@@ -110,7 +113,10 @@ def edit_stamp(tensor: Tensor) -> EditStamp:
 
 
 def wrapper_stamp(shard: Tensor) -> tuple[int, object]:
-    """Assigning a DTensor's `.data` changes only the second part, and `module.to` both."""
+    """The identities of a DTensor's wrapper and storage.
+
+    Assigning `.data` changes only the second, and `module.to` changes both.
+    """
     return shard._cdata, shard.untyped_storage()
 
 
@@ -124,7 +130,7 @@ def gradient_hook_count(parameter: Tensor) -> int:
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """Call it when the backward that is running has ended, unless that raises."""
+    """Run `callback` when the running backward ends, unless that backward raises."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
@@ -147,7 +153,7 @@ def is_in_transform() -> bool:
 
 
 def guard_compiled_hooks() -> None:
-    """Otherwise the graph of one block would serve another, whose layers have other hooks."""
+    """Make dynamo guard on module hooks, or it reuses a graph for a block with other hooks."""
     torch._dynamo.config.skip_nnmodule_hook_guards = False
 
 
@@ -169,7 +175,7 @@ def aliases_an_argument(operator: Any) -> bool:
 
 
 def will_run(node: Any) -> bool:
-    """In the backward that is running."""
+    """Whether the running backward will execute this autograd node."""
     return bool(torch._C._will_engine_execute_node(node))
 
 

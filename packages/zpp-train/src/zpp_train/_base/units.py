@@ -13,9 +13,9 @@ UnitSpec = Iterable[nn.Module | type[nn.Module]]
 def find_units(model: nn.Module, given: UnitSpec | None) -> dict[nn.Module, list[Tensor]]:
     """Each unit with its own parameters: inner units before outer ones, and the model last.
 
-    FSDP2 cannot share a parameter between units. Blocks that we would have chosen are left to the
-    enclosing unit if they do; for `given` ones it is an error. The wrapper that `torch.compile`
-    puts around a block is the unit in its place.
+    FSDP2 cannot share a parameter between units. Automatically chosen blocks that share one are
+    left to the enclosing unit; for `given` ones it is an error. For a compiled block, the unit is
+    its `torch.compile` wrapper.
     """
     chosen = set(_automatic(model) if given is None else _given(model, given)) - {model}
     while True:
@@ -83,7 +83,8 @@ def _repeated(module: nn.Module) -> Iterator[nn.Module]:
 def _given(model: nn.Module, given: UnitSpec) -> Iterator[nn.Module]:
     if isinstance(given, str) or not isinstance(given, Iterable):
         raise TypeError(f"units is {given!r}; it must be a list of modules or module classes")
-    modules: dict[nn.Module, nn.Module] = {}  # Each with its outermost wrapper, or itself.
+    # Each module's outermost `torch.compile` wrapper, or the module itself.
+    modules: dict[nn.Module, nn.Module] = {}
     for module in model.modules():
         modules.setdefault(uncompiled(module), module)
     for entry in given:
@@ -107,7 +108,7 @@ def can_be_unit(module: nn.Module) -> bool:
 
 
 def name_after(subclass: type, original: type) -> None:
-    """FSDP2 gives each unit a class of its own making, and libraries look classes up by name.
+    """Name `subclass` like `original`: FSDP2 subclasses each unit, and libraries go by the name.
 
     transformers, for one, would take the model for custom code, and save it under other names.
     """
