@@ -11,7 +11,7 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 
 def usable_cores(pid: int = 0) -> int:
-    """Those that a process, by default this one, is bound to and has a quota for."""
+    """The cores that process `pid` (0 is this one) may use, by its affinity and the CPU quota."""
     cores = os.cpu_count() or 1
     with suppress(AttributeError, OSError):
         cores = len(os.sched_getaffinity(pid))
@@ -24,7 +24,7 @@ def usable_cores(pid: int = 0) -> int:
 
 
 def share_under_torchrun() -> int | None:
-    """This rank's part of torchrun's cores, or None unless torchrun has limited it to one."""
+    """This rank's share of torchrun's cores. None unless under torchrun with OMP_NUM_THREADS=1."""
     if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("OMP_NUM_THREADS") != "1":
         return None
     # A rank that is bound to cores of its own need not divide them again.

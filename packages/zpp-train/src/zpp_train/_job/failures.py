@@ -30,14 +30,17 @@ latest_wait: Wait | None = None
 
 
 def is_lost_rank(error: BaseException) -> bool:
-    """Whether it says that a message did not get through."""
+    """Whether `error` says that a message to or from another rank did not get through."""
     is_gloos = isinstance(error, RuntimeError) and _FROM_GLOO.search(str(error)) is not None
     return is_gloos or isinstance(error, LostRankError | dist.DistError)
 
 
 @contextmanager
 def waiting_for(what: str) -> Iterator[None]:
-    """The innermost of these names the wait. Other errors pass through."""
+    """Turn a communication error in the block into a `LostRankError` that names `what`.
+
+    Of nested blocks, the innermost gives the name. Other errors pass through.
+    """
     global latest_wait
     key = object()
     open_waits[key] = latest_wait = Wait(what, time.monotonic(), threading.get_ident())

@@ -43,7 +43,8 @@ def join(timeout: float | None = None, backend: str | None = None) -> torch.devi
     else:
         device = start(meet(backend))
         if timeout is not None:
-            from_all_ranks(None)  # NCCL's barrier would guess this rank's GPU from its number.
+            # A barrier. `dist.barrier` on NCCL would guess this rank's GPU from its number.
+            from_all_ranks(None)
     if timeout is not None:
         set_default_timeout(timedelta(seconds=timeout))
     return device
@@ -76,10 +77,11 @@ def start(meeting: Meeting) -> torch.device:
 
 
 def _fresh_prefix(store: Any, rank: int, world_size: int) -> str:
-    """After a restart, torchrun's store still has the addresses of the ranks that died.
+    """Agree on a new key prefix: after a restart, torchrun's store has dead ranks' addresses.
 
-    Its count of restarts may differ between nodes. So rank 0 makes up a prefix, and answers each
-    rank's token with it until that rank confirms. An answer to a dead rank's token does no harm.
+    torchrun's count of restarts may differ between nodes. So rank 0 makes up a prefix, and answers
+    each rank's token with it until that rank confirms. An answer to a dead rank's token does no
+    harm.
     """
     token = uuid.uuid4().hex
     if rank:
@@ -105,7 +107,7 @@ class Seat(NamedTuple):
 
 
 def seats(group: dist.ProcessGroup | None = None) -> list[Seat]:
-    """torchrun's nodes are those of the whole job, so they say nothing of a `group`."""
+    """Every rank's seat. torchrun's node sizes describe the whole job, so a `group` gets none."""
     size = os.environ.get("LOCAL_WORLD_SIZE") if group is None else None
     return from_all_ranks(Seat(socket.gethostname(), size), group)
 
@@ -143,7 +145,7 @@ def _select_gpu() -> torch.device:
     # Some schedulers show each rank its own GPU and no other.
     if "LOCAL_RANK" in os.environ and (count > 1 or "LOCAL_WORLD_SIZE" in os.environ):
         index = int(os.environ["LOCAL_RANK"])
-    if "NCCL_HOSTID" in os.environ:  # Ranks with different ones may share a GPU.
+    if "NCCL_HOSTID" in os.environ:  # Ranks with different NCCL_HOSTIDs may share a GPU.
         index %= count
     if index >= count:
         raise ValueError(

@@ -5,8 +5,8 @@ import shlex
 import socket
 import sys
 
-# What Open MPI, MPICH and Intel MPI, and MVAPICH set: the counts of tasks in all and on this host.
-# Then the way to start one task on each host.
+# For Open MPI, for MPICH and Intel MPI, and for MVAPICH: the variables with the number of tasks in
+# all and on this host, and the mpirun flags that start one task on each host.
 _MPI = (
     ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "--map-by ppr:1:node --bind-to none"),
     ("PMI_SIZE", "MPI_LOCALNRANKS", "-ppn 1"),
@@ -27,7 +27,7 @@ def check_launcher() -> None:
 
 
 def unjoined_tasks() -> str | None:
-    """In words, how many such tasks there are."""
+    """A phrase that counts the tasks which srun or mpirun started without torchrun, or None."""
     if {"RANK", "WORLD_SIZE"} <= os.environ.keys() or os.environ.get("WORLD_SIZE") == "1":
         return None
     name = _task_variable()
@@ -39,7 +39,7 @@ def unjoined_tasks() -> str | None:
 
 
 def _task_variable() -> str:
-    """MPI's come first, because under Slurm mpirun starts its own daemons with srun."""
+    """The variable that counts tasks. MPI's go first: under Slurm, mpirun itself uses srun."""
     return next((name for name, _, _ in _MPI if name in os.environ), _SLURM)
 
 
@@ -49,7 +49,7 @@ def _count(name: str, default: int = 1) -> int:
 
 
 def _command() -> str:
-    """The same program on as many ranks and hosts."""
+    """A torchrun command line that runs this program on the same number of ranks and hosts."""
     name = _task_variable()
     tasks = _count(name)
     on_host, one_each = next((mpi[1:] for mpi in _MPI if mpi[0] == name), ("", ""))

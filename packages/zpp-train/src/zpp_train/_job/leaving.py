@@ -5,8 +5,9 @@ NCCL does not notice that a peer has ended, and torchrun ends only the ranks of 
 rank posts a notice as it goes, and a thread on each rank reads the notices.
 
 An uncaught exception is a failure, and ends every rank. Python tells no hook the status of a
-`SystemExit`, so any other exit only says how far the rank got. That ends the ranks that have gone
-further, since they are waiting for it, and spares one that merely has work of its own to finish.
+`SystemExit`, so on any other exit a rank only posts how many steps and collectives it took part in.
+Ranks that have gone further are waiting for it, so they end. The others may merely have work of
+their own to finish, so they go on.
 
 `destroy_process_group` waits for NCCL's peers. So zpp aborts the groups that it started instead,
 and ends a rank that its script has sent into that call on the way out of an exception.
@@ -48,7 +49,7 @@ _LONGEST_REASON = 2000
 class _Watch:
     """This rank's part in one default process group. See Note [Leaving].
 
-    Only its thread uses the store, which does not answer while a link is down.
+    Only the watch's own thread uses the store, because a store call blocks while a link is down.
     """
 
     def __init__(self, device: torch.device, is_ours: bool) -> None:
@@ -72,14 +73,18 @@ class _Watch:
         return dist.is_initialized() and dist.group.WORLD is self._world()
 
     def look_out(self) -> None:
-        """If zpp starts the job, a rank that does not know the store's prefix yet answers too."""
+        """Start the lookout of Note [Long waits].
+
+        If zpp started the job, the store is used without its prefix, so that a rank which is still
+        joining can answer a roll call too.
+        """
         world: Any = self._world()
         store = world.get_group_store()
         lookout.start(self._rank, world.size(), without_prefixes(store) if self._is_ours else store)
         lookout.stop_with(world)
 
     def fail(self, error: BaseException, show: Callable[[], object]) -> None:
-        """If another rank has brought about `error`, say so before `show` writes that."""
+        """Name the other rank that caused `error`, if any, then call `show` and tell the job."""
         self._has_failed = True
         lookout.dismiss()
         self._have_done(lambda: self._read(is_waiting=is_lost_rank(error)))
@@ -92,7 +97,7 @@ class _Watch:
         if self.is_current and not self._has_failed:
             self._have_done(self._post_departure)
             if self._device.type == "cuda":
-                with suppress(RuntimeError):  # Peers may need what this rank has only queued.
+                with suppress(RuntimeError):  # Finish the queued collectives, which peers may need.
                     torch.cuda.synchronize(self._device)
         # A thread that comes back from torch while Python shuts down aborts the process.
         self._have_done(self._stop_reading)
@@ -112,7 +117,9 @@ class _Watch:
                 errand()
                 done.set()
             now, (is_destroying, error) = time.monotonic(), _main_thread_state()
-            if self._has_failed:  # Python shuts down in its own way, and runs the script's hooks.
+            # Let Python exit normally and run the script's hooks, unless it is in
+            # `destroy_process_group`, which would hang.
+            if self._has_failed:
                 if is_destroying:
                     _exit()
                 continue
@@ -132,13 +139,17 @@ class _Watch:
                 _exit(code if isinstance(code, int) else 1)
 
     def _read(self, *, is_waiting: bool = False) -> None:
-        """Find out whether another rank is the end of this one, and say so once."""
+        """Read the notices.
+
+        If another rank's end means that this one must stop, print why, once.
+        """
         cause = None
         if self._board is not None:
             try:
                 cause = self._board.first("failed")
                 self._leaver = self._leaver or (None if cause else self._board.first("left"))
-                # No later notice would be read, and torch logs a stack for a store that has ended.
+                # Stop reading: the store may be about to end, and torch logs a stack trace for a
+                # call to one that has.
                 if cause or (self._leaver and self._board.first("closing")):
                     self._board = None
             except dist.DistError:
@@ -158,7 +169,10 @@ class _Watch:
         return any(own is not None and theirs is not None and own > theirs for own, theirs in pairs)
 
     def _collectives(self) -> int | None:
-        """Of the default group. gloo's count includes sends, and gloo notices a peer's end."""
+        """NCCL's count of the default group's collectives.
+
+        None under gloo, whose count includes sends, and which notices a peer's end by itself.
+        """
         world = self._world()
         if self._device.type == "cuda" and world is not None:
             with suppress(RuntimeError):
@@ -190,7 +204,7 @@ _watch: _Watch | None = None
 
 
 def watch(device: torch.device, *, is_ours: bool) -> None:
-    """From now on, this rank's end reaches the default group's others, and theirs reaches it."""
+    """From now on, tell the other ranks when this one ends, and stop when one of them fails."""
     global _watch
     if _watch is None or not _watch.is_current:
         if _watch is not None:
@@ -249,7 +263,7 @@ def _failing(error: BaseException, show: Callable[[], object]) -> None:
 
 
 def _main_thread_state() -> tuple[bool, BaseException | None]:
-    """Whether it is in `destroy_process_group`, and the failure that it is handling."""
+    """Whether the main thread is in `destroy_process_group`, and the error that it is handling."""
     main = threading.main_thread().ident or 0
     frame = sys._current_frames().get(main)
     while frame is not None and frame.f_code.co_name != "destroy_process_group":

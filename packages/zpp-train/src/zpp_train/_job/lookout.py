@@ -1,10 +1,11 @@
 """Telling the log what a rank has long been waiting for, and which ranks are not there.
 
 Note [Long waits]
-`waiting_for` only notes when it began. One thread looks at those notes, and after a minute has the
-roll called. A second thread does all that needs the store, which does not answer while a link is
-down. A block of `waiting_for` may hold long work as well as waits. So it is reported only if a rank
-is not in it, or if the thread has stood at one instruction all the while.
+`waiting_for` only records when a wait began. One thread polls those records, and after a minute
+asks every rank where it is (a *roll call*). A second thread does all that needs the store, which
+does not answer while a link is down. A block of `waiting_for` may hold long work as well as waits.
+So it is reported only if a rank is not in it, or if the thread has stood at one instruction all the
+while.
 
 The threads run while the rank is in such a block or has a prepared model, and at most until the
 default process group is destroyed.
@@ -50,9 +51,9 @@ class _Lookout:
         self._rank, self._world_size = rank, world_size
         self._is_over, self.has_group = threading.Event(), False
         self._questions = queue.SimpleQueue[Future[_Answers] | None]()
-        # By thread: its instruction, and since when it has stood there.
+        # For each thread: its current instruction, and since when it has been there.
         self._standing: dict[int, tuple[object, float]] = {}
-        # By wait that has been looked into: the age at which it is next.
+        # For each long wait: the age at which it is next checked.
         self._due: dict[Wait, float] = {}
         self._threads = [threading.Thread(target=self._look, name="zpp-lookout", daemon=True)]
         if store is not None:
@@ -68,7 +69,8 @@ class _Lookout:
     def stop(self) -> None:
         self.dismiss()
         for thread in self._threads:
-            if thread is not threading.current_thread():  # Any thread may collect garbage.
+            # The finalizer that calls `stop` can run on any thread.
+            if thread is not threading.current_thread():
                 thread.join(_SECONDS_FOR_THE_STORE)
 
     def _look(self) -> None:
@@ -84,7 +86,7 @@ class _Lookout:
             self._check(waits)
 
     def _sample(self, waits: list[Wait]) -> list[Wait]:
-        """Note where the threads stand, and return the script's own collective, if it is in one."""
+        """Record each thread's position. Return a wait for any collective called outside zpp."""
         waiting, before, own = {wait.thread for wait in waits}, self._standing, []
         self._standing = {}
         for thread in waiting | {main_thread()}:
@@ -98,7 +100,7 @@ class _Lookout:
         return own
 
     def _check(self, waits: list[Wait]) -> None:
-        """Of each thread's long waits, the innermost is looked into whenever its age doubles."""
+        """Check the innermost long wait of each thread, and again whenever its age has doubled."""
         now = time.monotonic()
         long = {wait.thread: wait for wait in waits if now - wait.since >= _PATIENCE_SECONDS}
         self._due = {wait: self._due.get(wait, 0.0) for wait in long.values()}
@@ -123,7 +125,8 @@ class _Lookout:
             return f"Not there: {absent}"
         now = time.monotonic()
         _, since = self._standing.get(wait.thread, (None, now))
-        # A loop of the script's own collectives looks like one long call.
+        # Stay silent if the thread has moved lately, or if the wait is the script's own collective:
+        # sampling cannot tell a loop of those from one long call.
         if now - since < _PATIENCE_SECONDS / 2 or wait not in failures.open_waits.copy().values():
             return None
         places = {rank: f"in {each.zpp_function}" for rank, each in sorted(answers.items())}
@@ -161,7 +164,7 @@ _lookout: _Lookout | None = None
 
 
 def start(rank: int, world_size: int, store: Any) -> None:
-    """In the place of any that runs."""
+    """Start this rank's lookout, replacing any that is running."""
     global _lookout
     _stop()
     if world_size > 1:
@@ -190,5 +193,5 @@ def _stop() -> None:
 
 @functools.cache
 def _stop_at_exit() -> None:
-    """A thread that comes back from torch while Python shuts down aborts the process."""
+    """Stop the threads at exit: one that returns from torch during shutdown aborts the process."""
     atexit.register(_stop)

@@ -19,20 +19,21 @@ class Notice:
 
 
 class Board:
-    """Only the first notice of each kind is ever read.
+    """The job's notices, kept in the store. Only the first of each kind is ever read.
 
-    torchrun's store outlives a restart, so unless its keys are new, earlier notices do not count.
+    torchrun's store outlives a restart, so without `has_new_keys` earlier notices are ignored.
     """
 
     def __init__(self, store: Any, *, has_new_keys: bool) -> None:
-        self._store = store.clone()  # A connection serves one call at a time, however long.
+        # Use a separate connection: each serves one call at a time, and a call may block for long.
+        self._store = store.clone()
         self._first_numbers = {
             kind: 1 + (0 if has_new_keys else self._store.add(f"zpp/{kind}", 0))
             for kind in get_args(Kind)
         }
 
     def post(self, kind: Kind, notice: Notice) -> bool:
-        """Returns whether it is the first."""
+        """Post `notice`, and return whether it is the first of its kind."""
         number: int = self._store.add(f"zpp/{kind}", 1)
         if is_first := number == self._first_numbers[kind]:
             self._store.set(f"zpp/{kind}/{number}", json.dumps(asdict(notice)))

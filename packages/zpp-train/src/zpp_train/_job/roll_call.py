@@ -15,7 +15,7 @@ from zpp_train._job.whereabouts import Whereabouts, own_whereabouts
 
 class RollCall:
     def __init__(self, store: Any, rank: int) -> None:
-        # A connection serves one call at a time, however long.
+        # Use a separate connection: each serves one call at a time, and a call may block for long.
         self._store, self._rank = store.clone() if has_server(store) else store, rank
         self._answered, self._answered_at = 0, -math.inf
 
@@ -24,7 +24,7 @@ class RollCall:
             self._answer_next()
 
     def ask(self, unless_within_seconds: float) -> None:
-        """Many ranks wait for the same one, and a recent roll call serves them all."""
+        """Start a roll call, unless a recent one can be reused: many ranks ask at once."""
         self.answer()
         if time.monotonic() - self._answered_at > unless_within_seconds:
             self._answer_next()

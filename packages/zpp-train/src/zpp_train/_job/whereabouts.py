@@ -17,14 +17,15 @@ _LIBRARY = re.compile(
     rf"^<frozen |^{re.escape(sysconfig.get_path('stdlib'))}/|/(site|dist)-packages/"
 )
 _COLLECTIVES = "torch.distributed.distributed_c10d"
-# A rank that trains is in one wait or another most of the time, but in none for so long.
+# A shorter wait is not reported as a rank's activity: a healthy rank is in some brief wait most of
+# the time.
 _BRIEF_SECONDS = 0.5
 _MOST_PLACES = 6
 _SILENT = "no answer (stopped, cut off, or without a prepared model)"
 
 
 class Position(NamedTuple):
-    """Of one thread. It holds no frame, which would keep that frame's tensors alive.
+    """Where one thread is. No frame is stored, since a frame would keep its tensors alive.
 
     Attributes:
         instruction: the same for as long as the thread is inside one call of native code.
@@ -41,7 +42,7 @@ class Position(NamedTuple):
 
 
 class Whereabouts(NamedTuple):
-    """`waits` are those that a rank is in, on any thread."""
+    """A rank's answer to a roll call. `waits` names the waits that it is in, on any thread."""
 
     waits: Sequence[str]
     activity: str
@@ -89,7 +90,7 @@ def main_thread() -> int:
 
 
 def absent_ranks(what: str, answers: Mapping[int, Whereabouts], world_size: int) -> str | None:
-    """Those that are not in the wait for `what`. The likelier causes come first."""
+    """Describe the ranks that are not waiting for `what`, the likeliest culprits first."""
     absent = {rank: each for rank, each in answers.items() if what not in each.waits}
     places = {rank: _SILENT for rank in range(world_size) if rank not in answers}
     for rank in sorted(absent, key=lambda rank: (absent[rank].activity.startswith("wait"), rank)):
@@ -98,7 +99,7 @@ def absent_ranks(what: str, answers: Mapping[int, Whereabouts], world_size: int)
 
 
 def by_place(places: Mapping[int, str]) -> str:
-    """Such as "ranks 1-3, 6: here; rank 4: there"."""
+    """Group the ranks by place, as in "ranks 1-3, 6: here; rank 4: there"."""
     ranks = defaultdict[str, list[int]](list)
     for rank, place in places.items():
         ranks[place].append(rank)
