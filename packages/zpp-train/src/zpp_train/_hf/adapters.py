@@ -11,7 +11,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 PROMPT_ENCODER = "prompt_encoder."
 # The key, in the metadata of an exported adapter, of what is known of its base.
 BASE_NOTE = "zpp_base_1"
-# They change what an adapter computes, without changing the shape of any tensor.
+# These settings change what an adapter computes, without changing the shape of any tensor.
 _SCALING = ("lora_alpha", "use_rslora", "alpha_pattern", "use_dora")
 
 

@@ -1,10 +1,11 @@
 """Recognizing frozen weights that are not stored with what was trained, such as an adapter's base.
 
 Note [Traits]
-Two traits of each such parameter are stored, and neither depends on how it is sharded. The
-checksum covers every value, rounded to bf16, so it shows a difference but not its size. A few
-sampled values tell another model from the same one in another precision. Codes and their
-scales are two parameters, and dense weights are quantized before they are compared with them.
+Two *traits* of each such parameter are stored, a checksum and some samples, and neither depends on
+how it is sharded. The checksum covers every value, rounded to bf16, so it shows a difference but
+not its size. A few sampled values tell another model from the same one in another precision. Codes
+and their scales are two parameters, and dense weights are quantized before they are compared with
+them.
 """
 
 import logging
@@ -18,20 +19,21 @@ from zpp_quant._frozen_storage import Storage, scale_values
 
 _logger = logging.getLogger("zpp")
 _SAMPLES = 32
-# Places that are this share of a tensor apart fall in different rows and columns.
+# Samples are this fraction of a tensor apart, so that they fall in different rows and columns.
 _GOLDEN = 0.6180339887498949
 _PIECE_ELEMENTS = 1 << 22
-# Each value is multiplied by its place in a period, so that swapped rows show. It is a prime.
+# The checksum multiplies each value by its position modulo this prime, so swapped rows change it.
 _PERIOD = 8191
 # Twice the error of rounding to bf16, and the smallest step of fp16.
 _RELATIVE_ROUNDING, _ABSOLUTE_ROUNDING = 2**-7, 2**-24
-# Both are by name. `Parameters` is a manifest's, in which `base` holds the traits.
+# Both are keyed by parameter name. `Parameters` is the manifest's table, whose entries have their
+# traits under "base".
 Traits = dict[str, dict[str, Any]]
 Parameters = Mapping[str, Mapping[str, Any]]
 
 
 def traits_of(values: Tensor, start: int, total: int) -> dict[str, Any]:
-    """Of the flat `values`, which begin at `start` in a tensor of `total` elements."""
+    """The traits of the flat `values`, which begin at `start` in a tensor of `total` elements."""
     checksum = torch.zeros((), dtype=torch.int64, device=values.device)
     count = min(len(values), _PIECE_ELEMENTS) + _PERIOD
     factors = torch.arange(1, _PERIOD + 1, dtype=torch.int32, device=values.device)
@@ -49,7 +51,7 @@ def traits_of(values: Tensor, start: int, total: int) -> dict[str, Any]:
 
 
 def joined(by_rank: Iterable[Traits]) -> Traits:
-    """Of whole parameters, from those of their parts."""
+    """Combine the ranks' traits of their shards into those of whole parameters."""
     whole: Traits = {}
     for parts in by_rank:
         for name, part in parts.items():
@@ -60,7 +62,7 @@ def joined(by_rank: Iterable[Traits]) -> Traits:
 
 
 def as_trained(parameters: Parameters, reads: Mapping[str, Callable[[], Tensor]]) -> Traits:
-    """Of dense weights, once they are rounded as the job that trained had them."""
+    """The traits of dense weights, after casting or quantizing them as the training job did."""
     found: Traits = {}
     for name, read in reads.items():
         if "base" not in (facts := parameters[name]):
@@ -86,8 +88,9 @@ def check(
 ) -> None:
     """Refuse another base, and warn of a slight difference. See Note [Traits].
 
-    `trained` names what has `parameters`, and `holder` what has the base that was `found`. `unless`
-    says how to ask for another base. If it is None the user has done so, and gets only a warning.
+    `parameters` has the traits saved with `trained`, and `found` those of the base in `holder`.
+    `unless` is the error's advice on how to use another base on purpose. None means that the user
+    has done so, and gets only a warning.
     """
     expected = {name: parameters[name].get("base", {}) for name in found}
     if not all(expected.values()):
@@ -116,8 +119,9 @@ def check(
 
 def _is_another(expected: Mapping[str, Any], found: Mapping[str, Any]) -> bool:
     pairs = [(value, found["samples"].get(at, value)) for at, value in expected["samples"].items()]
-    if expected["dtype"] == "uint8":  # Rounding their source changes up to a third of the codes.
+    # Codes: rounding the weights before quantizing changes up to a third of them.
+    if expected["dtype"] == "uint8":
         return sum(a != b for a, b in pairs) > 0.75 * len(pairs)
-    # It may also move the scale of a `rot` block far, so a few such values prove nothing.
+    # Such rounding can also move a `rot` block's scale a lot, so a few far values prove nothing.
     far = sum(abs(a - b) > _RELATIVE_ROUNDING * abs(a) + _ABSOLUTE_ROUNDING for a, b in pairs)
     return far > 0.5 * len(pairs)

@@ -5,14 +5,14 @@ from torch import Tensor, nn
 
 
 def narrowed_buffers(model: nn.Module, dtype: torch.dtype) -> set[Tensor]:
-    """A model that came in half precision has the buffers that its author wants there."""
+    """The buffers to cast to `dtype`. A model built in that dtype keeps its author's choices."""
     if dtype == torch.float32 or any(p.dtype == dtype for p in model.parameters()):
         return set()
     return {buffer for buffer in model.buffers() if buffer.is_floating_point()} - _in_fp32(model)
 
 
 def _in_fp32(model: nn.Module) -> set[Tensor]:
-    """Rounded rotary frequencies would turn far positions by the wrong angles."""
+    """Buffers that stay fp32. Rounded rotary frequencies would give far positions wrong angles."""
     found = set()
     for module in model.modules():
         if type(module).__module__.startswith("transformers"):

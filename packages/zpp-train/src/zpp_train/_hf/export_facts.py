@@ -45,7 +45,7 @@ def describe(model: nn.Module) -> dict[str, Any]:
 
 
 def _tied_names(base: Any) -> list[str]:
-    """Those that `save_pretrained` leaves out, since it writes the tensor under another name."""
+    """The names that `save_pretrained` leaves out, because they are tied to one that it writes."""
     tokens = {parameter: torch.empty(1, device="cpu") for parameter in base.parameters()}
     state = {
         dense_name(each.in_base[0]): tokens[tensor]
@@ -53,7 +53,7 @@ def _tied_names(base: Any) -> list[str]:
         if tensor in tokens
     }
     modeling = importlib.import_module("transformers.modeling_utils")
-    # It refuses ties that the model does not declare. An export then has every name.
+    # transformers raises on ties that the model does not declare. The export then has every name.
     with contextlib.suppress(RuntimeError):
         kept = modeling.remove_tied_weights_from_state_dict(dict(state), base)
         return sorted(state.keys() - kept.keys())

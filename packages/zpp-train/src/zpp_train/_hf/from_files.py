@@ -34,7 +34,7 @@ def as_loaded(
         else:
             conversion = conversions.setdefault(name, _Conversion(name, by_pattern[pattern], model))
             conversion.sources.setdefault(pattern, []).append(headers[key])
-    # A tensor is read in many pieces, one after the other.
+    # Cache the last conversion, since the loader reads each tensor in many consecutive pieces.
     latest = functools.lru_cache(maxsize=1)(lambda conversion: conversion.run(TensorRef.read))
     for conversion in conversions.values():
         first = conversion.parts()[0]
@@ -84,7 +84,7 @@ class _Conversion:
 
 @dataclass(frozen=True)
 class _Converted(TensorRef):
-    """`path`, `key` and `dtype` are those of the first stored tensor that it is made from."""
+    """A tensor converted from stored ones. `path`, `key` and `dtype` are the first source's."""
 
     name: str
     conversion: _Conversion

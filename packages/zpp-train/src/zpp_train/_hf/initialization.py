@@ -11,7 +11,7 @@ from zpp_train._base.slots import substituted
 
 
 def matrices_on_meta() -> AbstractContextManager[object]:
-    """For building. Vectors and buffers keep their values, which may come only from `__init__`."""
+    """Build a model with its matrices on meta. Vectors and buffers keep what `__init__` gives."""
 
     def hook(module: nn.Module, name: str, parameter: Tensor | None) -> Any:
         if parameter is None or parameter.dim() < 2 or parameter.is_meta:
@@ -22,9 +22,10 @@ def matrices_on_meta() -> AbstractContextManager[object]:
 
 
 def own_initialization(model: Any) -> Callable[[nn.Module], None]:
-    """An `init` for `prepare`. Each module goes by the rules of the innermost model around it."""
+    """An `init` for `prepare`: the `_init_weights` of the innermost model around each module."""
     owners = dict(_owners(model, model))
-    # transformers ties after it has initialized, so what it writes to these is lost.
+    # transformers ties weights after it has initialized them, so its writes to these names are
+    # lost. Meta stand-ins give the same effect here.
     paths = (name.rpartition(".") for name in model.all_tied_weights_keys)
     replaced = [(model.get_submodule(path), name) for path, _, name in paths]
 

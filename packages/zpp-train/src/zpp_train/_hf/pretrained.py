@@ -72,7 +72,7 @@ class Pretrained:
         return {key: s for key, s in headers if (s.path.name == ADAPTER_FILE) == of_adapter}
 
     def facts(self) -> Iterator[tuple[str, object]]:
-        """Enough to notice nodes with different models, before any of them has read much."""
+        """Samples of the files, which ranks compare to notice different models before loading."""
         for key, stored in self._headers.items():
             if key in self._used:
                 sample = stored.read(slice(0, 1)).flatten()[:_SAMPLED_VALUES].tolist()
@@ -117,7 +117,7 @@ class Pretrained:
 
 
 def _warn_of_another_base(adapter: Path, by_name: Mapping[str, TensorRef]) -> None:
-    """It is no error, since the user has named both."""
+    """Only warn if the adapter was trained on another base, since the user has named both."""
     note = read_note(adapter, BASE_NOTE)
     reads = {
         name: by_name[key].read

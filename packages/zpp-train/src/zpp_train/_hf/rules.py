@@ -23,7 +23,7 @@ from zpp_train._base.compiled import unwrapped
 
 _logger = logging.getLogger("zpp")
 _LIBRARY = "transformers.core_model_loading"
-# They confine a rule to one submodel, and are set after it is built.
+# Attributes that confine a rule to one submodel. They are set after the rule is constructed.
 _SCOPE = ("scope_prefix", "base_model_prefix")
 
 
@@ -32,7 +32,7 @@ def library() -> Any:
 
 
 def has_rules(model: object) -> bool:
-    """Whether it is a model of transformers 5 or newer. Earlier ones stored what they held."""
+    """Whether `model` is from transformers 5 or newer. Older versions have no conversion rules."""
     ancestors = {ancestor.__module__ for ancestor in type(model).__mro__}
     return "transformers.modeling_utils" in ancestors and bool(importlib.util.find_spec(_LIBRARY))
 
@@ -52,13 +52,16 @@ class Rules:
     def for_saving(cls, model: Any) -> "Rules":
         if (matched := getattr(model, "_weight_conversions", None)) is not None:
             return cls(matched, model.config)
-        # Only files can show whether they have a prefix, so a new model gets none.
+        # Only loaded files show whether a prefix was added, so a new model gets no prefix rule.
         every = _mapping(model, add_legacy=False)
         return cls([rule for rule in every if type(rule).__name__ != "PrefixChange"], model.config)
 
     @classmethod
     def from_facts(cls, facts: Mapping[str, Any]) -> "Rules":
-        """Without its rules an export is still whole, and `from_pretrained` reads it."""
+        """Rebuild the rules that a checkpoint noted, or warn and return none.
+
+        An export without them is still complete, and `from_pretrained` reads it.
+        """
         if not facts.get("rules"):
             return cls([])
         try:
@@ -75,7 +78,7 @@ class Rules:
             return cls([])
 
     def notes(self) -> list[dict[str, Any]]:
-        """For `facts["rules"]`."""
+        """The rules as JSON values, which `from_facts` reads back from `facts["rules"]`."""
         return [_noted(rule) for rule in self.transforms]
 
     def matched(self) -> list[Any]:
@@ -88,7 +91,7 @@ class Rules:
         return [rule for rule in self.transforms if isinstance(rule, library().WeightConverter)]
 
     def stand_in(self, get_parameter: Callable[[str], Tensor]) -> Any:
-        """All that transformers asks of a model when it applies the rules."""
+        """A fake model with only what transformers reads when it applies the rules."""
         return SimpleNamespace(
             config=self.config, get_parameter=get_parameter, _weight_conversions=self.transforms
         )
@@ -101,7 +104,10 @@ def _mapping(model: Any, **options: bool) -> list[Any]:
 
 
 def _noted(value: Any) -> Any:
-    """Rules and their operations keep each argument in an attribute of its name."""
+    """Turn a rule into JSON values.
+
+    transformers keeps each argument in an attribute of its name.
+    """
     if isinstance(value, list | tuple):
         return [_noted(item) for item in value]
     if isinstance(value, str | int | float | None):

@@ -33,7 +33,10 @@ class Spellings(NamedTuple):
 
 
 def spellings(model: nn.Module) -> Iterator[tuple[Tensor, Spellings]]:
-    """A base is stored without the wrappers around it, with or without its `base_model_prefix`."""
+    """Each tensor with its names.
+
+    A base model's files have no PEFT wrappers in their names, and may lack `base_model_prefix`.
+    """
     outer, base = base_model(model)
     prefix = "" if base is None else f"{base.base_model_prefix}."
     adapter = re.escape(next(iter(adapter_configs(model)), "default"))
@@ -53,7 +56,7 @@ def spellings(model: nn.Module) -> Iterator[tuple[Tensor, Spellings]]:
 
 
 def base_model(model: nn.Module) -> tuple[str, Any]:
-    """The outermost transformers model, if any, and the start of its tensors' names."""
+    """The name prefix of the outermost transformers model, and that model or None."""
     for path, module in model.named_modules():
         if hasattr(type(module), "base_model_prefix"):
             return f"{path}.".lstrip("."), module

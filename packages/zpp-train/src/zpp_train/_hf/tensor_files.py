@@ -110,7 +110,7 @@ def _files(folder: Path) -> list[Path]:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    # Imported here, so that everything else works on a machine without it.
+    # Imported here, so that the rest of zpp works without safetensors.
     from safetensors import SafetensorError, safe_open
 
     try:

@@ -11,7 +11,7 @@ from zpp_train._hf.rules import Rules, library
 def as_saved(
     contents: Mapping[str, Callable[[], Tensor]], rules: Rules
 ) -> Iterator[tuple[str, Tensor]]:
-    """It reads at one time only the tensors that one converter needs together."""
+    """Yield the tensors as saved, reading at once only those that one converter needs together."""
     if not rules.transforms:
         yield from ((name, read()) for name, read in contents.items())
         return
@@ -23,7 +23,8 @@ def as_saved(
         groups[next((key for key, pattern in matches if pattern is not None), None)].append(name)
     tensors: dict[str, Tensor] = {}
     model = rules.stand_in(tensors.__getitem__)
-    # A renaming may depend on other names but never on values, so names stand in for those.
+    # Renamings never look at values, so pass each name as its own value, and read the tensors
+    # afterwards.
     for key, name in revert(model, {name: name for name in groups.pop(None, [])}).items():
         yield key, contents[name]()
     for names in groups.values():
