@@ -26,7 +26,10 @@ class Seeded:
 
 
 class Initialization:
-    """Checks that something will fill each of `missing`. It leaves the model as it finds it."""
+    """Finds what will fill each of `missing`, and lists the rest in `unfilled`.
+
+    The model is left unchanged.
+    """
 
     def __init__(
         self,
@@ -130,7 +133,10 @@ def _hugging_face_buffers(
     init: Init | None = None,
     unsaved: frozenset[Tensor] = frozenset(),
 ) -> Iterator[tuple[nn.Module, _Recipe]]:
-    """What is never stored, such as rotary frequencies or Marian's sines. Its model computes it."""
+    """Recipes for tensors that files never hold, such as rotary frequencies or Marian's sines.
+
+    The model's `_init_weights` computes them.
+    """
     if hasattr(type(module), "base_model_prefix"):
         init = getattr(module, "_init_weights", init)
         names = getattr(module, "_keys_to_ignore_on_save", None) or ()
@@ -146,12 +152,12 @@ def _hugging_face_buffers(
 def _lora_adapters(
     model: nn.Module, missing: Collection[Tensor]
 ) -> Iterator[tuple[nn.Module, _Recipe]]:
-    """PEFT puts new adapters on the device of their layer, which discards their values."""
+    """Recipes for new LoRA adapters, which lose their values when PEFT moves them to meta."""
     configs = adapter_configs(model)
     for module in model.modules():
         reset = getattr(type(module), "reset_lora_parameters", None)
         for adapter, config in configs.items() if reset else ():
-            # The other methods read the base weights.
+            # The other values of `init_lora_weights` read the base weights.
             if (method := getattr(config, "init_lora_weights", None)) in (True, "gaussian"):
                 parts = ("lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B")
                 own: set[Tensor] = {

@@ -32,14 +32,14 @@ class Sink(Protocol):
         """The rows that this rank keeps, or None if the tensor is not sharded."""
 
     def sampled_rows(self, tensor: Tensor) -> range:
-        """Those that every rank must see before its own."""
+        """The rows that every rank needs as a sample, to quantize its own rows alike."""
 
     def add_rows(self, tensor: Tensor, pieces: Pieces, sample: Iterator[Tensor]) -> None: ...
 
     def add_whole(self, tensor: Tensor, values: Tensor) -> None: ...
 
     def release(self, tensor: Tensor) -> None:
-        """The original is no longer needed."""
+        """Free the model's original `tensor`, whose values have been taken."""
 
 
 class WeightLoader:
@@ -87,9 +87,10 @@ class WeightLoader:
         yield from () if self._files is None else self._files.facts()
 
     def load(self, sink: Sink, groups: ModelGroups, shards: int) -> None:
-        """What can fail comes first, and raises on all ranks. Only then are tensors released.
+        """Feed all values to `sink`. No tensor is released until all that can fail has passed.
 
-        This rank is one of `shards` consecutive ones that keep each row once.
+        Errors raise on all ranks. `shards` consecutive ranks, this one among them, hold one copy of
+        the model.
         """
         if self._files is not None:
             self._read_files(sink, groups, shards)
@@ -110,7 +111,11 @@ class WeightLoader:
             sink.release(tensor)
 
     def _initialize(self, sink: Sink, groups: ModelGroups) -> None:
-        """Values that each node has made alike need not cross the link. GPUs' kinds may differ."""
+        """Run `init` on rank 0, or if it is seeded on each node, and broadcast the values.
+
+        Seeded values stay inside each node only if the nodes' checksums agree, which they may not
+        on different kinds of GPU.
+        """
         makers = groups.own_node() if self._is_seeded else groups
         for unit in self._units:
             values: dict[Tensor, Tensor] = {}
@@ -178,7 +183,10 @@ class WeightLoader:
 
 
 def _compare_copies(sums: Sequence[int], shards: Sequence[int]) -> None:
-    """By rank: the checksum of the rows that it has read, and how many ranks share its copy."""
+    """Raise unless every copy of the model was read from the same weights.
+
+    For each rank, `sums` has the checksum of its rows, and `shards` how many ranks share its copy.
+    """
     first = 0
     while (first := first + shards[first]) < len(shards):
         if sum(sums[first : first + shards[first]]) != sum(sums[: shards[0]]):

@@ -28,7 +28,7 @@ def frozen_choices(model: nn.Module, config: Config) -> dict[Tensor, Choice]:
 
 
 def settle_frozen_layers(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
-    """A `FrozenLayer` decodes to the dtype of its one empty buffer."""
+    """Move each `FrozenLayer`'s empty buffer, whose dtype sets the dtype that it decodes to."""
     for module in model.modules():
         if isinstance(module, FrozenLayer):
             for name, buffer in module.named_buffers(recurse=False):

@@ -13,13 +13,16 @@ borrowed: "weakref.WeakSet[UntypedStorage]" = weakref.WeakSet()
 
 
 def unmap(storage: UntypedStorage) -> None:
-    """Only a shared mapping has a file name, and its file keeps what was written."""
+    """Drop the resident pages of a shared file mapping. The file keeps what was written.
+
+    Only shared mappings have a `filename`.
+    """
     if storage.filename is not None:
         _advise(storage.data_ptr(), storage.nbytes(), mmap.MADV_DONTNEED)
 
 
 def page_out_if_borrowed(tensor: Tensor) -> None:
-    """One mapping holds a whole file's tensors, so freeing one of them frees nothing."""
+    """Evict a mapped tensor's pages. Freeing it would not, since one mapping holds a whole file."""
     if sys.platform == "linux" and (storage := tensor.untyped_storage()) in borrowed:
         before = storage.data_ptr() % mmap.PAGESIZE
         _advise(storage.data_ptr() - before, storage.nbytes() + before, _MADV_PAGEOUT)

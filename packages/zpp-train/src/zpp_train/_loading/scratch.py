@@ -26,14 +26,15 @@ from zpp_train._loading import pages
 from zpp_train._loading.shards import return_free_memory
 
 _logger = logging.getLogger("zpp")
-# A mapping takes whole pages, and Linux allows a process 65,530 of them.
+# Smaller parameters stay in memory: a mapping takes whole pages, and Linux allows a process only
+# 65,530 mappings.
 _LEAST_BYTES = 1 << 16
 _SET_DATA = inspect.getattr_static(Tensor, "data").__set__
 
 
 @contextmanager
 def parameters_in_scratch_files() -> Iterator[None]:
-    """For the parameters that modules get in this block. See Note [Scratch files]."""
+    """Keep the parameters that are registered in this block in files. See Note [Scratch files]."""
     # /tmp is often in memory, and /var/tmp hardly ever.
     scratch = _Scratch(Path(os.environ.get("TMPDIR") or "/var/tmp"))
     with scratch, register_module_parameter_registration_hook(scratch.on_registration):
@@ -72,7 +73,10 @@ class _Scratch(TorchFunctionMode):
         self.move_waiting()
 
     def move_waiting(self) -> None:
-        """A parameter waits while another tensor shares its memory, and could still write to it."""
+        """Move the waiting parameters to files, except those whose memory another tensor shares.
+
+        A later write through that tensor would be lost.
+        """
         waiting, self._waiting = self._waiting, []
         for reference in waiting:
             if (parameter := reference()) is not None and _is_movable(parameter):
@@ -82,7 +86,7 @@ class _Scratch(TorchFunctionMode):
                     self._waiting.append(reference)
 
     def turn_to(self, storages: list[UntypedStorage]) -> None:
-        """Unmap the pages of those that were in use before. Their files keep the values."""
+        """Mark `storages` as in use, and unmap the earlier ones, whose files keep the values."""
         for storage in self._in_use:
             if storage not in storages:
                 pages.unmap(storage)
@@ -123,7 +127,7 @@ def _is_plain(value: object) -> bool:
 
 
 def _is_movable(tensor: Tensor) -> bool:
-    """Memory that cannot be resized is a file's already, or is shared with numpy."""
+    """Whether to move `tensor` to a file. Unresizable memory is mapped already, or is numpy's."""
     if not _is_plain(tensor) or tensor.is_quantized:
         return False
     storage = tensor.untyped_storage()

@@ -92,11 +92,11 @@ class Shards:
 
 
 def free_values(parameter: Tensor) -> None:
-    """Keep its shape but not its memory, since the optimizer still holds it."""
+    """Free a parameter's memory but keep its shape, since the optimizer still refers to it."""
     parameter.grad, parameter.data = None, parameter.new_empty(()).expand(parameter.shape)
 
 
 def return_free_memory() -> None:
-    """glibc would keep the holes that pieces leave between shards, which can outgrow the shards."""
+    """Return freed memory to the system. glibc would keep gaps that can outgrow the shards."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
