@@ -61,7 +61,10 @@ def gathered(
 def gathered_in_place(
     optimizer: PreparedOptimizer, parameters: Collection[Tensor], editor: int | None
 ) -> Iterator[None]:
-    """`parameters` themselves are whole, for code that holds them. Only `editor`'s edits count."""
+    """Like `gathered`, but the very objects in `parameters` act as whole tensors.
+
+    Only the edits of rank `editor` are kept.
+    """
     prepared = optimizer._prepared
     with waiting_for("parameters to be gathered"):
         prepared.pause()
@@ -82,7 +85,7 @@ def gathered_in_place(
 
 
 def names_by_parameter(prepared: Prepared) -> dict[Tensor, str]:
-    """Of the shards, and of the gathered parameters that take turns with them in the modules."""
+    """The name of each parameter object: both its shard and its gathered counterpart."""
     names: dict[Tensor, str] = {p: name for name, p in prepared.model.named_parameters()}
     for pair in prepared.shards_by_whole().items():
         names |= dict.fromkeys(pair, next(names[each] for each in pair if each in names))
@@ -106,7 +109,10 @@ def _whole(
     entries: Sequence[Entry],
     editors: Sequence[int] | None = None,
 ) -> Iterator[None]:
-    """Of the `editors`, by default all ranks, the first that edits a parameter wins."""
+    """Put whole parameters into the model for the block, and then adopt the edits.
+
+    Of the `editors`, by default all ranks, the first that edits a parameter wins.
+    """
     model, group = prepared.model, prepared.groups.everyone
     with waiting_for("parameters to be gathered"):
         originals = [whole_values(entry, prepared.together) for entry in entries]
@@ -148,7 +154,7 @@ def _whole(
 
 
 def _pass_gradient(prepared: Prepared, parameter: Tensor, whole: Tensor) -> None:
-    """For a term of the loss that was computed from a gathered parameter, such as a penalty."""
+    """Pass on the gradient of a loss term, such as a penalty, made from a gathered parameter."""
     gradient, whole.grad = whole.grad, None
     if gradient is not None:
         prepared.add_gradient(parameter, gradient)
@@ -165,7 +171,7 @@ def whole_values(entry: Entry, groups: ModelGroups) -> Tensor:
     for start, stop in entry.ranges:
         whole[start:stop] = entry.master[at : at + stop - start]
         at += stop - start
-    # Each element has one owner, so the sum keeps its bits.
+    # Each element has one owner and is 0 elsewhere, so an integer sum keeps its bits.
     dist.all_reduce(whole.view(torch.int32), group=groups.everyone)
     return whole.view(parameter.shape)
 
@@ -187,7 +193,8 @@ def _same_bits(first: Tensor, second: Tensor) -> bool:
 def _adopt(entry: Entry, values: Tensor, before: Tensor) -> None:
     if entry.master is not None and entry.ranges:
         entry.master.copy_(torch.cat([values[start:stop] for start, stop in entry.ranges]))
-    # The rest of the shard stays, since a node's copy is not its masters' rounding.
+    # Write only the edited elements. The node's weights differ slightly from the rounded masters,
+    # and the other elements must keep their values.
     new, old = (
         t.narrow(0, entry.start, len(entry.shard)).to(entry.shard.device) for t in (values, before)
     )

@@ -73,7 +73,7 @@ def quantize_frozen(model: nn.Module, optimizer: Optimizer) -> list[str]:
         optimizer.state.pop(master, None)
     runtime.changed_frozen = {tensor for slot in changed for tensor in _standing_for(*slot)}
     for weight in choices:
-        if type(weight) is nn.Parameter:  # A whole one, which the optimizer may still hold.
+        if type(weight) is nn.Parameter:  # Unsharded, and the optimizer may still refer to it.
             free_values(weight)
             weight.__class__ = Retired
     return names

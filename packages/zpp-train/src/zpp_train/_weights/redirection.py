@@ -12,7 +12,11 @@ from zpp_train._base.torch_internals import tree_map_only
 
 @contextmanager
 def redirected(targets: Mapping[Tensor, Tensor]) -> Iterator[None]:
-    """`torch.utils.swap_tensors` cannot swap a DTensor with a plain one, so the class changes."""
+    """Inside the block, operations on each key of `targets` act on its value instead.
+
+    This swaps the keys' classes, since `torch.utils.swap_tensors` cannot swap a DTensor with a
+    plain tensor.
+    """
     classes = {holder: type(holder) for holder in targets}
     stand_ins = {kind: _redirecting(kind, targets) for kind in set(classes.values())}
     try:

@@ -77,7 +77,7 @@ def gather_state(
 
 
 def cast_state(state: Mapping[str, Tensor], dtypes: Mapping[str, torch.dtype]) -> dict[str, Tensor]:
-    """Tied weights stay one tensor."""
+    """Cast the floating tensors that `dtypes` names. Tied weights stay one tensor."""
     cast: dict[Tensor, Tensor] = {}
     for name, tensor in state.items():
         if name in dtypes and tensor.is_floating_point() and tensor not in cast:
