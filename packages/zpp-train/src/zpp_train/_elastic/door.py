@@ -16,15 +16,15 @@ CONNECT_SECONDS = 5.0
 _KNOCK_BYTES = 64
 _FACTS = "facts"
 _MOST_FACT_BYTES = 1 << 26
-# Knocks that no group has asked for are those of failed meetings, or of strangers.
+# The most connections kept unclaimed. Such ones come from failed meetings, or from strangers.
 _MOST_WAITING = 1024
 
 
 class Door:
-    """It listens only on the address from which this host reaches `coordinator`.
+    """A rank's listening socket, bound only to the address from which it reaches `coordinator`.
 
     Attributes:
-        facts: what it tells a node that has been refused.
+        facts: the node's model and config, which a refused node reads to name the difference.
     """
 
     def __init__(self, coordinator: Address) -> None:

@@ -2,9 +2,10 @@
 
 Note [Changing the group]
 A node leaves its group when a wait fails or a link has closed, and at the end of a round if another
-node is waiting to join. Its leaving closes links, so the others follow. Its ranks vote after each
-call that may wait, so they leave together. After the meeting, all take the lead's anchor and count
-on from its step. Those that were in its group take their missing steps, and the others skip them.
+node is waiting to join. Leaving closes the node's links, so the others follow. Its ranks vote after
+each call that may wait, so they leave together. After the meeting, all nodes take the anchor of the
+*lead*, the node with the most steps. Nodes that were in the lead's group run the steps that they
+lack, and the others skip them.
 """
 
 import logging
@@ -27,7 +28,10 @@ _logger = logging.getLogger("zpp.nodes")
 
 
 class _Need(IntEnum):
-    """The node goes by the highest of its ranks' needs."""
+    """What a rank wants after a call. The node acts on the highest value among its ranks.
+
+    MEETING first completes the crossings in flight. ESCAPE does not, since the group is broken.
+    """
 
     NONE = 0
     MEETING = 1
@@ -39,7 +43,8 @@ class ElasticExchange(RegroupingExchange):
 
     Attributes:
         job: as in `Status`.
-        late_facts: more in which all nodes must agree, which a load may change until then.
+        late_facts: further facts that all nodes must share. A load may change them, so they are
+            compared only at the first meeting.
         skipped_steps: how many of `steps` this node has not taken. The caller sets it back to 0.
     """
 
@@ -60,15 +65,16 @@ class ElasticExchange(RegroupingExchange):
         self._roster: Roster | None = None
         # The group's first step, and for each node the step since which it has trained.
         self._start, self._since, self._own_since = 0, [0], 0
-        weakref.finalize(self, member.close)  # before the base class waits for its crossings
+        # This runs before the base class's finalizer, which waits for the crossings.
+        weakref.finalize(self, member.close)
 
     def set_samples(self, samples: int) -> None:
-        """In one step of this whole node. The others learn of it in a meeting."""
+        """Set the samples in one step of the whole node. A change causes a meeting."""
         self._has_new_samples |= samples != self._samples
         self._samples = samples
 
     def restart(self) -> None:
-        """The meeting after the next step shows whether all nodes have the same new weights."""
+        """Leave the group. The next meeting shows whether all nodes have the same new weights."""
         self._crossings.clear()
         if self._mesh is not None:
             self._leave()
@@ -79,7 +85,9 @@ class ElasticExchange(RegroupingExchange):
             self.is_agreed, before = False, self.steps
             if self._mesh is None:
                 self._meet()
-            if self.steps > before:  # The step that has just ended is the first that it skips.
+            # The meeting has moved the count forward. The step that just ended is one of those, so
+            # the caller has one fewer to skip.
+            if self.steps > before:
                 self.skipped_steps -= 1
                 return
             need = self._vote(super().advance, self._need_after_step)
@@ -90,7 +98,7 @@ class ElasticExchange(RegroupingExchange):
             self._report()
 
     def settle(self) -> None:
-        """A checkpoint is being saved, so a meeting must not change the count of steps now."""
+        """Complete the crossings for a save. Never meet here, which could change `steps`."""
         if self._vote(self._complete_legs) is _Need.ESCAPE:
             self._leave()
 
@@ -103,7 +111,7 @@ class ElasticExchange(RegroupingExchange):
             super()._send(fragment, is_plain=is_plain)
 
     def _shares_at(self, step: int) -> Sequence[float]:
-        """By the samples that each node has had in the round before this step."""
+        """Each node's weight in the mean: its fraction of the samples in the round up to `step`."""
         assert self._roster is not None
         steps = [min(step - since, self.fragments.local_steps) for since in self._since]
         samples = [a * b for a, b in zip(self._roster.samples, steps, strict=True)]
@@ -119,7 +127,9 @@ class ElasticExchange(RegroupingExchange):
         except Broken:
             need = _Need.ESCAPE
         if need is _Need.ESCAPE:
-            self.member.leave()  # This node's other ranks may be waiting for the peers to follow.
+            # Leave before the vote: this node's other ranks may be blocked until the peers see that
+            # and leave too.
+            self.member.leave()
         return _Need(self.member.highest(need))
 
     def _need_after_step(self) -> _Need:

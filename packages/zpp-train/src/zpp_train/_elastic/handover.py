@@ -20,7 +20,7 @@ from zpp_train._hf.base_traits import traits_of
 
 
 class Part(NamedTuple):
-    """Some of the lead's values for `out`, which is part of an anchor's shard, or a buffer."""
+    """The lead's values for `out`, which is a slice of an anchor's shard, or a buffer."""
 
     tensor: int
     in_shard: slice
@@ -42,14 +42,20 @@ class Handover:
         self._anchors, self._buffers = anchors, buffers
 
     def checksums(self, tensors: Collection[int]) -> list[int]:
-        """Of whole anchors, however they are sharded. All ranks of the node call it."""
+        """The checksums of whole anchors, whatever their sharding.
+
+        All ranks of the node call it.
+        """
         own = [
             _checksum(self._anchors[t].view(torch.int32), self._shards[t].start) for t in tensors
         ]
         return list(map(sum, zip(*self._member.from_ranks(own), strict=True)))
 
     def run(self, mesh: Mesh) -> list[Part]:
-        """What this rank has received. Nothing is changed, so a failure leaves no mixture."""
+        """Compare, send, and return what this rank received.
+
+        The caller applies the parts, so that a failure here cannot leave an anchor half updated.
+        """
         topology, nodes = mesh.topology, mesh.roster.nodes
         if topology.nodes == 1:
             return []
@@ -64,7 +70,8 @@ class Handover:
         for node in others:
             theirs = json.loads(mesh.links[topology.ranks_of(node)[0]].receive(CHECKSUMS))
             differing = [t for t, (a, b) in enumerate(zip(own, theirs, strict=False)) if a != b]
-            if nodes[node].is_mate_of(nodes[topology.node]):  # Their buffers stay their own.
+            # Nodes that come from the same group keep their own buffers.
+            if nodes[node].is_mate_of(nodes[topology.node]):
                 differing = [t for t in differing if t < len(self._anchors)]
             for peer, tensor, in_shard, values in self._overlaps(mesh, node, differing, lead):
                 if topology.node == lead:
@@ -77,7 +84,10 @@ class Handover:
     def _overlaps(
         self, mesh: Mesh, node: int, tensors: Sequence[int], lead: int
     ) -> Iterator[tuple[int, int, slice, Tensor]]:
-        """What this rank has in common with each rank of `node`. Buffers are the lead's first's."""
+        """Yield the slices that this rank has in common with each rank of `node`.
+
+        Buffers are whole, and come from the lead's first rank.
+        """
         peers = mesh.topology.ranks_of(node)
         for tensor in tensors:
             for local_rank, peer in enumerate(peers):

@@ -15,7 +15,7 @@ from zpp_train._elastic.roster import Status
 
 # A node that has sent no heartbeat for so long is gone. Until then, no view is handed out.
 GONE_SECONDS = 4.0
-# A view does without a node that has heartbeats but does not ask for it, after so long.
+# After so long, a view leaves out a node that sends heartbeats but has not asked for the view.
 _STRAGGLER_SECONDS = 8.0
 _CALL_SECONDS = 3.0
 
@@ -37,7 +37,7 @@ def load() -> Any:
 
 
 def serve(address: Address) -> Any:
-    """It runs on threads of its own, for as long as the result lives."""
+    """Start a lighthouse, which runs on its own threads for as long as the result is kept."""
     try:
         return load().LighthouseServer(
             bind=str(address),

@@ -24,7 +24,8 @@ from zpp_train._elastic.pulse import Pulse
 SILENT_SECONDS = 4.0
 _PING_SECONDS, _TICK_SECONDS = 1.0, 0.25
 _HEADER = struct.Struct("<qQ")
-# Labels from 0 up are the caller's. A rank that leaves will meet again, and one that ends will not.
+# Labels from 0 up are the caller's. LEAVING announces a meeting, and ENDING that the rank is gone
+# for good.
 _PING, _LEAVING, _ENDING = -1, -2, -3
 
 
@@ -53,7 +54,8 @@ class Link:
             connection.settimeout(None)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             for job in (self._write, self._read):
-                own = connection.dup()  # Each thread closes its own, so none is closed under it.
+                # Each thread has and closes its own duplicate, so no socket is closed while in use.
+                own = connection.dup()
                 threading.Thread(target=job, args=(own,), name="zpp-link", daemon=True).start()
 
     def send(self, label: int, data: bytes) -> None:
@@ -76,7 +78,7 @@ class Link:
             return data
 
     def stop_sending(self, *, for_good: bool) -> None:
-        """What has been sent still arrives, and so does what the other rank sends."""
+        """Close this direction after the queued messages. The other direction stays open."""
         self.send(_ENDING if for_good else _LEAVING, b"")
 
     def wait_until_closed(self) -> None:
@@ -94,7 +96,7 @@ class Link:
             self._news.notify_all()
 
     def _wait(self, is_done: Callable[[], bool]) -> None:
-        """For a moment at most."""
+        """Wait one tick at most, after cutting all links to the peer's node if one is silent."""
         if any(link._silence >= SILENT_SECONDS for link in self.fellows):
             for link in self.fellows:
                 link.cut()
@@ -125,17 +127,22 @@ class Link:
                     if label >= 0:
                         self._inbox[label].append(data)
                         self._news.notify_all()
-                if label == _ENDING:  # The rank waits for this, so it knows that all has arrived.
+                # Reply in kind: the ending rank waits for that, to know that all its messages have
+                # arrived.
+                if label == _ENDING:
                     self.stop_sending(for_good=True)
         with self._news:
             self.is_closed = True
             self._news.notify_all()
-        if label not in (_LEAVING, _ENDING):  # The rank has died.
-            time.sleep(_PING_SECONDS)  # What its fellows have sent may still be on its way.
+        # The connection ended with no farewell, so the peer has died.
+        if label not in (_LEAVING, _ENDING):
+            # Give the messages of its node's other ranks time to arrive, before all their links are
+            # cut.
+            time.sleep(_PING_SECONDS)
             self._silence = SILENT_SECONDS
 
     def _take(self, connection: socket.socket, size: int) -> bytearray:
-        """Silence counts only while this rank works, so that all nodes may pause together."""
+        """Read `size` bytes. Silence counts only while this rank works, so all nodes may pause."""
         rest, poll = memoryview(data := bytearray(size)), select.poll()
         poll.register(connection, select.POLLIN)
         while rest:

@@ -34,12 +34,12 @@ _FIRST_CONTACT_SECONDS = 60.0
 _POLL_SECONDS, _REPORT_SECONDS = 0.5, 30.0
 # A node that is left out of a group stays away so long, and twice as long each further time.
 _ABSENCE_SECONDS, _LONGEST_ABSENCE_SECONDS = 5.0, 300.0
-# A node that has never been in a group gives up after so many.
+# A node that has never been in a group gives up after being left out so many times.
 _MOST_ABSENCES = 3
 
 
 class Member:
-    """Making one raises on all ranks unless the node's `facts` are those of the job."""
+    """This node in the job. The constructor raises on all ranks unless `facts` match the job's."""
 
     def __init__(
         self,
@@ -51,7 +51,8 @@ class Member:
     ) -> None:
         self._coordinator, self._groups = Address.parse("coordinator", coordinator), groups
         self.pulse, self._absences, self._has_trained = Pulse(), 0, False
-        self._model = weakref.ref(model)  # The model keeps this alive, and must be able to end.
+        # Weak, since the model holds this object and must stay collectable.
+        self._model = weakref.ref(model)
         self._presence: Presence | None = None
         self._meshes: list[Mesh] = []  # the latest, if there has been one
         with agreement(groups.node_host):
@@ -68,7 +69,7 @@ class Member:
         status = Status(self.name, addresses[0].host, [address.port for address in addresses])
         if groups.topology.rank == 0:
             self._presence = Presence(self._coordinator, status, self.pulse)
-        # At the latest when the process ends.
+        # The finalizer also runs when the process ends.
         self.close = weakref.finalize(self, _close, self._door, self._presence, self._meshes)
         self.admit(facts, timeout or _FIRST_CONTACT_SECONDS)
 
@@ -80,7 +81,7 @@ class Member:
             return from_all_ranks(value, self._groups.node_host)
 
     def highest(self, number: int) -> int:
-        """Of the node's ranks. This is quick enough for every step."""
+        """The largest `number` among the node's ranks. It is quick enough for every step."""
         with self.pulse.waiting():
             return max(self._groups.from_node(number))
 
@@ -118,14 +119,14 @@ class Member:
         return presence is not None and calls_for_meeting(presence.status, presence.view)
 
     def has_drifted(self) -> bool:
-        """On the first rank: whether a node of the group has told of another anchor."""
+        """On the first rank: whether a node of the group has another anchor at the same step."""
         if self._presence is None or not (own := self._presence.status).anchor:
             return False
         mates = (node for node in self._presence.view if node.group == own.group)
         return any(n.anchor[:1] == own.anchor[:1] and n.anchor != own.anchor for n in mates)
 
     def leave(self) -> None:
-        """Any rank may call it alone, and again."""
+        """Stop sending to the group. A rank may call this alone, and more than once."""
         for mesh in self._meshes:
             mesh.stop_sending()
 
@@ -141,7 +142,8 @@ class Member:
                 self._presence.stays_out = False
                 self._presence.get_ready(**fields)
             roster, furthest = self._from_first(_outcome, "for the other nodes to meet")
-            while self._meshes:  # Only now have all nodes read what this one sent.
+            # Cut the old links only now, when all nodes have read what this one sent.
+            while self._meshes:
                 self._meshes.pop().cut()
             if self.name in (names := [node.name for node in roster.nodes]):
                 break
@@ -188,7 +190,10 @@ class Member:
         time.sleep(seconds)
 
     def _from_first(self, ask: Callable[[Presence], T | None], purpose: str) -> T:
-        """In short waits, so that no timeout ends the node while its weights are sound."""
+        """Poll `ask` on the node's first rank, and return its answer on all ranks.
+
+        Each poll is short, so that no collective times out and ends a healthy node.
+        """
         started, due = time.monotonic(), _REPORT_SECONDS
         while True:
             own = None if self._presence is None else ask(self._presence)
@@ -206,10 +211,11 @@ class Member:
 
 
 def _close(door: Door, presence: Presence | None, meshes: list[Mesh]) -> None:
-    """The other nodes first get all that this rank has sent."""
+    """Close the links, once the other nodes have received all that this rank sent."""
     for mesh in meshes:
         mesh.stop_sending(for_good=True)
-        if not threading.current_thread().daemon:  # A link's own thread may collect garbage.
+        # Garbage collection can run this on a link's own thread, which must not wait for that link.
+        if not threading.current_thread().daemon:
             mesh.close()
         mesh.cut()
     door.close()

@@ -23,11 +23,12 @@ class Work(NamedTuple):
 
 
 class Mesh:
-    """To a `Transfer` it is a gloo group of all ranks, whose messages have the present `label`.
+    """Acts as a gloo group of all ranks for `Transfer`. Messages carry the current `label`.
 
     Attributes:
         links: by rank. Those that could not be connected are closed.
-        steps: this rank's. A wait fails if another node has synchronized at an earlier step.
+        steps: this rank's step count. A wait fails if another node has synchronized at an earlier
+            step.
     """
 
     def __init__(
@@ -75,7 +76,10 @@ class Mesh:
             link.stop_sending(for_good=for_good)
 
     def close(self) -> tuple[set[str], set[str]]:
-        """After `stop_sending`. Returns the nodes that have left too, and those never reached."""
+        """Wait for the links to close, after `stop_sending`.
+
+        Returns the names of the nodes that left for the meeting too, and of those never reached.
+        """
         for link in self.links.values():
             link.wait_until_closed()
         left = {peer for peer, link in self.links.items() if link.has_left}

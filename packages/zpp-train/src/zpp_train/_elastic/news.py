@@ -8,7 +8,7 @@ _logger = logging.getLogger("zpp.nodes")
 
 
 def tell_of_group(before: Roster | None, now: Roster, own: int, received_bytes: int) -> None:
-    """`own` is this node's place in `now`."""
+    """Log how the group has changed. `own` is this node's index in `now`."""
     node, lead, names = now.nodes[own], now.lead, [each.name for each in now.nodes]
     earlier = [] if before is None else [each.name for each in before.nodes]
     if lost := [name for name in earlier if name not in names]:

@@ -22,8 +22,9 @@ class Presence:
     """See Note [Meetings].
 
     Attributes:
-        status: as the next view will have it, but for `is_working`.
-        view: the latest, without the nodes of other jobs. It is empty if it would mislead.
+        status: what is sent for the next view, apart from `is_working`, which is set on sending.
+        view: the latest, without other jobs' nodes. It is empty after a failed request, a view that
+            lacks this node, or a meeting.
         has_contact: whether the coordinator answers.
         refusal: the job's node whose facts differ from this one's, or what else is wrong.
         furthest: the most steps that any node of the job has had.
@@ -67,12 +68,13 @@ class Presence:
             return roster
 
     def close(self) -> None:
-        """A thread that comes back from torchft while Python shuts down may abort the process."""
+        """Join the threads: one that returns from torchft during shutdown may abort the process."""
         self._is_over.set()
         with self._news:
             self._news.notify_all()
         for thread in self._threads:
-            if thread is not threading.current_thread():  # Any thread may collect garbage.
+            # The finalizer that calls `close` can run on any thread.
+            if thread is not threading.current_thread():
                 thread.join()
 
     def _is_judged(self) -> bool:
@@ -125,7 +127,7 @@ class Presence:
                     self._news.wait(_VIEW_SECONDS)
 
     def _take(self, sent: Status, view: list[Status]) -> None:
-        """On this thread, so that the very next view shows what follows from this one."""
+        """Act on a view. This runs on the watching thread, so the next status shows the result."""
         self._trusted_from = min(self._trusted_from, time.monotonic() + _SETTLING_SECONDS)
         if (level := sent.admitted) < len(sent.digests):
             rivals = [node for node in view if node.digests[:level] == sent.digests[:level]]

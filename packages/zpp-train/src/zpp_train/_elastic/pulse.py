@@ -16,11 +16,12 @@ from contextlib import contextmanager, suppress
 
 from zpp_train._job import failures
 
-# Or twice a usual step, since the thread may sleep through all of a GPU's backward.
+# A thread that is idle for longer has stalled. Twice a usual step applies if that is more, since
+# the thread may sleep through all of a GPU's backward.
 IDLE_SECONDS = 2.5
-# Or twice a usual step, between the ends of two steps.
+# A thread that ends no step for longer has stalled too. Again, twice a usual step may be more.
 BUSY_SECONDS = 600.0
-# Less than this, within the idle seconds, is a thread that only polls.
+# A thread that uses less CPU time than this within the idle limit is only polling.
 _CPU_SECONDS = 0.02
 
 
@@ -36,7 +37,7 @@ class Pulse:
 
     @contextmanager
     def between_steps(self) -> Iterator[None]:
-        """Around what the nodes do together after a step, which is no part of its time."""
+        """Wrap the exchange after a step, whose time does not count as part of the step's."""
         self._step_seconds.append(time.monotonic() - self._step_began_at)
         self._idle_seconds = max(IDLE_SECONDS, 2 * statistics.median_low(self._step_seconds))
         self._note_progress()

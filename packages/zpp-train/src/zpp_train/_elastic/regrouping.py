@@ -3,8 +3,8 @@
 Note [Momentum without owners]
 A new group cuts the fragments anew, and a lost node takes its range of the outer state with it. So
 the outer masters start again from the anchor. The momentum follows from what every node sees: a
-Nesterov step moves the anchor by `lr * (g + μ m)`, where `m = μ m' + g`. Without the mean change
-`g`, that is `m = (μ m' + move / lr) / (1 + μ)`. Each node keeps that for all of its shards.
+Nesterov step moves the anchor by `lr * (g + μ m)`, where `m = μ m' + g`. Eliminating the mean
+change `g` gives `m = (μ m' + move / lr) / (1 + μ)`. Each node keeps that for all of its shards.
 """
 
 import copy
@@ -28,7 +28,10 @@ Plan = Callable[[Topology], tuple[Fragments, OuterSettings]]
 
 
 class RegroupingExchange(OuterExchange):
-    """`groups` are this node's. To a checkpoint this is a job of one node, which owns all."""
+    """An `OuterExchange` that can move to another mesh. `groups` span only this node.
+
+    Checkpoints see a job of one node, which owns all of the outer state.
+    """
 
     def __init__(
         self, plan: Plan, groups: ModelGroups, weights: Sequence[Tensor], isotropic: Collection[int]
@@ -44,14 +47,14 @@ class RegroupingExchange(OuterExchange):
         return [Piece(tensor, 0, 0, 0, len(anchor))], anchor, self._momenta[tensor]
 
     def resume(self, steps: int, arrived: Callable[[int], Tensor]) -> None:
-        """No crossing outlives its group, so all that has arrived is added at once."""
+        """Go on from a checkpoint. Crossings end with their group, so add `arrived` at once."""
         self.steps = steps
         for tensor, shard in enumerate(self._weights):
             shard += arrived(tensor)
             self.changed.add(tensor)
 
     def _regroup(self, mesh: Mesh) -> None:
-        """The nodes of `mesh` have the same anchor."""
+        """Cut the fragments anew for `mesh`, whose nodes must already have the same anchor."""
         self._mesh, view = mesh, copy.copy(self._node)
         view.topology, view.link = mesh.topology, cast(dist.ProcessGroup, mesh)
         fragments, settings = self._plan(mesh.topology)
@@ -63,10 +66,10 @@ class RegroupingExchange(OuterExchange):
                 self._momentum[piece.in_row] = momentum[piece.in_shard]
 
     def _leave(self) -> None:
-        """Send no more, and finish each crossing that all of its owners have turned.
+        """Stop sending, and finish only the crossings whose results all owners have sent back.
 
-        The others do the same, so all come to the same anchor. What an unfinished crossing would
-        have sent is still in the nodes' weights, and leaves with that fragment's next one.
+        The other nodes do the same, so all come to the same anchor. What an unfinished crossing
+        would have sent is still in the nodes' weights, and leaves with that fragment's next one.
         """
         if self._mesh is not None:
             self._mesh.stop_sending()
@@ -77,7 +80,8 @@ class RegroupingExchange(OuterExchange):
                 continue
             with suppress(Broken):
                 self._finish_oldest()
-        self.changed.update(range(len(self._weights)))  # The node's ranks must publish alike.
+        # The node's ranks may have finished different crossings, but must publish the same tensors.
+        self.changed.update(range(len(self._weights)))
 
     def _shares_at(self, step: int) -> Sequence[float]:
         raise NotImplementedError
@@ -102,7 +106,7 @@ class RegroupingExchange(OuterExchange):
         before = {p: self.anchors[p.tensor][p.in_shard].clone() for p in crossing.values}
         try:
             super()._arrive(crossing)
-        except Broken:  # A second wait would pass over the message that has not come.
+        except Broken:  # Drop the crossing: waiting for it again would skip the missing message.
             crossing.homeward, crossing.values = None, {}
             raise
         lr, keeps = self._settings.lr, self._settings.momentum

@@ -23,17 +23,17 @@ class Status:
     Attributes:
         ports: one for each of its ranks, on `host`.
         digests: of the facts in which all nodes must agree, as far as it knows them yet.
-        admitted: how many of those have been found to be the job's.
+        admitted: how many of `digests` have been found to match the job's.
         is_working: as in Note [Stalls], and False while it stays out of meetings.
         job: the name of the first group that its weights come from. Checkpoints keep it.
         group: the name of its latest group, and `generation` how many groups led to that.
         since: the step at which it last took another node's weights.
-        samples: in one of its steps, if it has been told.
+        samples: the number in one of its steps, if the script has given it.
         first_norm: the gradient norm of its first step.
         anchor: a step, and a checksum of its anchor then.
         ticket: new for each meeting, and empty unless it is ready.
         mates: the nodes of its group that have said that they are coming to the meeting.
-        unreached: those to which it could not connect in its latest group.
+        unreached: the nodes to which it could not connect in its latest group.
         wants_mean: whether it is in `synchronize`.
     """
 
@@ -71,7 +71,7 @@ class Status:
 class Roster:
     """A group. Its nodes are in the order of their names, and all take the anchor of `lead`.
 
-    `strangers` are the names of those that it refuses, since they have resumed another job.
+    `strangers` names the nodes that were refused, because they resumed another job's checkpoint.
     """
 
     nodes: list[Status]
@@ -95,7 +95,7 @@ class Roster:
 
     @property
     def samples(self) -> list[int]:
-        """Of each node in a step, or else its ranks."""
+        """Each node's samples in a step. Unless all nodes gave theirs, their numbers of ranks."""
         given = [node.samples for node in self.nodes if node.samples is not None]
         return given if len(given) == len(self.nodes) else [len(n.ports) for n in self.nodes]
 
@@ -136,12 +136,18 @@ def senior(view: Sequence[Status], level: int) -> Status:
 
 
 def _is_rival(node: Status, generation: int, groups: set[str]) -> bool:
-    """It is starting as these are, or trains in another group that is at least as new."""
+    """Whether `node` is outside `groups`, and of at least this `generation`.
+
+    Either it is new, as the nodes that ask are, or it trains in another group that is as recent.
+    """
     return node.generation >= generation and (not node.group or node.group not in groups)
 
 
 def _is_stranger(node: Status, first: Status) -> bool:
-    """A new node that names no job may take the weights of `first`, but not replace them."""
+    """Whether `node` is new, and has resumed from another job than that of `first`.
+
+    A node whose checkpoint names no job is refused only if it is ahead, and so would lead.
+    """
     if node.generation:
         return False
     return node.job != first.job if node.job else node.steps > first.steps
