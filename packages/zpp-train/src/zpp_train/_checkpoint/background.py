@@ -39,7 +39,7 @@ class Saves:
         self._warnings: set[str] = set()
 
     def claim(self, folder: Place) -> Disks:
-        """All ranks call this."""
+        """Claim `folder`, and find out which nodes share it. All ranks call this."""
         topology, group = self._groups.topology, self._groups.everyone
         self._disks = claim_disks(folder, self.claims, topology, group, self._disks)
         return self._disks
@@ -56,11 +56,14 @@ class Saves:
         return outcome
 
     def last_has_failed(self) -> bool:
-        """Wait for the background. The answer is the same on all ranks."""
+        """Wait for the background save, and say whether it failed.
+
+        All ranks get the same answer.
+        """
         return self._has_failed or (self._last is not None and self._last.wait() is not None)
 
     def note_foreground_save(self, *, weights_only: bool) -> None:
-        """A checkpoint makes up for a failure before it, unless it holds less."""
+        """Forget an earlier failure, unless only the failed save had the optimizer's state."""
         if weights_only and not self._lacks_state and self.last_has_failed():
             return
         if self._last is not None:
@@ -68,7 +71,7 @@ class Saves:
         self._last, self._has_failed = None, False
 
     def finish(self) -> None:
-        """Wait for the background, and raise on all ranks a failure that none of them has seen."""
+        """Wait for the background save. If it failed and no rank has noticed, raise on all."""
         if (last := self._last) is None or (error := last.wait()) is None:
             return
         self._last, self._has_failed = None, True  # The error would keep the model alive.
@@ -78,11 +81,11 @@ class Saves:
 
 
 class _Outcome(Future[Place]):
-    """A failure counts as noticed once the program has got it from here."""
+    """The future of a background save. Reading its result or exception marks a failure as seen."""
 
     def __init__(self, folder: Place) -> None:
         super().__init__()
-        # The future itself is no key, since its error refers to the model.
+        # A separate key for `unnoticed`: the future would keep the model alive through its error.
         self.key, self.folder = object(), folder
         self.set_running_or_notify_cancel()  # One rank cannot cancel what the others go on with.
 
@@ -122,7 +125,7 @@ def saves_of(prepared: Prepared) -> Saves:
 
 
 def wait_for_folder(folder: Place) -> None:
-    """A save removes what is partial, which another model of this process may still be writing."""
+    """Wait for any model's background save in `folder`, whose draft a new save would delete."""
     for saves in list(_saves.values()):
         if saves._last is not None and saves._last.folder.resolve() == folder.resolve():
             saves._last.wait()

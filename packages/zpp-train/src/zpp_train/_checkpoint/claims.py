@@ -24,7 +24,8 @@ from zpp_train._job.agreement import agreement
 _logger = logging.getLogger("zpp")
 # A job that saves each step in a new folder must not run out of descriptors.
 _MOST_FOLDERS = 32
-# On these the folder itself is locked. NFS shows other hosts only the lock of a regular file.
+# On these file systems the folder itself is locked. Others get a lock file, since NFS shows other
+# hosts only the lock of a regular file.
 _LOCAL_FILE_SYSTEMS = {"btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
 
 
@@ -48,7 +49,7 @@ class Claims:
         self._locks.pop(folder.resolve(), None)
 
     def note_resume(self, folder: Place, found: list[Place]) -> None:
-        """A job that is to go on from these must not bury what another one saves meanwhile."""
+        """Remember the checkpoints `found`, so that a save raises if another job has added one."""
         self._known[folder.resolve()] = {path.name for path in found}
 
     def note_save(self, checkpoint: Place) -> None:
@@ -102,7 +103,7 @@ class _Lock:
 
 
 _writers = weakref.WeakSet[Claims]()
-# By device and inode, since a folder has many names, and may be deleted and made again.
+# The locks by device and inode, since a folder has many names, and may be deleted and made again.
 _held = weakref.WeakValueDictionary[tuple[int, int], _Lock]()
 
 

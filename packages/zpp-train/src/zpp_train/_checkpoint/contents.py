@@ -23,7 +23,7 @@ _NOTED_MATRICES = 8
 
 
 def whole_model(saved: Checkpoint) -> Contents:
-    """Under every name of the model's own. A frozen weight that was left out raises when read."""
+    """Every tensor, under each of its names. Reading a frozen weight that was left out raises."""
     contents: Contents = {}
     scales = {p["codes"]["scales"] for p in saved.parameters.values() if "codes" in p}
     for name, facts in saved.parameters.items():
@@ -41,7 +41,7 @@ def lacking(contents: Contents) -> list[str]:
 def adapter(saved: Checkpoint) -> Contents:
     names, contents = _names(saved), whole_model(saved)
     own = {name for name in contents if name in names and names[name]["adapter"] != name}
-    # Others that were trained, such as biases, go with it.
+    # Other trained parameters, such as biases, are exported with the adapter.
     trained = {name for name, facts in saved.parameters.items() if facts["group"] is not None}
     for name, facts in saved.parameters.items():
         if facts.get("changed") and name not in own:
@@ -53,7 +53,7 @@ def adapter(saved: Checkpoint) -> Contents:
 
 
 def base_note(saved: Checkpoint) -> dict[str, Any]:
-    """For an adapter's file: the base's smallest matrices, which are cheap to read whole."""
+    """The traits of the base's smallest matrices, by which a load cheaply recognizes the base."""
     names, parameters = _names(saved), saved.parameters
     scales = {facts["codes"]["scales"] for facts in parameters.values() if "codes" in facts}
     sizes = {
@@ -71,7 +71,7 @@ def base_note(saved: Checkpoint) -> dict[str, Any]:
 
 
 def merged(saved: Checkpoint, base: str | None) -> tuple[Contents, bool]:
-    """Under the base model's names, and whether its tied weights are still equal."""
+    """The merged tensors under the base model's names, and whether tied weights are still equal."""
     facts, names, contents = saved.body["hugging_face"], _names(saved), whole_model(saved)
     for name in names:  # Codes have other names than the weights that they stand for.
         if (dense := dense_name(name)) != name:

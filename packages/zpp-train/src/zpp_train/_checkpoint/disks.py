@@ -31,9 +31,9 @@ class Disks:
     """See Note [Disks].
 
     Attributes:
-        nodes: those of each disk.
+        nodes: the nodes that share each disk.
         hosts: each node's name.
-        token: a new one, which all ranks have.
+        token: a new random string that all ranks share, for the draft's name.
     """
 
     topology: Topology
@@ -77,11 +77,14 @@ def claim_disks(
     *,
     unshared: str = "give the ranks of one node the same folder",
 ) -> Disks:
-    """All ranks call this. `earlier` is the last answer, and spares the wait for absent probes."""
+    """Claim `folder` on each disk, and find out which nodes share one. All ranks call this.
+
+    `earlier` is the previous result. With it, a node does not wait for another disk's probe.
+    """
     claims.take(folder, group)
     tokens, hosts = zip(*gathered((new_token(), socket.gethostname()), group), strict=True)
     firsts = [topology.ranks_of(node)[0] for node in range(topology.nodes)]
-    # As drafts, those that a crash leaves are removed by the next save.
+    # Probes are named like drafts, so that the next save removes any that a crash leaves.
     probes = [Draft.numbered(folder, 0, tokens[first]).sign for first in firsts]
     node, is_first, seen = topology.node, topology.local_rank == 0, None
     try:
@@ -117,7 +120,10 @@ def claim_disks(
 
 
 def claim_shared(folder: object, claims: Claims, user: str) -> None:
-    """For a library whose own files only rank 0 writes. All ranks of the job call this."""
+    """Claim a folder that all ranks must share, since `user` writes its files on rank 0 only.
+
+    All ranks of the job call this.
+    """
     as_one_node = Topology(1, dist.get_world_size(), dist.get_rank())
     advice = f"{user} needs the same folder on every rank, on a file system that all nodes share"
     with agreement():
@@ -126,7 +132,7 @@ def claim_shared(folder: object, claims: Claims, user: str) -> None:
 
 
 def wait_until_visible(place: Place) -> bool:
-    """For what another rank has made, if it has made it on this disk."""
+    """Whether `place`, made by another rank, exists here. A network disk gets time to show it."""
     may_lag = isinstance(place, Path) and not is_local(place.parent.resolve())
     deadline = time.monotonic() + may_lag * _VISIBLE_WITHIN_SECONDS
     while not (exists := _exists(place)) and time.monotonic() < deadline:
@@ -135,7 +141,7 @@ def wait_until_visible(place: Place) -> bool:
 
 
 def _exists(place: Place) -> bool:
-    """A listing would come from NFS's cache."""
+    """A path is asked for directly, since NFS would answer a listing from its cache."""
     return (
         place.exists() if isinstance(place, Path) else place.name in storage(place.parent).entries()
     )

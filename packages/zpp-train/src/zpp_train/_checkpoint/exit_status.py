@@ -16,7 +16,7 @@ unnoticed: dict[object, object] = {}
 
 
 def watch(task: Future[None]) -> None:
-    """The verdict waits for `task`, which may add to `unnoticed`."""
+    """Make the check at exit wait for `task`, which may add to `unnoticed`."""
     _register()
     _running.add(task)
     task.add_done_callback(_running.discard)
@@ -36,7 +36,8 @@ def _fail_if_unnoticed() -> None:
         return
     folders = ", ".join(map(str, unnoticed.values()))
     _logger.error("exiting with status 1, because the last save in %s failed", folders)
-    if multiprocessing.parent_process() is not None:  # It may end with os._exit in any case.
+    # A multiprocessing child may end with os._exit, which skips libc's hooks.
+    if multiprocessing.parent_process() is not None:
         for stream in filter(None, (sys.stdout, sys.stderr)):
             stream.flush()
         os._exit(1)

@@ -94,7 +94,7 @@ def export(
 
 @contextmanager
 def local_folder(output: Place) -> Iterator[Path]:
-    """For a URL it is a temporary one, whose files are uploaded at the end, the JSON last."""
+    """A local folder to export to. For a URL, its files are uploaded at the end, the JSON last."""
     if isinstance(output, Path):
         yield output
         return
@@ -108,7 +108,7 @@ def local_folder(output: Place) -> Iterator[Path]:
 
 
 def open_model(saved: Checkpoint) -> None:
-    """All that an export reads."""
+    """Open every range that an export will read."""
     for name, facts in saved.parameters.items():
         if (key := saved.weights_key(name)) is not None:
             saved.open(key, [(0, math.prod(facts["shape"]))])

@@ -33,14 +33,15 @@ from zpp_train._job.groups import ModelGroups
 _logger = logging.getLogger("zpp")
 # A store answers each request late, and many at once.
 _READS_AT_ONCE = 8
-# The parts that go from one rank to another.
+# The parts to send, keyed by (source rank, target rank).
 Hop = defaultdict[tuple[int, int], list[Part]]
 
 
 def opened(path: Place, groups: ModelGroups, *, may_choose: bool = False) -> "JobCheckpoint":
-    """Verified, and with the state of rank 0 and of this rank at hand. All ranks call this.
+    """Open and verify `path`, and fetch rank 0's state and this rank's. All ranks call this.
 
-    Of different checkpoints with this name, `may_choose` takes the whole one with the most steps.
+    If the disks have different checkpoints with this name, `may_choose` takes the whole one with
+    the most steps.
     """
     topology, group = groups.topology, groups.for_saves
     (views, own), errors = finding.views_of(path, group), []
@@ -68,7 +69,10 @@ def opened(path: Place, groups: ModelGroups, *, may_choose: bool = False) -> "Jo
 
 
 class JobCheckpoint(Checkpoint):
-    """What `open` was given can be read once all ranks have called `fetch`. See Note [Fetching]."""
+    """Ranges given to `open` are readable once all ranks have called `fetch`.
+
+    See Note [Fetching].
+    """
 
     def __init__(self, path: Place, text: bytes, groups: ModelGroups) -> None:
         super().__init__(path, text=text)
@@ -89,7 +93,7 @@ class JobCheckpoint(Checkpoint):
         self.fetch()
 
     def verify(self, ranks: Iterable[int]) -> list[str]:
-        """The job has done that."""
+        """Do nothing: `opened` has verified the files, on all ranks together."""
         return []
 
     def length(self, rank: int, key: str) -> int:
@@ -160,7 +164,7 @@ class JobCheckpoint(Checkpoint):
             self._fetched[part.rank, part.key].append((part, offset))
 
     def _new_spool(self) -> IO[bytes]:
-        """Beside the checkpoints if it can, since the temporary folder may be in memory."""
+        """A temporary file near the checkpoint if possible, since /tmp may be in memory."""
         parents = self.path.parents if isinstance(self.path, Path) else ()
         nearest = next((parent for parent in parents if parent.exists()), None)
         folder = nearest if nearest and os.access(nearest, os.W_OK) else None
@@ -189,7 +193,7 @@ def _merged(parts: Iterable[Part]) -> list[Part]:
 
 
 def _in_parallel(read: Callable[[Part], Tensor], parts: Iterator[Part]) -> Iterator[Tensor]:
-    """A few at a time, so that they need little memory."""
+    """Read `parts` in order, a few at a time, which bounds the memory that they need."""
     while batch := list(itertools.islice(parts, _READS_AT_ONCE)):
         with ThreadPoolExecutor(len(batch), "zpp-fetch") as pool:
             results = list(pool.map(read, batch))

@@ -2,9 +2,10 @@
 
 Note [Reading]
 Reading writes no probe, and trusts no earlier topology. Each rank says what it finds in its own
-folder. Ranks whose files have the same stamps see the same files, and share out their checksums.
-A checkpoint is whole if each of its files is good on some disk. A manifest's checksum tells two
-checkpoints of one name apart, which disks have if their nodes have trained without each other.
+folder. Ranks whose files have the same stamps (inode, size and time) see the same files, and divide
+the work of checking them. A checkpoint is whole if each of its files is good on some disk. A
+manifest's checksum tells two checkpoints of one name apart. Disks have such pairs when their nodes
+have trained without each other.
 """
 
 import contextlib
@@ -44,7 +45,7 @@ class Holdings(NamedTuple):
 
 
 def listed(folder: Place, group: dist.ProcessGroup | None) -> list[Place]:
-    """The checkpoints on any disk, newest first. This rank's own may lack them."""
+    """The checkpoints on any disk, newest first. This rank's own disk may lack some."""
     with agreement(group):
         own = Listing.of(folder)
     listings = [Listing(*each) for each in gathered(own, group)]
@@ -79,7 +80,7 @@ def views_of(path: Place, group: dist.ProcessGroup | None) -> tuple[list[View], 
 
 
 def versions(views: list[View], topology: Topology) -> list[int]:
-    """A rank for each checkpoint of this name. The one that has trained longest comes first."""
+    """For each distinct checkpoint of this name, a rank that has it. Most steps come first."""
     firsts = {view.crc32: rank for rank, view in reversed(list(enumerate(views)))}
     found = [rank for crc32, rank in firsts.items() if crc32 is not None]
     if not found:
@@ -91,7 +92,7 @@ def versions(views: list[View], topology: Topology) -> list[int]:
 def verified(
     saved: Checkpoint, views: list[View], topology: Topology, group: dist.ProcessGroup | None
 ) -> Holdings:
-    """See Note [Reading]."""
+    """Check the files, and find the ranks that hold a good copy of each. See Note [Reading]."""
     by_stamp = defaultdict[str, list[int]](list)
     for rank, view in enumerate(views):
         if view.crc32 in (saved.crc32, None):

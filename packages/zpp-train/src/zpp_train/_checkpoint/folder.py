@@ -34,7 +34,10 @@ class Listing(NamedTuple):
 
     @classmethod
     def of(cls, place: Place) -> "Listing":
-        """A checkpoint counts even if it has been renamed, or has lost its files."""
+        """List `place`.
+
+        A checkpoint is recognized even if it was renamed, or has lost its files.
+        """
         try:
             entries = storage(place).entries()
         except NotADirectoryError:
@@ -47,7 +50,7 @@ class Listing(NamedTuple):
 
 
 def checkpoints_among(listings: Sequence[Listing], place: Place) -> list[Place]:
-    """Those that any of the disks has, newest first, as they are named in `place`."""
+    """The checkpoints that any disk has, newest first, as paths in `place`."""
     names = newest_first(name for listing in listings for name in listing.names)
     if not any(listing.is_checkpoint for listing in listings):
         if not names and _NAME.fullmatch(place.name):
@@ -65,7 +68,7 @@ def no_checkpoint(folder: Place) -> ValueError:
 
 
 def published(folder: Place) -> list[Place]:
-    """Newest first."""
+    """The published checkpoints in `folder`, newest first."""
     return [folder / name for name in _published(folder, storage(folder).entries())]
 
 
@@ -78,7 +81,7 @@ def number_of(name: str) -> int:
 
 
 def found_at(checkpoint: Place) -> Place:
-    """Its folder, or that of its draft if it was never published here."""
+    """The checkpoint's folder, or its draft's if this disk never published it."""
     if isinstance(checkpoint, Url) or checkpoint.exists() or not _NAME.fullmatch(checkpoint.name):
         return checkpoint
     return next(checkpoint.parent.glob(f"{checkpoint.name}.*.partial"), checkpoint)
@@ -95,7 +98,7 @@ class Draft:
     """A checkpoint that is being written or deleted. See Note [Publishing].
 
     Attributes:
-        sign: what shows that there is a draft.
+        sign: the `.partial` folder, or in a store the empty `.partial` object.
         folder: where its files are.
         final: the checkpoint, once it is published.
     """
@@ -152,7 +155,7 @@ def delete(checkpoint: Place) -> None:
 
 
 def other_entries(folder: Place) -> list[str]:
-    """Of a folder with no checkpoint."""
+    """The names in a folder that has no checkpoint, apart from the lock file."""
     return sorted(storage(folder).entries().keys() - {LOCK_FILE})
 
 
@@ -172,8 +175,8 @@ def _published(folder: Place, entries: Iterable[str]) -> list[str]:
         if draft.folder == draft.final and MANIFEST not in storage(draft.final).entries()
     }
     names = newest_first(n for n in entries if _NAME.fullmatch(n) and n not in unfinished)
-    # Some stores list a deleted folder for a while. A failed save's is the newest, and those that
-    # `keep` has deleted are the oldest, which spares a request for each of the others.
+    # Some stores list a deleted folder for a while. Only the two ends are checked, to save
+    # requests: a failed save's folder is the newest, and those that `keep` deleted are the oldest.
     for end in (0, -1) if isinstance(folder, Url) else ():
         while names and not storage(folder / names[end]).entries():
             del names[end]

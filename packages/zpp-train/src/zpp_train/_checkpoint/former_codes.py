@@ -23,11 +23,11 @@ _logger = logging.getLogger("zpp")
 
 
 class FormerCodes:
-    """Building it changes nothing.
+    """Finds weights that `saved` stores in the old way. The model changes only in `adopt`.
 
     Attributes:
         entries: the model's, as they would be with the checkpoint's storage.
-        left_out: the names of those that the checkpoint has no values of.
+        left_out: the names of such weights whose values the checkpoint lacks.
     """
 
     def __init__(self, saved: Checkpoint, prepared: Prepared, entries: Sequence[Entry]) -> None:
@@ -81,7 +81,7 @@ class FormerCodes:
         return stand_ins
 
     def adopt(self) -> None:
-        """All ranks call it, once the entries are filled."""
+        """Give the model the checkpoint's storage. All ranks call it, once `entries` are filled."""
         values: dict[Tensor, Tensor | Coded] = {}
         for places, value in self._values:
             empty = torch.empty(places[0].choice.storage.shape, device="meta")

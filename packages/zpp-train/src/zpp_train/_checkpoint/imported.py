@@ -13,9 +13,9 @@ from zpp_train._runtime.optimizer import PreparedOptimizer
 
 _logger = logging.getLogger("zpp")
 IMPORTED_FROM = "imported_from"
-# It separates the names of optimizers that save the same state.
+# Joins the names of optimizer classes that the saved state cannot tell apart.
 OR = " or "
-# In the place of the name of a class that DeepSpeed did not record.
+# Stands for the name of a class that DeepSpeed did not record.
 UNNAMED = "of an unknown class"
 
 
@@ -52,7 +52,11 @@ def fit_imported(
 def _fit_class(
     saved: dict[str, Any], groups: list[dict[str, Any]], optimizer: PreparedOptimizer
 ) -> None:
-    """The import knows torch's classes by their state. Any other must have the saved settings."""
+    """Take the job's optimizer class for the saved one, if it fits.
+
+    A class of torch's must be one that the import recognized from the state. Any other class fits
+    if the saved groups have all of its settings.
+    """
     ours = optimizer._own_state()["layout"]["optimizer"]
     has_settings = all(optimizer.defaults.keys() <= group.keys() for group in groups)
     if ours in saved["class"].split(OR) or (has_settings and not hasattr(torch.optim, ours)):
@@ -60,7 +64,7 @@ def _fit_class(
 
 
 def _fit_groups(saved: Checkpoint, own: dict[str, Any], optimizer: PreparedOptimizer) -> None:
-    """DeepSpeed drops empty groups, and its own optimizers lack some of torch's settings."""
+    """Restore the empty groups that DeepSpeed drops, and the settings that its optimizers lack."""
     numbers = [number for number, group in enumerate(optimizer.param_groups) if group["params"]]
     if len(numbers) != len(own["param_groups"]):
         return

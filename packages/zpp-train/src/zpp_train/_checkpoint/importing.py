@@ -22,7 +22,8 @@ from zpp_train._checkpoint.zero_files import ModelFile, read_zero_files
 from zpp_train._checkpoint.zero_partitions import Part, each_cut_evenly, parts_of_flat
 
 _EXTRA_STATE = "_extra_state"
-# DeepSpeed does not save the optimizer's class. Each of these is a setting or a state of only one.
+# DeepSpeed does not save the optimizer's class. Each key here is a setting or a state that only one
+# class has.
 _CLASSES = {
     "max_coeff": "Lamb",
     "exp_inf": "Adamax",
@@ -36,7 +37,7 @@ _WEIGHTS_ONLY = "--weights-only imports the weights alone"
 
 
 class Import:
-    """Building it reads and checks all files. Each rank that saved gets one file of zpp's.
+    """The constructor reads and checks all files. `write` makes a zpp file for each saved rank.
 
     Attributes:
         left_out: the names of the script's own state that only its code could load.
@@ -61,7 +62,7 @@ class Import:
         self.left_out = sorted(self._left_out)
 
     def write(self, output: Path) -> Path:
-        """The file `latest` lets an engine find it in the folder in which `load` does."""
+        """Write the checkpoint, and a file `latest` by which the DeepSpeed engine finds it."""
         folders.create(output)
         draft, files = folders.Draft.numbered(output, 1, folders.new_token()), []
         draft.begin()
@@ -103,7 +104,7 @@ class Import:
                     )
 
     def _add_others(self, include_frozen: bool) -> None:
-        """The frozen parameters, and the further names of all."""
+        """Add the frozen parameters, and the aliases of all tied ones."""
         model, is_stage_3 = self._model, self._files[0].is_stage_3
         firsts, buffers = _first_names(model, is_stage_3), _buffers(model)
         if is_stage_3:
@@ -197,7 +198,7 @@ def _described(shape: Size, group: int | None) -> dict[str, Any]:
 
 
 def _place(tensor: Tensor) -> object:
-    """Equal for the names of one tensor. Empty ones all have the same address."""
+    """A key that tied tensors share. Empty tensors all have one address, so they go by identity."""
     return (tensor.data_ptr(), tensor.shape, tensor.stride()) if tensor.numel() else id(tensor)
 
 
@@ -210,7 +211,7 @@ def _tensors(model: ModelFile) -> dict[str, Tensor]:
 
 
 def _buffers(model: ModelFile) -> dict[str, Tensor]:
-    """Under all their names, of which DeepSpeed may list only one."""
+    """The buffers under all their names, of which DeepSpeed may list only one."""
     tensors = _tensors(model)
     places = {_place(tensor) for name, tensor in tensors.items() if name in model.buffer_names}
     return {name: tensor for name, tensor in tensors.items() if _place(tensor) in places}
@@ -230,7 +231,7 @@ def _first_names(model: ModelFile, is_stage_3: bool) -> dict[str, str]:
 
 
 def _class_of(known: Mapping[str, Any]) -> str:
-    """From a group's settings and a state."""
+    """Guess the optimizer's class from a group's settings and a parameter's state."""
     if found := next((name for key, name in _CLASSES.items() if key in known), None):
         return found
     if (is_decoupled := known.get("decoupled_weight_decay")) is not None:

@@ -17,9 +17,10 @@ from zpp_train._job.agreement import agreement
 def delete_old(
     newest: Place, keep: int, damaged: Set[Place], is_clerk: bool, group: dist.ProcessGroup | None
 ) -> None:
-    """What the newest cannot replace is neither counted nor deleted.
+    """Keep the `keep` newest checkpoints of the same `kind` as `newest`, and delete older ones.
 
-    The disks may have different histories, so a checkpoint counts only if they have all its files.
+    Other kinds and `damaged` ones are neither counted nor deleted. The disks may have different
+    histories, so a checkpoint counts only if together they have all its files.
     """
     alike: list[tuple[str, int, list[int]]] = []
     with agreement(group):

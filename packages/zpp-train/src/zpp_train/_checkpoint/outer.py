@@ -13,7 +13,7 @@ from zpp_train._runtime.catalog import Entry
 
 
 def outer_tensors(outer: OuterExchange, entry: Entry) -> Iterator[tuple[str, Tensor, Ranges]]:
-    """This rank's part, once `outer` has settled. The owners also write the anchor."""
+    """This rank's outer state of `entry`, once `outer` has settled. Owners write the anchor too."""
     assert entry.index is not None
     pieces, masters, momentum = outer.owned_state(entry.index)
     ranges, anchor = _ranges(outer, pieces), outer.anchors[entry.index]
@@ -31,7 +31,10 @@ def arrived_tensor(outer: OuterExchange, entry: Entry) -> tuple[str, Tensor, Ran
 
 
 class OuterLoading:
-    """Building it opens the files, and changes nothing. `node` is as in `Checkpoint.read_into`."""
+    """Loads the outer state. The constructor only opens the files.
+
+    `node` is as in `Checkpoint.read_into`.
+    """
 
     def __init__(
         self, saved: Checkpoint, outer: OuterExchange, entries: Sequence[Entry], node: int | None
@@ -52,7 +55,7 @@ class OuterLoading:
             saved.open(key, ranges)
 
     def run(self) -> None:
-        """After the exchange has restarted from the loaded masters."""
+        """Call this after the exchange has restarted from the loaded masters."""
         outer, facts = self._outer, self._saved.local_steps
         if isinstance(outer, ElasticExchange):
             outer.job = (facts or {}).get("job", "")
@@ -68,7 +71,7 @@ class OuterLoading:
 
     def _arrived(self, index: int) -> Tensor:
         entry, out = self._entries[index], torch.zeros_like(self._outer.anchors[index])
-        if self._node is None:  # The mean of the masters has it already.
+        if self._node is None:  # The mean of the masters already includes what has arrived.
             return out
         return self._saved.read_into(out, f"arrived/{entry.name}", entry.ranges, self._node)
 

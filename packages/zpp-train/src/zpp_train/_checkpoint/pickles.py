@@ -11,7 +11,7 @@ from zpp_train._checkpoint.format import pack, unpack
 
 
 class StandIn:
-    """In the place of an object whose class is not torch's. It has only that one's attributes."""
+    """Replaces an unpickled object whose class is not torch's, and keeps only its attributes."""
 
     def __init__(self, *_: object) -> None:
         self.attributes: Any = None
@@ -21,7 +21,7 @@ class StandIn:
 
 
 def read_pickle(path: Path) -> Any:
-    """Its tensors are mapped, and take no memory until they are read."""
+    """Load a `torch.save` file. Its tensors are mapped, and take no memory until they are read."""
     if not path.is_file():
         raise ValueError(f"{path} is missing; the files of all nodes must be in one folder")
     try:
@@ -47,7 +47,7 @@ def saved_name(path: Path) -> str:
 
 
 def is_plain(value: object) -> bool:
-    """Whether it has no stand-in, so that a checkpoint can hold it."""
+    """Whether `value` holds no `StandIn` or other object that a checkpoint could not load."""
     try:
         unpack(pack(value))
     except pickle.PickleError:
@@ -56,7 +56,7 @@ def is_plain(value: object) -> bool:
 
 
 def _verify(path: Path) -> None:
-    """torch writes checksums, unless it is told to write zeros, but never compares them."""
+    """Check the archive's CRCs, which torch writes (unless told to write zeros) but never reads."""
     with zipfile.ZipFile(path) as archive:
         for member in (each for each in archive.infolist() if each.CRC):
             with archive.open(member) as file:

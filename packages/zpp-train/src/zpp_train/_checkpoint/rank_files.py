@@ -1,4 +1,4 @@
-"""A rank's safetensors file. The library writes only to a path, and reads only from one."""
+"""A rank's safetensors file, streamed by zpp because the library handles only local paths."""
 
 import functools
 import json
@@ -22,7 +22,7 @@ def rank_file(rank: int) -> str:
 
 
 def write_rank_file(file: Place, tensors: Mapping[str, Tensor]) -> dict[str, int]:
-    """Returns its entry in the manifest."""
+    """Write the file, and return its entry for the manifest."""
     # With the widest elements first, each tensor is aligned.
     ordered = sorted(tensors.items(), key=lambda item: (-item[1].element_size(), item[0]))
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
@@ -57,10 +57,10 @@ def bytes_of(values: Tensor) -> memoryview:
 
 
 class MappedFile:
-    """Once it is open, reading it cannot fail."""
+    """A memory-mapped rank file. Once it is open, reading it cannot fail."""
 
     def __init__(self, path: Path) -> None:
-        # Imported here, so that everything else works on a machine without it.
+        # Imported here, so that the rest of zpp works without safetensors.
         from safetensors import SafetensorError, safe_open
 
         try:

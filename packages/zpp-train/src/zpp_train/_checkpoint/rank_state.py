@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 
 def buffers_of(model: nn.Module) -> dict[str, Tensor]:
-    """Those that a state dict has."""
+    """The model's persistent buffers, by their names in its state dict."""
     buffers, state = set(model.buffers()), model.state_dict(keep_vars=True)
     return {name: t for name, t in state.items() if isinstance(t, Tensor) and t in buffers}
 

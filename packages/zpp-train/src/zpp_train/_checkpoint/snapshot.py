@@ -18,11 +18,11 @@ from zpp_train._runtime.optimizer import PreparedOptimizer
 
 
 class Snapshot:
-    """It does not communicate.
+    """Taking a snapshot sends no message.
 
     Attributes:
         tensors: what this rank's file will hold.
-        index: the dtype of each of them, and the ranges of the whole tensor that it has.
+        index: for each of `tensors`, its dtype and the ranges of the whole tensor that it has.
         scalars: for each parameter that this rank updates, the state that is not per element.
         progress: this node's count of applied steps, and its loss scaler.
         left_out: this rank's part of the traits of each frozen parameter that is not saved.
@@ -37,7 +37,7 @@ class Snapshot:
         include_frozen: bool,
         weights_only: bool,
     ) -> None:
-        # A save in the background needs the model's groups, which end with the model.
+        # Keep the model alive: a background save needs its process groups, which close with it.
         self._prepared = prepared = optimizer._prepared
         self.has_overflowed = optimizer.grad_norm == math.inf
         buffers = prepared.model.named_buffers()
@@ -96,7 +96,10 @@ class Snapshot:
                 self.body["local_steps"]["job"] = outer.job
 
     def is_ruined(self) -> bool:
-        """A master is NaN or +inf, or a batch norm's variance. Other infinities may be meant."""
+        """Whether a master or a batch norm's variance is NaN or +inf.
+
+        Other infinities, such as a mask's, may be intended.
+        """
         masters = (values for key, values in self.tensors.items() if key.startswith("masters/"))
         return not all(values.amax() < math.inf for values in (*masters, *self._variances))
 
@@ -143,7 +146,7 @@ def describe(entry: Entry, optimizer: PreparedOptimizer) -> dict[str, Any]:
 
 
 def _check_loadable(state: Mapping[str, Any]) -> None:
-    """Now, and not on the day when the checkpoint is needed."""
+    """Raise at save time if `state` could not be loaded later without running code."""
     parts = {f"extra[{key!r}]": value for key, value in state["extra"].items()}
     parts |= {f"the extra state of {key!r}": value for key, value in state["modules"].items()}
     parts["the optimizer's own state"] = state[SHARED_STATE]

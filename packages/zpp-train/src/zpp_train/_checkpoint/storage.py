@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, Protocol
 
 
 class Url(str):
-    """With the few operations of a `Path` that touch no file."""
+    """A URL with the few operations of a `Path` that touch no file."""
 
     def __truediv__(self, name: str) -> "Url":
         return Url(f"{self}/{name}")
@@ -45,7 +45,7 @@ class Storage(Protocol):
         """The file is durable once the block has ended."""
 
     def remove(self) -> None:
-        """With all that is in it."""
+        """Delete the file, or the folder with all that is in it."""
 
 
 def storage(place: Place) -> Storage:
@@ -102,14 +102,15 @@ class _Mounted:
 
     @contextmanager
     def writing(self) -> Iterator[BinaryIO]:
-        """The file is as readable as its folder."""
+        """The file gets its folder's read and write permissions."""
         try:
             with self._path.open("wb") as file:
                 yield file
             self._path.chmod(self._path.parent.stat().st_mode & 0o666)
             sync(self._path)
         except OSError as error:
-            if error.errno is None:  # It is that of another file, and names it.
+            # With no errno, the error is about another file and already names it.
+            if error.errno is None:
                 raise
             raise OSError(f"cannot write {self._path}: {error.strerror}") from None
 
@@ -155,7 +156,7 @@ class _Remote:
         with self._doing("write"):
             try:
                 file = self._system.open(self._path, "wb")
-            except FileNotFoundError:  # Unlike an object store, it has real folders.
+            except FileNotFoundError:  # This file system has real folders, unlike an object store.
                 self._system.makedirs(self._path.rpartition("/")[0], exist_ok=True)
                 file = self._system.open(self._path, "wb")
             with file:
@@ -167,7 +168,7 @@ class _Remote:
 
     @contextmanager
     def _doing(self, verb: str) -> Iterator[None]:
-        """Each client has errors of its own. One with no errno is never taken for damage."""
+        """Turn the client's errors into an `OSError` with no errno, so never taken for damage."""
         self._system.invalidate_cache()  # Other ranks write here too.
         try:
             yield

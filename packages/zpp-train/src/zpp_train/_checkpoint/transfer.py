@@ -12,9 +12,10 @@ from zpp_optim._agreement import gather_bytes
 from zpp_train._checkpoint.rank_files import Block
 from zpp_train._job.agreement import agreement
 
-# A rank holds this much of each stream that it sends or receives.
+# A rank holds this much of each stream in memory at a time.
 BLOCK_BYTES = 4 << 20
-# All ranks meet after so many blocks, so an idle one does not have to outwait the whole transfer.
+# All ranks synchronize after so many blocks, so that an idle rank's wait does not time out during a
+# long transfer.
 _BLOCKS_BETWEEN_MEETINGS = 8
 
 
@@ -59,7 +60,7 @@ def exchange(
 
 
 def passed_on(data: bytes, targets: Iterable[int], group: dist.ProcessGroup) -> bytes:
-    """All ranks call this, and one has `targets`. Returns what has arrived here."""
+    """Send `data` from the one rank that has `targets`, and return what arrives. All call this."""
     received = bytearray()
     streams = {rank: Stream(len(data), [data]) for rank in targets}
     exchange(streams, lambda _, block: received.extend(block), group)
@@ -88,7 +89,7 @@ def _as_tensor(block: bytearray) -> Tensor:
 
 
 def _unless_failed(errors: list[Exception], function: Callable[..., object], *args: Any) -> None:
-    """A rank that has failed goes on sending and receiving until all meet."""
+    """Collect an error instead of raising it: the rank must go on communicating until all agree."""
     try:
         if not errors:
             function(*args)
@@ -97,7 +98,7 @@ def _unless_failed(errors: list[Exception], function: Callable[..., object], *ar
 
 
 class _Reader:
-    """Cuts blocks of any sizes anew."""
+    """Reads a stream of blocks of any sizes into buffers of other sizes."""
 
     def __init__(self, blocks: Iterable[Block]) -> None:
         self._blocks, self._rest = iter(blocks), memoryview(b"")

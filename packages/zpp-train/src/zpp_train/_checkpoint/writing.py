@@ -113,7 +113,7 @@ def _copy(
 
 
 def _withdraw(draft: Draft) -> None:
-    """The disk may be full, and another one may have failed to publish."""
+    """Remove a failed save, even if it is published here: another disk may have failed."""
     with contextlib.suppress(OSError):
         if draft.final in folders.published(draft.final.parent):
             folders.delete(draft.final)
@@ -122,7 +122,8 @@ def _withdraw(draft: Draft) -> None:
 
 def _manifest(body: dict[str, Any], reports: Sequence[Any]) -> dict[str, Any]:
     tensors: dict[str, Any] = {}
-    # The ranks of each of these hold one set of masters and optimizer state.
+    # Each node of `parts` holds one set of masters and optimizer state. Without local steps, the
+    # whole job holds one.
     parts = topology_of(body) if "local_steps" in body else Topology(1, len(reports))
     firsts = (reports[parts.ranks_of(node)[0]] for node in range(parts.nodes))
     nodes = [progress | {"state": {}} for *_, progress, _ in firsts]

@@ -31,7 +31,10 @@ def check_values(models: Sequence[ModelFile], files: Sequence[OptimizerFile]) ->
 def _check_weights(
     model: ModelFile, file: OptimizerFile, masters: Sequence[tuple[Part, Tensor]]
 ) -> None:
-    """Below stage 3 the model's file has the rounded masters, except those that a script edits."""
+    """Raise if most weights in the model's file are not the rounded masters.
+
+    Below stage 3 they match, except for those that a script has edited.
+    """
     elements: Counter[bool] = Counter()
     for part, values in masters:
         weights = model.module.get(part.name)
@@ -48,7 +51,7 @@ def _check_weights(
 
 
 def _check_distinct(shares: dict[Path, list[Tensor]]) -> None:
-    """Two ranks have equal shares only of constant parameters, such as a new norm's."""
+    """Raise if two ranks have equal shards, unless those are constant, as in a new norm layer."""
     seen: dict[object, Path] = {}
     for path, own in shares.items():
         first = seen.setdefault(tuple(tuple(each[:_SAMPLES].tolist()) for each in own), path)
@@ -61,7 +64,10 @@ def _check_distinct(shares: dict[Path, list[Tensor]]) -> None:
 
 
 def _compare_steps(model: ModelFile, file: OptimizerFile) -> list[str]:
-    """An optimizer may have started anew on the way, and may count a step that made its state."""
+    """Compare the optimizer's step count with the engine's.
+
+    It may be lower after a reset, or one higher if a dummy step created the optimizer's state.
+    """
     applied = model.counters["global_steps"] - model.counters["skipped_steps"]
     steps = max((int(state["step"]) for state in file.states if "step" in state), default=applied)
     counts = f"{model.path} counts {applied} steps and {file.path.name} counts {steps}"

@@ -23,7 +23,7 @@ _OWN_KEYS = """module buffer_names optimizer param_shapes frozen_param_shapes sh
 
 
 class ModelFile:
-    """In stage 3 each rank saves one, with empty parameters in `module`. Otherwise only rank 0.
+    """A model file. Rank 0 saves one, or in stage 3 each rank, with empty parameters in `module`.
 
     Attributes:
         flats: for each of the optimizer's flat tensors, the shapes of its parameters in order.
@@ -61,8 +61,8 @@ class OptimizerFile:
     """One rank's part of each flat tensor. Stage 3 cuts a large group into several such tensors.
 
     Attributes:
-        masters, states, groups: for each of those, its values, its state and its group's number.
-        settings: those of each group.
+        masters, states, groups: for each flat tensor, its values, its state and its group's number.
+        settings: the options of each parameter group.
         gaps: for each flat tensor, the unused elements after each parameter, if there are any.
     """
 
@@ -82,7 +82,8 @@ class OptimizerFile:
             )
             self.masters: list[Tensor] = [master.detach().flatten() for master in masters]
             self.gaps: list[list[int]] | None = saved.get("param_alignment_paddings")
-            if isinstance(inner, list):  # With `elastic_checkpoint`, it has no settings.
+            # With `elastic_checkpoint`, DeepSpeed saves a list of states and no settings.
+            if isinstance(inner, list):
                 step = saved.get("base_optimizer_state_step")
                 own = {} if step is None else {"step": step}
                 groups = [{"params": [at], **own} for at in range(len(inner))]
@@ -108,7 +109,7 @@ class OptimizerFile:
 
 
 def read_zero_files(folder: Path) -> tuple[list[ModelFile], list[OptimizerFile]]:
-    """Those of each rank, from a tag's folder or from the one above it, whose `latest` names it."""
+    """Read every rank's files, from a tag's folder or from its parent, whose `latest` names it."""
     folder = _tag_in(folder)
     names = sorted(path.name for path in folder.iterdir())
     if parallel := next(filter(_PARALLEL.fullmatch, names), None):
@@ -137,7 +138,10 @@ def read_zero_files(folder: Path) -> tuple[list[ModelFile], list[OptimizerFile]]
 
 
 def _read_own(path: Path) -> Any:
-    """Its contents do not say which rank saved it, but the name that torch records in it does."""
+    """Read a file, and raise if it was renamed from another rank's.
+
+    Its contents do not say which rank saved it, but the file name that torch records in it does.
+    """
     saved = read_pickle(path)
     ours, theirs = _RANK.search(path.name), _RANK.search(saved_name(path))
     if ours and theirs and ours[1] != theirs[1]:
@@ -154,7 +158,7 @@ def _shared_config(saved: dict[str, Any]) -> object:
 
 
 def _numbers(value: object) -> object:
-    """Without strings, since paths may differ from node to node."""
+    """Only the numbers of a config. Strings are dropped, since paths may differ between nodes."""
     if isinstance(value, dict):
         return {key: _numbers(each) for key, each in value.items()}
     return value if isinstance(value, int | float) else None
@@ -182,7 +186,7 @@ def _check_pair(
 
 
 def _bare(name: str) -> str:
-    """zpp prepares the model inside the wrapper of `torch.compile`."""
+    """Drop `torch.compile`'s prefix, since zpp prepares the model inside that wrapper."""
     return name.removeprefix("_orig_mod.")
 
 

@@ -31,7 +31,8 @@ def parts_of_flat(model: ModelFile, files: Sequence[OptimizerFile], flat: int) -
     else:
         gaps = files[0].gaps[flat] if files[0].gaps else [0] * len(shapes)
         total = sum(shape.numel() for shape in shapes.values()) + sum(gaps)
-        # The whole is padded until each rank's share is even. Some files keep that padding.
+        # DeepSpeed pads the flat tensor until each rank has an even number of elements. Some files
+        # keep that padding.
         share = -(-total // (2 * len(files))) * 2
         parts = list(_cut_as_one(shapes, gaps, share))
         misfits = [
