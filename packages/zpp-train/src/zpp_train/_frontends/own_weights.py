@@ -8,14 +8,14 @@ _logger = logging.getLogger("zpp")
 
 
 class OwnWeightsWarning:
-    """One rank may evaluate alone, so only the script can say when the nodes are to agree."""
+    """Warns instead of synchronizing, which needs all ranks while one rank may evaluate alone."""
 
     def __init__(self, prepared: Prepared) -> None:
         self._outer, topology = prepared.outer, prepared.groups.topology
         self._is_due = topology.nodes > 1 and topology.rank == 0
 
     def give(self, what: str) -> None:
-        """Once, and only while the nodes' weights differ."""
+        """Warn at most once, and only while the nodes' weights differ."""
         if self._is_due and self._outer is not None and not self._outer.is_agreed:
             self._is_due = False
             _logger.warning(

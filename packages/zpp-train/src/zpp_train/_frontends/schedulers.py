@@ -4,9 +4,9 @@ from torch.optim import Optimizer
 
 
 def silence_order_warning(optimizer: Optimizer) -> None:
-    """A scheduler warns if it steps before this object's `step` has run.
+    """Silence torch's warning that a scheduler stepped before `optimizer.step` had run.
 
-    That of several optimizers seen as one never does, and with local steps a schedule also
-    advances over an overflow.
+    A `Combined` optimizer's own `step` never runs, and with local steps a schedule also advances
+    over a step that overflowed.
     """
     vars(optimizer)["_opt_called"] = True

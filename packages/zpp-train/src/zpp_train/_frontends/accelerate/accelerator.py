@@ -58,7 +58,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     @property
     def device(self) -> torch.device:
-        """Accelerate's own is "cpu:0" on CPUs, and moving a weight there would replace it."""
+        """Plain "cpu" on CPUs. Accelerate's "cpu:0" would make `.to()` replace each weight."""
         device: torch.device = super().device
         return torch.device("cpu") if device.type == "cpu" else device
 
@@ -74,7 +74,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self._pair([model])
         is_new = model not in self._models
         moves = device_placement if groups_of(model) is None else False
-        result = super().prepare_model(model, moves, evaluation_mode=True)  # Which leaves out DDP.
+        # `evaluation_mode` keeps Accelerate from wrapping the model in DDP.
+        result = super().prepare_model(model, moves, evaluation_mode=True)
         is_trained = not evaluation_mode and any(p.requires_grad for p in model.parameters())
         if is_new and is_trained and self.use_distributed:
             self._replication.add(model, self._trained())
@@ -109,7 +110,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             )
         for optimizer in self._optimizers:
             optimizer._check_confirmed()
-        # Of several optimizers, nothing says which one this backward is the last for.
+        # With several optimizers, there is no telling for which one this backward is the last.
         if len(bindings) == 1 and self._is_last_micro_batch:
             bindings[0].prepared.begin_last_backward()
         if bindings and self._config.precision == "fp16":
@@ -196,7 +197,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
         """As `accelerate.Accelerator.save_state`, but every rank must call it.
 
-        zpp's part is written last, and so shows that all is whole.
+        zpp's checkpoint is written last, so its presence shows that the state is complete.
         """
         with self._leaving_to_zpp() as bindings:
             states.check_saving(bindings)
@@ -257,7 +258,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     @waiting_for("the other ranks in accelerator.prepare()")
     def _pair(self, objects: Iterable[object]) -> None:
-        """Hand each optimizer to zpp as soon as the models that it trains have come too."""
+        """Hand each optimizer to zpp, once the models that it trains have been prepared too."""
         for each in objects:
             if isinstance(each, nn.Module) and each not in self._known_models:
                 self._known_models.append(each)
@@ -273,7 +274,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                 raise
 
     def _unbound(self) -> list[list[ZppOptimizer]]:
-        """Each list is for one `prepare`. See Note [Partners]."""
+        """The optimizers not yet handed to zpp, a list for each `prepare`. See Note [Partners]."""
         unbound = [each for each in self._optimizers if each._binding is None]
         if not arguments.takes_whole_models(self._config):
             return [[each] for each in unbound]
@@ -306,7 +307,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     @contextmanager
     def _leaving_to_zpp(self) -> Iterator[list[Binding]]:
-        """Accelerate saves and loads all but the optimizers, and the models that zpp has taken."""
+        """Inside the block, hide from Accelerate the optimizers and models that zpp saves."""
         bindings, models, optimizers = self._bindings(), self._models, self._optimizers
         with ExitStack() as stack:
             for binding in bindings:

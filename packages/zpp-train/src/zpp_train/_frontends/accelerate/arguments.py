@@ -10,7 +10,8 @@ import torch.distributed as dist
 from zpp_core import Topology
 from zpp_train._base.config import Config, refuse_coordinator
 
-# With the variable by which `accelerate launch` switches each on.
+# Accelerate's arguments for other engines, each with the variable by which `accelerate launch`
+# switches it on.
 _OTHER_ENGINES = {
     "deepspeed_plugin": "ACCELERATE_USE_DEEPSPEED",
     "deepspeed_plugins": "ACCELERATE_USE_DEEPSPEED",
@@ -30,7 +31,7 @@ def takes_whole_models(config: Config | None) -> bool:
 
 
 def check_arguments(given: Mapping[str, Any], config: object) -> None:
-    """Before Accelerate acts on them."""
+    """Refuse unsupported arguments, before Accelerate's constructor acts on them."""
     if not isinstance(config, Config | None):
         raise TypeError(f"zpp_config is a {type(config).__name__}; it must be a zpp_train.Config")
     refuse_coordinator(config, "the Accelerator")
@@ -62,7 +63,10 @@ def check_accelerator(accelerator: Any) -> None:
 
 
 def own_config(config: Config | None, accelerator: Any) -> Config:
-    """Accumulation is the accelerator's, which may also end a step early."""
+    """Check `config` against the accelerator, and return it without `accumulation_steps`.
+
+    The accelerator controls accumulation, and may end a step early.
+    """
     if config is None:
         return Config(stage=0, precision="fp32")
     mixed, steps = accelerator.mixed_precision, accelerator.gradient_accumulation_steps

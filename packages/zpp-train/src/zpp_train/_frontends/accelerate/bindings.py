@@ -35,7 +35,7 @@ class Binding:
     """A model and its optimizer, as `prepare` takes them.
 
     Attributes:
-        dtypes: those that the parameters had before.
+        dtypes: the parameters' dtypes before `prepare`.
         trained: by name, the parameters that have masters.
     """
 
@@ -53,7 +53,7 @@ class Binding:
         return self.prepared.outer is None or self.prepared.outer.is_agreed
 
     def names(self) -> dict[Tensor, str]:
-        """Of the model's parameters, and of the masters in the optimizer's groups."""
+        """The names of the model's parameters, and of the masters in the optimizer's groups."""
         masters = {e.held: name for name, e in self.trained.items() if e.held is not None}
         return names_by_parameter(self.prepared) | masters
 
@@ -61,14 +61,14 @@ class Binding:
         """Call it once, before the gradients are averaged."""
 
     def accept_weights(self) -> None:
-        """zpp has written them."""
+        """Note that zpp has written the weights, so that this does not count as a user's edit."""
 
     def zero_grad(self, set_to_none: bool) -> None:
         self.optimizer.zero_grad(set_to_none)
 
     @contextmanager
     def between_steps(self) -> Iterator[None]:
-        """Around a save or a load."""
+        """Wrap a save or a load, which needs the state between two steps."""
         yield
 
     def adopt_edits(self) -> None:
@@ -92,7 +92,8 @@ class HeldParameters(Binding):
         self._frozen = [p for p in parameters_of(optimizer.param_groups) if p not in kept]
         groups = [dict(group) for group in optimizer.param_groups]
         try:
-            for group in optimizer.param_groups:  # `prepare` would cast the frozen ones.
+            # Take frozen parameters out of the groups, since `prepare` would cast them.
+            for group in optimizer.param_groups:
                 places = [at for at, parameter in enumerate(group["params"]) if parameter in kept]
                 for key in group.keys() & {"params", "param_names"}:
                     group[key] = [group[key][at] for at in places]
@@ -130,13 +131,13 @@ class HeldParameters(Binding):
         self._versions = [version(parameter) for parameter in self._parameters]
 
     def zero_grad(self, set_to_none: bool) -> None:
-        """Zeros make a difference only to a parameter that the next step does not reach."""
+        """Remember `set_to_none=False`: `begin_step` then gives zeros to unused parameters."""
         self._keeps_zeros = not set_to_none
         self.optimizer.zero_grad()
 
     @contextmanager
     def between_steps(self) -> Iterator[None]:
-        """As under DDP, a checkpoint has no gradients, and the run goes on with those it has."""
+        """Set stage 0's gradients aside. As under DDP, a checkpoint leaves them out."""
         is_plain = self.prepared.config.stage == 0
         gradients = {parameter: parameter.grad for parameter in self._parameters if is_plain}
         for parameter in gradients:
@@ -162,7 +163,8 @@ class HeldParameters(Binding):
         self._edits_hash = hash((self._edits_hash, *sorted(changed), *checksums(parameters)))
         self.prepared.edits.accept_weights(parameters)
         if self.prepared.outer is not None and self.is_agreed:
-            self.prepared.outer.restart()  # Or the edit would count as training, and get momentum.
+            # Otherwise the outer step would take the edit for training, and give it momentum.
+            self.prepared.outer.restart()
         self.own_weights.give("an edit counts as a part of training, and changes")
         self.accept_weights()
 
@@ -195,14 +197,14 @@ class _Holder(nn.Module):
         """Nothing calls it, but `prepare` takes only modules that have one."""
 
     def get_output_embeddings(self) -> nn.Module:
-        """Local steps treat a vocabulary's rows apart, and would find no embedding in here."""
+        """Expose the embeddings, which local steps treat specially and could not find otherwise."""
         return nn.ParameterList(self._vocabularies)
 
 
 def bind(
     optimizer: Optimizer, models: Sequence[nn.Module], config: Config, *, is_default: bool
 ) -> Binding | None:
-    """None until `models` have all parameters that the optimizer trains."""
+    """Prepare `optimizer`, or return None if `models` still lack a parameter that it trains."""
     wanted = {p for p in parameters_of(optimizer.param_groups) if p.requires_grad}
     named: dict[str, Tensor] = {}
     owners: list[nn.Module] = []

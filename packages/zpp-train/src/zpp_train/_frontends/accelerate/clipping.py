@@ -31,7 +31,7 @@ def clip_norm(
     total = torch.stack(norms).norm() if norms else torch.zeros(())
     if (factor := max_norm / (total.item() + _EPSILON)) < 1:
         for optimizer, norm in zip(chosen, norms, strict=True):
-            if norm.isfinite():  # Any other step is skipped.
+            if norm.isfinite():  # An optimizer whose norm is not finite skips its step anyway.
                 optimizer._clip_norm(max(factor * (norm.item() + _EPSILON), sys.float_info.min))
     return total
 
@@ -46,7 +46,10 @@ def clip_values(
 def with_own_gradients(
     optimizers: Sequence[ZppOptimizer], parameters: Sequence[Tensor]
 ) -> list[Tensor]:
-    """Before a step's last micro-batch, DDP too has only this rank's gradients to clip."""
+    """Those of `parameters` with a local gradient, to clip before a step's last micro-batch.
+
+    Under DDP too, clipping at that point sees only this rank's gradients.
+    """
     found = []
     for optimizer, names in _by_optimizer(optimizers, parameters).items():
         binding = optimizer._bound()
@@ -62,7 +65,7 @@ def with_own_gradients(
 def _by_optimizer(
     optimizers: Sequence[ZppOptimizer], parameters: Sequence[Tensor]
 ) -> dict[ZppOptimizer, set[str]]:
-    """The names of those that each optimizer trains."""
+    """For each optimizer, the names of the `parameters` that it trains."""
     chosen, rest = {}, set(parameters)
     for optimizer in optimizers:
         binding = optimizer._bound()

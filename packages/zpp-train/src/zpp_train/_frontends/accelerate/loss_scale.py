@@ -1,7 +1,7 @@
 """Accelerate's own `GradScaler`, for fp16 autocast over fp32 weights.
 
-It would look for the gradients in the optimizer's groups, where zpp has none. So each gradient is
-unscaled on its way into `.grad`, and the scaler only learns whether the step has overflowed.
+The scaler would look for gradients in the optimizer's groups, where zpp has none. So each gradient
+is unscaled on its way into `.grad`, and the scaler only learns whether the step has overflowed.
 """
 
 import math
@@ -20,7 +20,8 @@ class LossScale:
         def unscaled(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
             return tuple(each if each is None else each / scaler.scale(one) for each in gradients)
 
-        # Unlike a tensor's hook, a node's does not run in autograd.grad. It lasts as the node does.
+        # Hook the AccumulateGrad nodes, since a tensor's hook would also run in autograd.grad. The
+        # nodes are kept, because their hooks end with them.
         self._nodes = [get_gradient_edge(parameter).node for parameter in parameters]
         for node in self._nodes:
             node.register_prehook(unscaled)

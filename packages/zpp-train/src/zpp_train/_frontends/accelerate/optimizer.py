@@ -1,9 +1,10 @@
 """The optimizer that `Accelerator.prepare` returns.
 
 Note [Partners]
-A model that zpp takes whole has one step for all its optimizers, which are *partners*. The first
-`step()` of any of them takes it, and each other one's then only confirms it. So a script may clear
-gradients or step a scheduler between those calls. The first partner holds the state of the step.
+A model that zpp takes whole has one step for all its optimizers, which are *partners*. Whichever
+partner's `step()` comes first updates the whole model, and the others' calls only confirm it. So a
+script may clear gradients or step a scheduler between those calls. The first partner holds the
+state of the step.
 """
 
 import math
@@ -25,7 +26,7 @@ from zpp_train._runtime.optimizer import PreparedOptimizer
 
 
 class ZppOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
-    """`optimizer` stays the script's own, by which Accelerate finds a scheduler's optimizer."""
+    """Wraps the script's own `optimizer`, by which Accelerate matches schedulers to optimizers."""
 
     def __init__(self, optimizer: Optimizer, replication: Replication) -> None:
         if hasattr(optimizer, "eval"):
@@ -39,13 +40,14 @@ class ZppOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
         self._loss_scale: LossScale | None = None
         self._has_begun = False
         self._clamps: list[tuple[Tensor, float]] = []
-        # See Note [Partners]. The rates are those of a step that this one has yet to confirm.
+        # See Note [Partners]. `_unconfirmed_rates` are this optimizer's rates in a step that a
+        # partner has taken, until this one's `step()` confirms it.
         self._partners: Sequence[ZppOptimizer] = ()
         self._unconfirmed_rates: list[float] | None = None
 
     @property
     def zpp_optimizer(self) -> PreparedOptimizer:
-        """The one that `zpp_train.prepare` has returned."""
+        """The optimizer that `zpp_train.prepare` returned."""
         return self._bound().optimizer
 
     def step(self, closure: Callable[[], Any] | None = None) -> None:
@@ -75,13 +77,14 @@ class ZppOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
             self._replication.share_buffers()
 
     def set_batch_size(self, samples: int) -> None:
-        """As that of `zpp_optimizer`, for loaders that the accelerator has not prepared."""
+        """As `zpp_optimizer.set_batch_size`, for loaders that the accelerator has not prepared."""
         self.zpp_optimizer.set_batch_size(samples)
 
     def _step(self) -> None:
         binding = self._begin_step()
         try:
-            # Any hook makes zpp update all masters at once, before the first new weight leaves.
+            # Hook only if needed: any step hook stops the update from overlapping with sending
+            # weights.
             hook = self.optimizer.register_step_pre_hook(self._clamp) if self._clamps else None
             with hook or nullcontext():
                 binding.optimizer.step()
@@ -90,7 +93,8 @@ class ZppOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
         binding.accept_weights()
         binding.compare_edits()
         has_overflowed = binding.optimizer.grad_norm == math.inf
-        # Schedulers and scripts count steps by it, and with local steps a node overflows alone.
+        # Schedulers and scripts count steps by this flag. With local steps it stays False, since a
+        # node overflows alone and must keep to the others' schedule.
         self._is_overflow: bool = has_overflowed and binding.prepared.outer is None
         if self._loss_scale is not None:
             self._loss_scale.update(has_overflowed=has_overflowed)

@@ -41,7 +41,10 @@ class Replication:
 
     @waiting_for("the other ranks' buffers")
     def share_buffers(self, group: dist.ProcessGroup | None = None) -> None:
-        """Those of `group`'s first rank. Only those that differ travel, which spares masks."""
+        """Copy the buffers of `group`'s first rank to all.
+
+        Equal ones, such as masks, are not sent.
+        """
         buffers = [model.get_buffer(name) for model, name in self._buffers]
         sums = checksums(buffer.contiguous() for buffer in buffers)
         self._take_from_rank_0([buffers[at] for at in differing(sums, self._device, group)], group)
@@ -55,14 +58,15 @@ class Replication:
         parts = [each.flatten().contiguous().view(torch.uint8).to(self._device) for each in data]
         dist.broadcast(message := torch.cat(parts), group=group, group_src=0)
         for each, own, part in zip(data, parts, message.split([*map(len, parts)]), strict=True):
-            if 0 not in each.stride() or not torch.equal(own, part):  # copy_ refuses an expansion.
+            # `copy_` refuses an expanded tensor, so skip one that is equal already.
+            if 0 not in each.stride() or not torch.equal(own, part):
                 each.copy_(part.clone().view(each.dtype).view(each.shape))
 
 
 def differing(
     numbers: Sequence[int], device: torch.device, group: dist.ProcessGroup | None
 ) -> list[int]:
-    """The places at which not all ranks of `group` have the same int64."""
+    """The indices at which the ranks of `group` have different `numbers`, which are int64."""
     if not numbers:
         return []
     extremes = torch.tensor([numbers, [~number for number in numbers]], device=device)

@@ -17,7 +17,7 @@ from zpp_train._job.agreement import agreement
 
 
 def check_saving(bindings: Sequence[Binding]) -> None:
-    """Accelerate deletes old checkpoints before it writes anything."""
+    """Raise now if the save would fail: Accelerate deletes old checkpoints before it writes."""
     for binding in bindings:
         binding.prepared.pause()
         with agreement():
@@ -34,15 +34,16 @@ def save_all(folder: Path, bindings: Sequence[Binding], scaler: Any) -> None:
     for index, binding in enumerate(bindings):
         extra = {"is_held": isinstance(binding, HeldParameters)}
         if scaler is not None and binding.prepared.outer is not None:
-            extra["scaler"] = scaler.state_dict()  # Each node's own. Accelerate saves rank 0's.
+            # Each node has its own scale, and Accelerate saves only rank 0's.
+            extra["scaler"] = scaler.state_dict()
         own, claims = _own(folder, index), saves_of(binding.prepared).claims
         claim_shared(own, claims, "the Accelerator's save_state()")
         save(own, binding.model, binding.optimizer, extra=extra, keep=1)
-        claims.release(own)  # Accelerate may delete it.
+        claims.release(own)  # Accelerate may delete the folder later.
 
 
 def checked_loadings(folder: Path, bindings: Sequence[Binding]) -> list[Loading]:
-    """It changes nothing."""
+    """Open and check each optimizer's checkpoint. Nothing changes until a `Loading` is run."""
     loadings = []
     for index, binding in enumerate(bindings):
         optimizer, _ = paused(binding.model, binding.optimizer)
@@ -61,7 +62,7 @@ def checked_loadings(folder: Path, bindings: Sequence[Binding]) -> list[Loading]
 
 
 def _check_config(saved: Checkpoint, binding: Binding, folder: Path) -> None:
-    """Accelerate numbers the files of the models that it saves, so they must be the same ones."""
+    """Raise unless the config leaves the same models to Accelerate, which numbers their files."""
     was_held, config = saved.rank_state(0)["extra"].get("is_held"), binding.prepared.config
     job = saved.body["job"]
     if was_held == isinstance(binding, HeldParameters) and job["frozen"] == config.frozen:

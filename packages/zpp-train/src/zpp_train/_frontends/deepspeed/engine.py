@@ -51,9 +51,11 @@ class Engine(nn.Module):
         self._was_applied = self._is_in_forward = self.is_compiled = False
         # The micro-batches of this step that have ended, and the backward calls that they made.
         self._position = self._committed_backwards = 0
-        # The backward calls of this micro-batch, and of the one that ended the step before.
+        # The backward calls of this micro-batch, and of the previous step's last one, which
+        # predicts the last backward of this step.
         self._backwards, self._usual_backwards = 0, 1
-        # The samples of a step that has raised, until it is repeated or a new one begins.
+        # The samples of a step whose update is due. They stay if it raises, until it is retried or
+        # a new step begins.
         self._unstepped_samples = 0
         # The sum of this step's losses, for the monitor.
         self._loss: Tensor | None = None
@@ -149,7 +151,7 @@ class Engine(nn.Module):
             self.monitor.write_events(self._events(samples))
 
     def _events(self, samples: int) -> Iterator[Event]:
-        """As in DeepSpeed, the loss stands at the samples before its step, and the rest after."""
+        """As in DeepSpeed, the loss has the sample count before the step, the rest that after."""
         loss, self._loss = self._loss, None
         if loss is not None:
             yield "Train/Samples/train_loss", loss.item(), self.global_samples - samples

@@ -78,7 +78,7 @@ def _wandb(
 
 
 def _made(output_path: str, job_name: str) -> Path:
-    """Now, so that a folder in which nothing can be written raises before the first step."""
+    """Create and test the folder now, so that an unwritable one raises before the first step."""
     folder = Path(output_path, job_name).expanduser().absolute()
     folder.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=folder).close()

@@ -55,7 +55,7 @@ def save_checkpoint(
         extra["lr_scheduler"] = {} if scheduler is None else scheduler.state_dict()
     pair = engine.module, engine.optimizer
     saves = saves_of(engine.optimizer._prepared)
-    disks = saves.claim(root)  # All tags share the file `latest`.
+    disks = saves.claim(root)  # Claim the parent folder, since all tags share its file `latest`.
     save(root / str(tag), *pair, extra=extra, keep=1, include_frozen=not excludes_frozen)
     saves.claims.release(root / str(tag))
     with agreement():
@@ -81,7 +81,7 @@ def load_checkpoint(
         facts["what is loaded"] = optimizer, scheduler, counters
         file = root / "latest"
         latest = file.read_text("utf-8").strip() if file.is_file() else None
-    # Each disk has its own file, and a new node's has none.
+    # Each disk has its own `latest`, and a new node's disk has none.
     latests = sorted({each for each in gathered(latest, group) if each is not None})
     if tag is None and len(latests) > 1:
         raise ValueError(
@@ -113,7 +113,8 @@ def load_checkpoint(
     if scheduler:
         engine.lr_scheduler.load_state_dict(extra["lr_scheduler"])
         rates = extra["engine"]["rates"]
-    if engine.lr_scheduler is not None:  # The rates go with the scheduler, loaded or not.
+    # The rates follow the scheduler: the saved ones if it was loaded, or else the present ones.
+    if engine.lr_scheduler is not None:
         for settings, rate in zip(engine.optimizer.param_groups, rates, strict=False):
             settings["lr"] = rate
     return str(saved.path), extra.get("client_state", {})
@@ -127,7 +128,7 @@ def save_weights(engine: "Engine", folder: Location, name: str, excludes_frozen:
     state = cast_state(state, dict.fromkeys(names, engine.optimizer._prepared.dtype))
 
     def write(path: Path) -> None:
-        if name.endswith(".safetensors"):  # which refuses tensors that share their memory
+        if name.endswith(".safetensors"):  # safetensors refuses tensors that share memory.
             write_tensors(path, {key: tensor.contiguous().clone() for key, tensor in state.items()})
         else:
             torch.save(state, path)
@@ -205,7 +206,7 @@ def _checked_tag(tag: object) -> str:
 
 
 def _replace(path: Path, write: Callable[[Path], object]) -> None:
-    """A crash leaves the old file or the new one."""
+    """Replace `path` atomically, so that a crash leaves the old file or the new one."""
     partial = path.with_name(f"{path.name}.partial")
     try:
         write(partial)

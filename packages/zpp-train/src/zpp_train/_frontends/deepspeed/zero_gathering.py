@@ -1,4 +1,4 @@
-"""Whole parameters, asked for by the parameters themselves."""
+"""`zero.GatheredParameters`, which finds the engine from the parameters that it is given."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager

@@ -78,7 +78,7 @@ def Init(
 
 @contextmanager
 def _loading_in_turn() -> Iterator[None]:
-    """The threads of `from_pretrained` would convert all weights before it registers them."""
+    """Turn off `from_pretrained`'s threads, which convert all weights before any is registered."""
     is_ours = _NO_THREADS not in os.environ
     os.environ.setdefault(_NO_THREADS, "1")
     try:

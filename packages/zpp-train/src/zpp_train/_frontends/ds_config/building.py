@@ -68,7 +68,7 @@ def build_schedule(config: DsConfig, optimizer: Optimizer) -> Schedule:
 
 
 def report(config: DsConfig, ranks: int, *, has_monitors: bool = False, **given: object) -> None:
-    """`given` has the caller's own optimizer and scheduler, which replace the file's."""
+    """Warn of settings with no effect. `given` has the caller's own optimizer and scheduler."""
     if config.idle:
         warn(config, f"these keys have no effect: {', '.join(config.idle)}")
     for monitor in () if has_monitors else config.monitors:

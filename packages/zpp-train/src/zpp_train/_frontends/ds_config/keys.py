@@ -30,7 +30,7 @@ OPTIMIZERS = (
     *("Adam", "AdamW", "Muon", "SGD"),
     *("Adadelta", "Adagrad", "Adamax", "NAdam", "RAdam", "RMSprop"),
 )
-# Muon's, for its two halves.
+# The separate rates of Muon's two halves: the hidden matrices, and Adam's parameters.
 HALF_RATES = ("optimizer.params.muon_lr", "optimizer.params.adam_lr")
 _OPTIMIZER_PARAMS = (
     _each("lr eps weight_decay momentum dampening alpha rho lr_decay momentum_decay", number)
@@ -131,7 +131,8 @@ _TOP = """steps_per_print wall_clock_breakdown memory_breakdown dump_state log_l
 _OFFLOAD = """pin_memory nvme_path buffer_count buffer_size max_in_cpu pipeline pipeline_read
     pipeline_write fast_init ratio super_offload cpuadam_cores_perc"""
 
-# They change no result. Where one is a section, so does nothing in it. Only the monitors are read.
+# Keys that change no result, and are ignored. A section here is ignored with all of its keys,
+# except for the monitors' sections, which are read.
 TUNING = {
     *_TOP.split(),
     *_within(ZERO, _STAGE3),
@@ -152,7 +153,7 @@ TUNING = {
     *_within("bf16", "loss_scale initial_scale_power loss_scale_window hysteresis min_loss_scale"),
     *_within("fp16", "auto_cast"),
     *_within("optimizer", "legacy_fusion params.fused params.foreach params.fp32_optimizer_states"),
-    "optimizer.params.ns_method",  # Both of DeepSpeed's compute the polynomial that torch's does.
+    "optimizer.params.ns_method",  # Both of DeepSpeed's methods compute torch's polynomial.
     *_within("checkpoint", "tag_validation load_universal parallel_write writer"),
     "checkpoint.use_node_local_storage",  # Each save finds out which nodes share its folder.
     *_within("data_types", "grad_accum_dtype"),
@@ -164,7 +165,8 @@ _MASTERS = "masters and moments are always fp32; zero_optimization.stage 3 shard
 _DATA = "choose the samples in your own loader"
 _FROZEN = "zpp.frozen keeps frozen weights quantized"
 
-# What would change the result: the value with which it does not, and the nearest thing.
+# Features that zpp lacks and that would change the result. Each has the value that turns it off,
+# and the advice for the error.
 LACKING: dict[str, tuple[object, str]] = {
     **dict.fromkeys(("pipeline", "expert_parallel"), (False, _SHARDING)),
     **dict.fromkeys(
@@ -199,7 +201,7 @@ LACKING: dict[str, tuple[object, str]] = {
 }
 
 _ONE_BIT = 'AdamW, with "zpp": {"layout": "node"} or {"local_steps": 32} for fewer bytes'
-# The nearest thing to values that we lack.
+# For values that zpp lacks, the nearest replacement.
 NEAREST = {
     "nvme": 'the device "cpu"',
     **dict.fromkeys(("fusedadam", "cpuadam"), "AdamW"),
@@ -211,7 +213,8 @@ NEAREST = {
     "lrrangetest": 'WarmupLR with "warmup_type": "linear"',
 }
 
-# Without the monitors' settings, since scripts keep a "project" or an "output_path" of their own.
+# The keys that a misplaced or misspelled key is matched against. The monitors' settings are left
+# out, since scripts keep a "project" or an "output_path" of their own.
 KNOWN = {*(key for key in USED if key.partition(".")[0] not in MONITORS)}
 KNOWN |= {*OLD_OFFLOAD, *TUNING, *LACKING}
 SECTIONS = {key[:at] for key in KNOWN for at, letter in enumerate(key) if letter == "."}

@@ -16,7 +16,7 @@ _NOT_HIDDEN = ("embed", "lm_head")
 
 
 def build_muon(config: DsConfig, parameters: Iterable[Any], model: nn.Module) -> optim.Optimizer:
-    """Each group becomes two, in DeepSpeed's order, on which a scheduler's lists of rates rely."""
+    """Split each group in two, in DeepSpeed's order, which a scheduler's lists of rates rely on."""
     params = config.section("optimizer.params")
     if unknown := sorted(params.keys() - _KEYS):
         raise ValueError(f"{config.name}: optimizer.params.{unknown[0]} is nothing to Muon")

@@ -14,7 +14,8 @@ from zpp_train._frontends.ds_config import keys, values
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 _REMARKS = ("_", "//", "#", "$", "comment")
-# A refusal costs less than a key that is wrongly passed over, so it needs less of a likeness.
+# How alike an unknown key must be to count as a typo. A typo of a used key is refused, and one of a
+# tuning key is ignored. Ignoring wrongly is worse, so it needs the closer match.
 _LIKE_A_USED_KEY, _LIKE_A_TUNING_KEY = 0.65, 0.8
 
 
@@ -25,7 +26,7 @@ class DsConfig:
         values: by the keys of `keys.USED`, with their types.
         monitors: the settings of each enabled monitor. They may differ between ranks, as a name
             with the time in it does, so they are not among the values.
-        auto: those of the values that are "auto" instead.
+        auto: the keys whose value is "auto", which are not in `values`.
         idle: the keys that have no effect, as they were written.
         notes: for each key as it was written, how it was understood.
     """
@@ -84,7 +85,8 @@ class _Reading:
             )
         for part in ("optimizer", "scheduler"):
             keys_there = (key for key in (*given, *self.config.auto) if key.startswith(f"{part}."))
-            if f"{part}.type" in self._unread:  # Then its params are no news.
+            # The type is refused, so errors in its params are only noise.
+            if f"{part}.type" in self._unread:
                 self.problems = [p for p in self.problems if f"{part}.params." not in p.lower()]
             elif any(keys_there) and f"{part}.type" not in given:
                 self.problems.append(f"{part}.type must name the {part}")

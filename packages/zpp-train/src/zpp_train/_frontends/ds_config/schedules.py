@@ -41,7 +41,10 @@ class Schedule:
 
 
 def _warm_up(params: Params, then: Callable[[int, int], float]) -> Callable[[int], float]:
-    """A height from 0 to 1. `then` takes the step, and the length of the warm-up."""
+    """A function from a step to a fraction of the peak rate.
+
+    After the warm-up it is `then(step, warm-up length)`.
+    """
     length = max(2, params.get("warmup_num_steps", 1000))
 
     def height(step: int) -> float:

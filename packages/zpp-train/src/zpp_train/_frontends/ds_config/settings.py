@@ -22,7 +22,7 @@ class Batch:
 
 
 def filled(config: DsConfig, given: Mapping[str, tuple[str, Any]]) -> DsConfig:
-    """With the caller's values, each with its name. Where the file has one too, they must agree."""
+    """Fill in `given`, which maps keys to (name, value). A value in the file must agree."""
     values = dict(config.values)
     for key, (name, value) in given.items():
         if not _are_close(values.setdefault(key, value), value):
@@ -38,7 +38,8 @@ def batch_of(config: DsConfig, ranks: int) -> Batch:
     if total is None:
         return Batch(micro or 1, steps or 1, ranks)
     if steps is None and micro is not None and micro <= total < micro * ranks:
-        micro = None  # The file was written for fewer ranks. The step's size decides the result.
+        # The file was written for fewer ranks. Keep the step's size, which decides the result.
+        micro = None
     steps = steps or (total // (micro * ranks) if micro else 1)
     batch = Batch(micro or total // (steps * ranks), steps, ranks)
     if batch.samples != total:
@@ -52,7 +53,7 @@ def batch_of(config: DsConfig, ranks: int) -> Batch:
 
 
 def config_arguments(config: DsConfig, ranks: int) -> dict[str, Any]:
-    """For `Config`, but for the loss scaler and the accumulation."""
+    """The arguments for `Config`, apart from the loss scaler and the accumulation."""
     zero, own = config.section(ZERO), config.section("zpp")
     switches = {kind: zero.get(f"zero_quantized_{kind}") for kind in ("weights", "gradients")}
     hpz, mics = (min(zero.get(k, 0), ranks) for k in ("zero_hpz_partition_size", "mics_shard_size"))
@@ -93,7 +94,7 @@ def config_arguments(config: DsConfig, ranks: int) -> dict[str, Any]:
 
 
 def remarks(config: DsConfig, ranks: int) -> list[str]:
-    """Where this job departs from the letter of the file."""
+    """Warnings for each place where this job differs from what the file says."""
     found, zero, arguments = [], config.section(ZERO), config_arguments(config, ranks)
     micro = batch_of(config, ranks).micro_batch
     if config.values.get(MICRO_BATCH, micro) != micro:

@@ -1,4 +1,4 @@
-"""From a value as it was typed to one of the right type. Each raises with what it wanted."""
+"""Parsers of config values. Each raises a ValueError whose text is what it expected."""
 
 import contextlib
 import math

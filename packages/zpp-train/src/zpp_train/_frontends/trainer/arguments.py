@@ -30,7 +30,7 @@ _REFUSED = {
 }
 _REGIONAL = "ACCELERATE_DYNAMO_USE_REGIONAL_COMPILATION"
 _IS_CLAIMED = "_has_zpp_trainer"
-# Those that are read once: into the Config, and into the optimizer.
+# Arguments that zpp reads only once, for the Config and for the optimizer. A later change raises.
 OF_CONFIG = ("max_grad_norm", "bf16", "fp16", "ddp_timeout")
 OF_OPTIMIZER = (
     *("learning_rate", "weight_decay", "optim", "optim_args"),
@@ -44,7 +44,8 @@ class TrainingArguments(transformers.TrainingArguments):  # type: ignore[misc]
 
     def __post_init__(self) -> None:
         source = vars(self)["deepspeed"]
-        # dataclasses.replace builds a copy from the fields, so the source goes back into its own.
+        # Hide the source from the original, which would start DeepSpeed. It then goes back into its
+        # field, so that dataclasses.replace copies it.
         self.deepspeed = None
         super().__post_init__()
         is_json = isinstance(source, str) and source.lstrip().startswith("{")
@@ -106,7 +107,7 @@ def batch_facts(args: Any) -> dict[str, int]:
 
 
 def own_config(config: Config | None, args: Any) -> Config:
-    """Clipping and accumulation are the Trainer's."""
+    """Check `config` against `args`, which decide the clipping and the accumulation."""
     half = _half(args)
     config = config or Config(precision=half or "fp32")
     refuse_coordinator(config, "the Trainer")
@@ -128,7 +129,7 @@ def own_config(config: Config | None, args: Any) -> Config:
 
 
 def with_timeout(config: Config, args: Any) -> Config:
-    """The default `ddp_timeout` leaves a process group that the script has started as it is."""
+    """Use `ddp_timeout` only if the user set it, so that a script's own group keeps its timeout."""
     if config.timeout is not None or args.ddp_timeout == transformers.TrainingArguments.ddp_timeout:
         return config
     return dataclasses.replace(config, timeout=args.ddp_timeout)

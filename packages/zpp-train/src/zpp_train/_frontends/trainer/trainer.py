@@ -52,7 +52,7 @@ _OVERRIDDEN = (
 
 
 class _Health(NamedTuple):
-    """The last step's norm, and the last steps in a row whose gradients were not finite."""
+    """The last step's gradient norm, and how many steps in a row had non-finite gradients."""
 
     grad_norm: float | None
     failed_steps: int
@@ -131,7 +131,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             own = {"optimizer": optimizer, "scheduler": self.lr_scheduler}
             building.report(self._file, self.args.world_size, **own)
 
-    # What help() shows. A second base class may give the positions other meanings.
+    # The signature that help() shows. A second base class may give the positions other meanings.
     vars(__init__)["__signature__"] = inspect.signature(_as_called_alone)
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -203,7 +203,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             prepared = self.optimizer._prepared
             dist.all_reduce(count, group=prepared.together.everyone)
             topology = prepared.groups.topology
-            # The loss is multiplied by all ranks, and averaged over those of this node.
+            # The Trainer multiplies the loss by the world size, but gradients are averaged only
+            # over this node's ranks.
             count = count * (topology.world_size / topology.ranks_per_node)
         return batches, count
 
@@ -238,7 +239,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         model = uncompiled(self.model)
         state = cast_state(gather_state(model, optimizer, self._is_saved), self._dtypes)
         with agreement():
-            for name in state.keys() & self._dtypes.keys():  # Buffers may mean their NaNs.
+            # Only parameters: a buffer may hold NaN on purpose.
+            for name in state.keys() & self._dtypes.keys():
                 if not (state[name].real < math.inf).all():
                     raise ValueError(
                         f"training has diverged, and is not saved: {name} is not finite"
@@ -254,9 +256,10 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def _health(self) -> _Health:
-        """The same on all ranks. With local steps it is the nodes' worst, and a collective."""
+        """The same result on all ranks. With local steps it is a collective, for the worst node."""
         norm, is_scaled = self.optimizer.grad_norm, self._config.precision == "fp16"
-        has_failed = norm == math.inf and not is_scaled  # In fp16 the scaler judges.
+        # In fp16, the loss scaler decides on divergence.
+        has_failed = norm == math.inf and not is_scaled
         own = _Health(norm, self.optimizer._skipped.in_a_row if has_failed else 0)
         if self._config.local_steps is None:
             return own
@@ -297,18 +300,22 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             self._settle(arguments.OF_OPTIMIZER)
             warn_of_shards(model, self.optimizer._prepared.edits, "trainer.save_model")
             trl.after_prepare(self, self.optimizer)
-            # With these options it does nothing but compile, if `torch_compile` says so.
+            # With these options Accelerate only compiles the model, if `torch_compile` is set.
             self.model_wrapped = self.accelerator.prepare_model(
                 self.model, device_placement=False, evaluation_mode=True
             )
-        # The accelerator forgets both in every train(). It would move an unknown model.
+        # The accelerator clears both lists in every train(), and would then move the model to the
+        # device as if it were new.
         self.accelerator._models = self.accelerator._models or [self.model]
         self.accelerator._optimizers = [_Outcome(self.optimizer)]
         optimizer: PreparedOptimizer = self.optimizer
         return optimizer
 
     def _is_saved(self, name: str) -> bool:
-        """Of a frozen parameter. PEFT saves idle adapters too, and embeddings that were resized."""
+        """Whether to save this frozen parameter.
+
+        PEFT needs idle adapters and resized embeddings.
+        """
         if not (adapters := adapter_configs(self.model)):
             return True
         getters = (
@@ -327,7 +334,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _save_own(self, folder: str, **options: Any) -> None:
         has_base = not adapter_configs(self.model)
         save(folder, self.model, self.optimizer, keep=1, include_frozen=has_base, **options)
-        saves_of(self.optimizer._prepared).claims.release(Path(folder))  # Its parent is claimed.
+        # The claim on `output_dir` covers this folder.
+        saves_of(self.optimizer._prepared).claims.release(Path(folder))
 
     def _build_accelerator_args(self, **kwargs: Any) -> Any:
         return super()._build_accelerator_args(**kwargs) | {"mixed_precision": "no"}
@@ -350,10 +358,10 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return self.model_wrapped, loader
 
     def _clip_grad_norm(self, model: Any) -> None:
-        """The step clips."""
+        """Do nothing: zpp's optimizer clips in its step."""
 
     def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> None:
-        """It is known only after the step."""
+        """Return None: the norm is known only after the step."""
 
     def _maybe_log_save_evaluate(self, loss: Tensor, _: Any, *args: Any, **kwargs: Any) -> None:
         control, norm = self.control, self.optimizer.grad_norm
@@ -361,7 +369,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if all_meet or self._config.local_steps is None:
             norm, failed = health = self._health()
             self._refuse_after(MOST_SKIPPED, health)
-            if failed > 1:  # One may be a bad batch. A later resume must not start here.
+            # One failed step may be a bad batch. After more, save nothing that a resume would start
+            # from.
+            if failed > 1:
                 control.should_save = False
         super()._maybe_log_save_evaluate(loss, norm, *args, **kwargs)
 
@@ -382,7 +392,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self._save_own(output_dir, extra={"lr_scheduler": self.lr_scheduler.state_dict()})
 
     def _load_from_checkpoint(self, checkpoint: str, model: Any = None) -> None:
-        """This comes before the model is sharded, so it only checks."""
+        """Only check: the model is not sharded yet, so `_prepare_for_training` does the load."""
         with agreement():
             if not published(Path(checkpoint)):
                 raise ValueError(
@@ -395,7 +405,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
 
 class _Outcome:
-    """Where the Trainer reads whether to step the scheduler."""
+    """Stands in for Accelerate's optimizer, which tells the Trainer if a step was skipped."""
 
     def __init__(self, optimizer: PreparedOptimizer) -> None:
         self._optimizer = optimizer

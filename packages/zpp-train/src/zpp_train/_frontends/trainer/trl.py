@@ -39,7 +39,7 @@ def check(trainer: Any, config: Config) -> None:
 
 
 def before_init_ends(trainer: Any, make_runnable: Callable[[], None]) -> None:
-    """`precompute_ref_log_probs` runs the models before the constructor has returned."""
+    """Shard first if `precompute_ref_log_probs` runs the models inside the constructor."""
     if not (_is_from_trl(type(trainer)) and hasattr(trainer, "_precompute_ref_logps")):
         return
     precompute = trainer._precompute_ref_logps
@@ -62,7 +62,8 @@ def after_prepare(trainer: Any, optimizer: PreparedOptimizer) -> None:
         _cast(trainer.ref_model, prepared.dtype)
     offloader: Any = getattr(trainer, "maybe_activation_offload_context", None)
     if hasattr(offloader, "update_model_params"):
-        # It tells weights from activations by their addresses, which `prepare` has changed.
+        # The offloader tells weights from activations by their addresses, which `prepare` has
+        # changed.
         offloader.update_model_params(prepared.model)
     for callback in trainer.callback_handler.callbacks:
         if _is_from_trl(type(callback)) and hasattr(callback, "sync_target_model"):
@@ -79,7 +80,7 @@ def _is_from_trl(kind: type) -> bool:
 
 
 def _cast(reference: nn.Module, dtype: torch.dtype) -> None:
-    """It keeps the buffers that `prepare` would keep."""
+    """Cast `reference` as `prepare` casts the model, leaving the same buffers in fp32."""
     for tensor in (*narrowed_buffers(reference, dtype), *reference.parameters()):
         if tensor.is_floating_point():
             tensor.data = tensor.data.to(dtype)
@@ -97,7 +98,10 @@ def _sync_reference(
 
 
 class _Rollouts:
-    """Ranks generate different numbers of turns, and TRL then starts a collective of its own."""
+    """Waits for all ranks' forwards after a rollout, before TRL starts a collective of its own.
+
+    Ranks generate different numbers of turns, and in stage 3 each forward needs the other ranks.
+    """
 
     def __init__(self, inner: Callable[..., Any], prepared: Prepared) -> None:
         self.inner, self._prepared = inner, prepared
