@@ -76,7 +76,10 @@ def start_inspect(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
 
 
 def check_output(folder: Place, own: str | None = None) -> None:
-    """Now, and not after the work. Checkpoints in its subfolder `own` show an earlier run."""
+    """Raise before any work unless `folder` is writable, and is empty or an earlier run's.
+
+    An earlier run's has checkpoints in the subfolder `own`.
+    """
     try:
         others = storage(folder).entries().keys() - {own}
         if others and not (own and published(folder / own)):
@@ -98,7 +101,7 @@ def _on_all_disks(folders: Sequence[Place]) -> list[tuple[Place, ...]]:
 
 
 def _versions(paths: Sequence[Place]) -> list[Checkpoint]:
-    """Disks whose nodes have trained without each other may have several with one name."""
+    """The distinct checkpoints at `paths`. Nodes that trained apart may have reused a name."""
     by_checksum: dict[int, list[Place]] = {}
     unknown: dict[Place, DamagedError] = {}
     for path in paths:
@@ -112,7 +115,7 @@ def _versions(paths: Sequence[Place]) -> list[Checkpoint]:
 
 
 def _inspected(paths: Sequence[Place]) -> Iterator[tuple[str, str]]:
-    """Lines with their labels. That of a checkpoint's name has none."""
+    """The (label, text) lines of the report. The line with a checkpoint's name has no label."""
     try:
         versions = _versions(paths)
     except (ValueError, OSError) as error:

@@ -28,7 +28,7 @@ def under_torchrun() -> bool:
 
 
 def given_topology(arguments: argparse.Namespace) -> Topology:
-    """Of --nodes and --ranks-per-node."""
+    """The topology that --nodes and --ranks-per-node describe."""
     nodes, sizes = arguments.nodes, arguments.ranks_per_node or 2
     if isinstance(sizes, int):
         return Topology(int(nodes or 2), sizes)
@@ -64,7 +64,8 @@ def launch(
                     "WORLD_SIZE": str(topology.world_size),
                     "LOCAL_WORLD_SIZE": str(topology.sizes[topology.node_of(rank)]),
                 }
-                with _signals_held():  # or a rank might start, and never reach the list
+                # An interrupt here could leave a rank running but not in `ranks`.
+                with _signals_held():
                     process = subprocess.Popen(
                         [*prefix(topology.node_of(rank)), *command, *argv],
                         env=variables,
@@ -90,7 +91,10 @@ def uninterrupted() -> AbstractContextManager[None]:
 
 @contextmanager
 def _signals_held() -> Iterator[None]:
-    """With handlers, since a mask would leave the signal to another thread."""
+    """Delay the ending signals until after the block.
+
+    A mask would only move them to another thread.
+    """
     held: list[int] = []
     numbers = [number for number in _ENDING if callable(signal.getsignal(number))]
     try:
@@ -138,7 +142,8 @@ def _wait(ranks: Sequence[subprocess.Popen[bytes]]) -> int:
 
 def _settle_in(shares_cores: bool) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    # gloo's socket thread spins if it wakes and takes the core from the thread with its lock.
+    # Under SCHED_BATCH a waking thread does not preempt. Otherwise gloo's socket thread can take
+    # the core from the thread that holds its lock, and then spin on that lock.
     if shares_cores and hasattr(os, "SCHED_BATCH"):
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -42,7 +42,8 @@ def join_and_try(seconds: float) -> tuple[torch.device, list[str]]:
     else:
         meeting = joining.meet()
     trial = _Trial(meeting, seconds)
-    # Before the default group, which on CPUs would wait for half an hour where gloo cannot connect.
+    # Try gloo before the default group starts, which on CPUs would wait for half an hour if gloo
+    # cannot connect.
     trial.run("gloo", lambda: _use_gloo(meeting, trial.store, seconds))
     if not dist.is_initialized():
         joining.start(meeting)
@@ -56,7 +57,8 @@ class _Trial:
         self._rank, self._size, self._seconds = meeting.rank, meeting.world_size, seconds
         number = meeting.store.add(f"zpp/doctor/{self._rank}", 1)
         self.store = _under(f"zpp/trial/{number}", meeting.store)
-        self._board = self.store.clone()  # A connection serves one call at a time, however long.
+        # A separate connection, since the trial may block the store's own for long.
+        self._board = self.store.clone()
         self._board.set(f"host/{self._rank}", json.dumps(_this_host(meeting.backend)))
         keys = [f"host/{rank}" for rank in range(self._size)]
         self._hosts = [json.loads(each) for each in self._board.multi_get(keys)]
@@ -109,14 +111,14 @@ class _Trial:
 
 
 def _use_gloo(meeting: joining.Meeting, store: Any, seconds: float) -> None:
-    # Its own limit is the later one, since its message would say less.
+    # gloo gets twice the time, so that the trial's timeout, with its better message, comes first.
     place = meeting.rank, meeting.world_size, timedelta(seconds=2 * seconds)
     group: Any = dist.ProcessGroupGloo(_under("gloo-group", store), *place)
     group.allreduce([torch.ones(1)]).wait()
 
 
 def _use_nccl(device: torch.device) -> None:
-    torch.cuda.set_device(device)  # Each thread has its own.
+    torch.cuda.set_device(device)  # The current device is set for each thread.
     from_all_ranks(None)
 
 

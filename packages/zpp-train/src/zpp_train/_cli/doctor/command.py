@@ -40,7 +40,7 @@ def start(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
         with waiting_for("the other ranks of zpp doctor"):
             problems = _examine(arguments, device, back_ends)
             _show("result", f"FAILED: {'; '.join(problems)}" if problems else "all is well")
-            from_all_ranks(None)  # or torchrun might end rank 0 before it has spoken
+            from_all_ranks(None)  # A barrier, or torchrun might end rank 0 before it has printed.
     except ValueError as error:
         raise UsageError(error) from None
     except (LostRankError, NoConnectionError) as error:
@@ -106,7 +106,8 @@ def _examine_links(topology: Topology, device: torch.device) -> None:
         _show("inside a node", f"{rate:,.0f} Mbit/s from each rank; {delay:.2f} ms a small message")
     if topology.nodes > 1:
         rates, delay = _measure(groups.cross, device)
-        # Of unequal nodes, the one that has sent the most is the one that the others waited for.
+        # With unequal nodes, the node that sent the most was the bottleneck, so its rate is the
+        # link's.
         rate = max(sum(rates[r] for r in topology.ranks_of(n)) for n in range(topology.nodes))
         size = ",".join(map(str, topology.unequal)) or topology.ranks_per_node
         _show("between nodes", f"{rate:,.0f} Mbit/s from each node; {delay:.2f} ms a small message")
@@ -160,7 +161,7 @@ def _measure(group: dist.ProcessGroup, device: torch.device) -> tuple[list[float
         started = time.perf_counter()
         for _ in range(rounds):
             dist.all_to_all_single(received, sent, group=group)
-            received[0].item()  # A GPU's collective has only been queued until then.
+            received[0].item()  # On a GPU, this waits for the collective.
         return max(from_all_ranks(time.perf_counter() - started)) / rounds
 
     seconds(1)  # NCCL connects on first use.

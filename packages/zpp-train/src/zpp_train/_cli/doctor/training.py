@@ -69,7 +69,7 @@ class Run:
 
 
 def against_one_process(config: Config) -> Outcome:
-    """The one process is plain PyTorch, in fp32 on the CPU. `config.frozen` asks for LoRA."""
+    """Compare zpp with one process of plain fp32 PyTorch. `config.frozen` selects LoRA."""
     run = Run(_network(config), config)
     if config.frozen and not any(isinstance(each, FrozenLayer) for each in run.model.modules()):
         return Outcome(False, f"no frozen layer is stored as {config.frozen}")
@@ -147,7 +147,8 @@ def _judged(differences: dict[str, float] | None, limit: float, other: str) -> O
     """Only rank 0 has the `differences`."""
     by_name = from_all_ranks(differences)[0]
     assert by_name is not None
-    worst = list(by_name)[int(torch.tensor(list(by_name.values())).argmax())]  # NaN is the largest.
+    # argmax takes NaN for the largest.
+    worst = list(by_name)[int(torch.tensor(list(by_name.values())).argmax())]
     is_well = by_name[worst] <= limit
     text = f"differs from {other} by {by_name[worst]:.2g} of the change (limit {limit:g})"
     return Outcome(is_well, text if is_well else f"{worst} {text}")

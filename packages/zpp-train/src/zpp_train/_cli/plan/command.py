@@ -19,14 +19,16 @@ _OWN: dict[str, dict[str, Any]] = {
     "zpp, world without hpZ": {"layout": "world", "hpz": False},
 }
 _OFFLOADED = {"layout": "world", "hpz": False, "offload_optimizer": True}
-# The rest is left for activations, or where those are counted, for the driver and the allocator.
+# The share of a device's memory that a plan may fill. The rest is left for activations, or where
+# those are counted, for the driver and the allocator.
 USABLE_SHARE, _USABLE_WITH_ACTIVATIONS = 0.8, 0.9
 _TFLOPS = 300
 _FORMATS = ("frozen", "frozen_embeddings")
 _NEEDS = {"lora_rank": "lora", "frozen": "lora", "frozen_embeddings": "frozen"}
 _NEED_A_MODEL = ("local_steps", "delay_ms", "lora", "context", "activation_checkpointing")
 _LOCAL_STEPS = (8, 16, 32, 64, 128, 256, 512)
-# A step of so many times its compute hides the link; a speed-up of so many is worth some loss.
+# The link counts as hidden if a step takes at most `_HIDDEN` times its compute. Local steps, which
+# cost some loss, are recommended from a speed-up of `_WORTHWHILE`.
 _HIDDEN, _WORTHWHILE = 1.1, 1.5
 
 
@@ -120,7 +122,10 @@ def _report(arguments: argparse.Namespace) -> Iterator[str]:
 
 
 def _local_steps(job: Job, given: int | None) -> tuple[int, Cost]:
-    """Longer rounds cost more loss, so by default the shortest that hides the link, if any does."""
+    """The round's length and cost: `given`, or else the shortest that hides the link.
+
+    Longer rounds cost more loss. If none hides the link, it is the longest.
+    """
     for count in (given,) if given else _LOCAL_STEPS:
         if (cost := zpp(job, {"local_steps": count})).seconds <= _HIDDEN * job.compute_seconds:
             break
@@ -168,7 +173,7 @@ def _what_is_counted(job: Job, workload: Workload, node: Cost) -> Iterator[str]:
 def _with_checkpoints(
     job: Job, workload: Workload, costs: dict[str, Cost], limit: float, formats: dict[str, str]
 ) -> Iterator[str]:
-    """The advice where `node` does not fit as the user asked."""
+    """The advice when `node` does not fit in memory without activation checkpointing."""
     moments = workload.trace(checkpoints=True)
     if not moments or any(cost.memory_bytes <= limit for cost in costs.values()):
         yield _recommendation(job, costs, limit, formats)

@@ -21,7 +21,7 @@ def read_config(source: str) -> tuple[dict[str, Any], Path]:
 
 
 def llama_of(parameters: int) -> dict[str, Any]:
-    """In the proportions of Llama 3 70B. The MLP's width makes up the count."""
+    """A config with the proportions of Llama 3 70B, whose MLP width is fitted to `parameters`."""
     ideal = (parameters * 100 / 13) ** (1 / 3)
     step = 2 ** max(3, round(math.log2(ideal)) - 3)
     width = step * max(1, round(ideal / step))

@@ -23,8 +23,8 @@ _MEMORY_SETTINGS = (
 )
 # A master, two moments and a gradient, in fp32.
 _PEER_STATE_BYTES = 16
-# Round trips that a step loses to delay. All but the first are for each unit, and those of `world`
-# and ZeRO-3 also for each micro-batch.
+# Round trips that a step loses to the link's delay. `node`'s are for each step, HSDP's for each
+# unit, and those of `world` and ZeRO-3 for each unit and micro-batch.
 _NODE_TRIPS, _HSDP_TRIPS, _WORLD_TRIPS, _ZERO3_TRIPS = 2.5, 2, 7, 3
 
 
@@ -67,13 +67,14 @@ class Job:
         return (1 - self.backward_share) * self.compute_seconds / self.micro_batches
 
     def peak(self, ranks: int, in_node: int, *, gathers: bool = True, hops: bool = False) -> Peak:
-        """Without moments: the model's own unit and one block, with their gradients or buffers."""
+        """A micro-batch's peak memory. Without `moments` it counts the root unit and one block."""
         width = self.bits // 8
         if self.moments is not None:
             sharing = Sharing(ranks, in_node, width, gathers, hops, self.backend == "gloo")
             return replay(self.moments, self.model, sharing)
         own, *blocks = (unit.whole_bytes(width) for unit in self.model.units)
-        # Whole parameters are never gathered, but the gradients of as many wait to cross the node.
+        # Below stage 3 nothing is gathered, but the gradients of as many parameters wait to be
+        # reduced in the node.
         gradients = self.model.gathered_parameters * width
         held = 2 * (own + max(blocks, default=0)) if gathers else gradients
         return Peak(held, held)
@@ -100,13 +101,13 @@ class Cost:
 
 
 def operations(model: Model, *, checkpoints: bool) -> tuple[int, int]:
-    """For each token, in forward and in backward. Frozen weights need no gradient of their own."""
+    """FLOPs for each token, in forward and in backward. Frozen weights need no weight gradient."""
     active = model.parameters - model.idle_parameters
     return 2 * active, 2 * (active * (1 + checkpoints) + min(active, model.trained_parameters))
 
 
 def zpp(job: Job, settings: Mapping[str, Any]) -> Cost:
-    """Of the fullest rank and the busiest node. `settings` are arguments of `Config`."""
+    """zpp's cost on the fullest rank and the busiest node. `settings` are arguments of `Config`."""
     shapes = job.model.shapes
     known = {key: settings[key] for key in _MEMORY_SETTINGS.split() if key in settings}
     known |= {"precision": job.precision, "accumulation_steps": job.micro_batches}
@@ -142,7 +143,7 @@ def zpp(job: Job, settings: Mapping[str, Any]) -> Cost:
         min(beside_gradients, job.wire_seconds(traffic.gradient_bytes))
         + min(beside_weights, job.wire_seconds(traffic.weight_bytes))
     )
-    if not is_node:  # The first units' weights and the last ones' gradients travel alone.
+    if not is_node:  # The first units' weights and the last gradients overlap with nothing.
         hidden *= 1 - job.model.gathered_parameters / job.model.trained_parameters
     seconds = job.compute_seconds + job.wire_seconds(traffic.total_bytes) - hidden
     trips = _NODE_TRIPS if is_node else _WORLD_TRIPS * len(job.model.units) * job.micro_batches
@@ -198,7 +199,7 @@ def _local_step(
     if not timetable.leg or settings.get("overlap") is False:  # Each step waits for its fragments.
         delays = job.round_trip_seconds(len(legs) / timetable.steps)
         return sent, job.compute_seconds + job.wire_seconds(sent) + delays
-    # Nodes wait for a leg that takes longer than its steps, which slows those steps down.
+    # If a leg takes longer than the steps allowed for it, the nodes wait for the rest.
     seconds = max(job.compute_seconds, job.wire_seconds(sent))
     needed = (job.round_trip_seconds(0.5) + job.wire_seconds(size) for size in legs)
     late = [max(0, each - timetable.leg * seconds) for each in needed]
@@ -225,13 +226,13 @@ def _world_traffic(
         )
 
     def of_frozen(where: Topology) -> int:
-        """Codes travel as they are."""
+        """The bytes of frozen weights. Those that are quantized already are sent unchanged."""
         codes = sum(largest_shard(shape, where.world_size) for shape in job.model.code_shapes)
         dense = of_dense(job.model.frozen_shapes, where, 1, 0).weight_bytes
         return gathers * (dense + codes * where.ranks_per_node * (where.nodes - 1))
 
     shapes = job.model.shapes
-    if is_kept:  # The copies of frozen weights outlive a step.
+    if is_kept:  # hpZ keeps frozen weights across steps, so they cost nothing here.
         return of_dense(shapes, topology, gathers, job.micro_batches)
     if not 1 < hpz < topology.world_size:
         trained = of_dense(shapes, topology, gathers, job.micro_batches)

@@ -30,7 +30,7 @@ _aten = torch.ops.aten
 
 
 class DryRun(TorchDispatchMode):
-    """See Note [Dry run]. It counts the tensors that are made while it is on.
+    """See Note [Dry run]. This mode counts the bytes of the tensors made under it.
 
     Attributes:
         peak_bytes: the most that `live_bytes` has been since the caller last set it.
@@ -40,7 +40,8 @@ class DryRun(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.live_bytes = self.peak_bytes = self._operations = 0
         self._storages: dict[int, weakref.ref[torch.UntypedStorage]] = {}
-        # The meta kernels are in Python, and every block calls them with the same shapes.
+        # Results are cached, since meta kernels are slow Python and every block calls them with the
+        # same shapes.
         self._results: dict[object, Any] = {}
         self._generator = torch.Generator().manual_seed(0)
 
@@ -58,7 +59,8 @@ class DryRun(TorchDispatchMode):
         result = self._new(function, args, kwargs, leaves)
         given = {id(each.untyped_storage()) for each in _tensors(leaves)}
         for tensor in _tensors(tree_leaves(result)):
-            if id(storage := tensor.untyped_storage()) not in given:  # as by `_unsafe_view`
+            # An op such as `_unsafe_view` returns its input's storage.
+            if id(storage := tensor.untyped_storage()) not in given:
                 self._count(storage)
         return result
 
@@ -88,7 +90,7 @@ class DryRun(TorchDispatchMode):
             return torch.rand(tensor.shape, generator=self._generator).to(tensor.dtype)
 
         args, kwargs = tree_map_only(Tensor, real, (args, kwargs))
-        if function is _aten.histc.default:  # Only a GPU's takes integers.
+        if function is _aten.histc.default:  # On the CPU, histc refuses integers.
             return function(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
         return function(*args, **_on(kwargs, "cpu"))
 
@@ -106,7 +108,10 @@ class DryRun(TorchDispatchMode):
 
 @contextmanager
 def as_on_a_device(*, on_gpu: bool) -> Iterator[None]:
-    """On the meta device, torch would keep each head's scores, and dropout's mask as floats."""
+    """Patch attention and dropout to hold what a real device's kernels hold.
+
+    On the meta device, torch would keep each head's scores, and dropout's mask as floats.
+    """
     attend, drop = functional.scaled_dot_product_attention, functional.dropout
 
     def attention(
@@ -129,7 +134,7 @@ def as_on_a_device(*, on_gpu: bool) -> Iterator[None]:
         return torch.native_dropout(x, p, True)[0] if is_fused else drop(x, p, training, inplace)
 
     class Autocast(torch.autocast):
-        """torch's refuses the meta device, even to switch itself off."""
+        """torch's autocast refuses the meta device, even with `enabled=False`."""
 
         def __init__(self, device_type: str, *args: Any, **kwargs: Any) -> None:
             super().__init__("cpu" if device_type == "meta" else device_type, *args, **kwargs)
@@ -180,7 +185,10 @@ def _meta_if_float(tensor: Tensor) -> Tensor:
 
 
 def _can_be_real(tensor: Tensor) -> bool:
-    """Nothing stands in for integers on the meta device, such as a frozen weight's codes."""
+    """Whether `tensor` has values or can get random ones.
+
+    Integers on meta, such as codes, cannot.
+    """
     return not tensor.is_meta or (_is_float(tensor) and tensor.numel() <= _REAL_ELEMENTS)
 
 

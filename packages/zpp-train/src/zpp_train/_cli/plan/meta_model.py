@@ -59,7 +59,7 @@ class MetaModel:
             _checkpoint_activations(model)
 
         def loss() -> Tensor:
-            """Each window has two samples, since a mask that parts them takes memory too."""
+            """Pack two samples in each window, since the mask between them takes memory too."""
             tokens, of_model = torch.ones(windows, dtype=torch.int64), NextTokenLoss(model)
             positions = (torch.arange(windows[1]) % math.ceil(windows[1] / 2)).expand(windows)
             packing = {"position_ids": positions} if of_model._takes_positions else {}
@@ -71,7 +71,8 @@ class MetaModel:
 def _built(values: Mapping[str, Any], name: str) -> Any:
     transformers = _imported("transformers")
     try:
-        with tempfile.TemporaryDirectory() as folder:  # Only from a file does it read all forms.
+        # transformers accepts every form of config only from a file.
+        with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(values), "ascii")
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         with torch.device("meta"):
@@ -106,7 +107,10 @@ def _unit(parameters: Sequence[Tensor]) -> Unit:
 
 
 def _idle_parameters(model: Any) -> int:
-    """The experts of a layer lie in one module, as the first dimension of its tensors or a list."""
+    """The parameters of the experts that a token skips.
+
+    A layer's experts are in one module, stacked along dimension 0 or as a list.
+    """
     chosen = [getattr(model.config.get_text_config(), "num_experts_per_tok", None)]
     chosen += [getattr(module, "top_k", None) for module in model.modules()]
     if (used := next((each for each in chosen if isinstance(each, int)), None)) is None:

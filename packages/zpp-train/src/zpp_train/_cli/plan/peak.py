@@ -20,7 +20,7 @@ class Event(Enum):
 
 @dataclass
 class Moment:
-    """Something happens to `unit`, a place in `Model.units`.
+    """One event of a micro-batch, in the unit at index `unit` of `Model.units`.
 
     Attributes:
         live_bytes: of activations, logits and decoded weights, as it happens.
@@ -84,7 +84,7 @@ def replay(moments: Sequence[Moment], model: Model, sharing: Sharing) -> Peak:
 
 
 class _Rank:
-    """What FSDP2 and zpp's reductions hold. Buffers go by their names."""
+    """Simulates the memory that FSDP2 and zpp's reductions hold on one rank."""
 
     def __init__(self, model: Model, sharing: Sharing) -> None:
         self._units, self._sharing, self.live_bytes = model.units, sharing, 0
@@ -123,7 +123,7 @@ class _Rank:
             del self._wholes[unit]
 
     def enter_backward(self, unit: int, following: int) -> None:
-        """The model's own unit has stayed, and each block arrives while the one before it runs."""
+        """The root unit is still gathered, and each block is prefetched one block ahead."""
         self._wholes = Counter({each: self._whole_bytes(each) for each in (_OWN, unit)})
         self.note()
         self._buffers.pop("arriving", None)
@@ -159,7 +159,8 @@ class _Rank:
         self.note()
         del self._gradients[unit]
         scratch = {"traded": nbytes, "sums": 4 * elements // sharing.in_node}
-        if sharing.keeps_buffers:  # CPUs send each part by itself, and need no room for their own.
+        # CPUs send to each rank separately, so a rank's own part needs no buffer.
+        if sharing.keeps_buffers:
             scratch["traded"] -= nbytes // sharing.in_node
         if sharing.has_hops:
             scratch["sorted"] = nbytes

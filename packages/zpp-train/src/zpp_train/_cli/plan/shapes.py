@@ -34,7 +34,7 @@ class Model:
 
     @classmethod
     def of_layers(cls, own: Shapes, block: Shapes, layers: int, idle: int = 0) -> "Model":
-        """One whose blocks are alike, and whose tensors are all trained."""
+        """A model whose blocks are alike, and whose tensors are all trained."""
         return cls(Unit(own), [Unit(block)] * layers, count(own) + count(block) * layers, idle)
 
     @property
@@ -60,12 +60,12 @@ class Model:
 
     @property
     def gathered_parameters(self) -> int:
-        """The trained ones of the model's own unit and its largest block."""
+        """The trained parameters of the root unit and the largest block."""
         return count(self.own.trained) + max((count(b.trained) for b in self.blocks), default=0)
 
 
 def of_count(parameters: int) -> Model:
-    """Blocks of twelve square matrices, with a width of about 128 for each layer."""
+    """A sketch of a transformer: 12 × width² parameters a block, and a width of 128 × layers."""
     width = 2 ** max(6, round(math.log2(parameters * 128 / 12) / 3))
     block: Shapes = [(3 * width, width), (width, width), (4 * width, width), (4 * width, width)]
     layers, rest = divmod(parameters, count(block))

@@ -14,7 +14,7 @@ from zpp_train._cli.plan.peak import Event, Moment
 def trace(
     units: Mapping[nn.Module, Sequence[Tensor]], loss: Callable[[], Tensor], *, on_gpu: bool
 ) -> list[Moment]:
-    """`units` have their parameters, and the model comes first."""
+    """`units` maps each unit to its parameters, with the whole model first."""
     model, run, moments = next(iter(units)), DryRun(), list[Moment]()
     run.live_bytes = sum(buffer.nbytes for buffer in model.buffers())
 
@@ -25,7 +25,7 @@ def trace(
         moments.append(Moment(event, unit, run.live_bytes, gradient_bytes=gradient_bytes))
 
     def begin(unit: int, *_: object) -> None:
-        if not is_in_backward():  # Activation checkpointing runs a block again there.
+        if not is_in_backward():  # Activation checkpointing reruns a block's forward in backward.
             note(Event.FORWARD, unit)
 
     def end(unit: int, _: nn.Module, args: object, output: object) -> None:

@@ -21,7 +21,7 @@ class Workload:
     `settings` are the arguments of `Config` that say how its tensors are stored.
 
     Attributes:
-        windows: the count and length of those in a micro-batch, or None for a sketch.
+        windows: the count and length of a micro-batch's windows, or None for a sketch.
         notes: what the user should know of how the figures came about.
     """
 

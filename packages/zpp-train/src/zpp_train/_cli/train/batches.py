@@ -16,7 +16,8 @@ from zpp_train._runtime.optimizer import PreparedOptimizer
 T = TypeVar("T")
 _logger = logging.getLogger("zpp")
 _LEAST_TIMED_STEPS = 4
-# New sizes must promise a step of at most this share of the present one, or noise would move them.
+# New sizes are adopted only if they promise at most this fraction of the present step's time, so
+# that noise does not move them.
 _WORTHWHILE = 0.95
 # Activations grow with the batch, so a node takes at most so many times what it was given.
 _MOST_GROWTH = 2
@@ -39,7 +40,8 @@ class Batches:
 
     def __init__(self, arguments: argparse.Namespace, topology: Topology) -> None:
         option, self._micro_batches = arguments.batch_size, arguments.micro_batches
-        # No error, since the same command goes on after it has lost its other nodes.
+        # Only a warning, since the same command must still resume after the job has lost its other
+        # nodes.
         if arguments.balance and topology.nodes == 1 and topology.rank == 0:
             _logger.warning("--balance has nothing to move, since the job has one node")
         with agreement() as facts:
@@ -72,7 +74,7 @@ class Batches:
         return f"--batch-size {','.join(map(str, self.sizes))}"
 
     def draw(self, corpus: Corpus) -> Step:
-        """With the factors, each token that carries loss counts alike in the step's gradient.
+        """Draw a step's micro-batches, with factors that weigh all tokens with loss equally.
 
         A rank knows the windows of all, so it needs no message to count their tokens. The optimizer
         weighs each rank by its share of the windows, which the factors undo.
@@ -92,7 +94,7 @@ class Batches:
         self._started = time.perf_counter()
 
     def end_step(self, optimizer: PreparedOptimizer) -> None:
-        """Call it once the device has finished. What the rank waited for others does not count."""
+        """Record the step's time, less its waits for the link. The device must have finished."""
         traffic = optimizer.traffic
         waited = traffic.gradient_wait_seconds + traffic.weight_wait_seconds
         self._busy_seconds.append(time.perf_counter() - self._started - waited)
@@ -102,7 +104,8 @@ class Batches:
         """All ranks call it after the same step. Says whether the sizes have changed."""
         if len(self._busy_seconds) < _LEAST_TIMED_STEPS:
             return False
-        # A rank also waits for those of its node that wait for the link, so the least is truest.
+        # Take each node's least time: a rank's time still includes waiting for peers in its node
+        # that wait for the link.
         seconds = [min(own) for own in self._by_node(statistics.median(self._busy_seconds))]
         self._busy_seconds.clear()
         before, ranks = self.sizes, self._topology.sizes
@@ -126,7 +129,7 @@ class Batches:
 
 
 def own_places(sizes: Sequence[int], topology: Topology) -> list[int]:
-    """Of this rank's windows among those of the job."""
+    """The indices of this rank's windows among those of the whole job."""
     return [place for place, rank in enumerate(_takers(sizes, topology)) if rank == topology.rank]
 
 
@@ -138,9 +141,10 @@ def _takers(sizes: Sequence[int], topology: Topology) -> list[int]:
 def balanced(
     sizes: tuple[int, ...], seconds: Sequence[float], given: Sequence[int], ranks: Sequence[int]
 ) -> tuple[int, ...]:
-    """By node, from the `seconds` that steps of `sizes` took. The total is near that of `given`.
+    """New batch sizes by node, from the `seconds` that steps of `sizes` took.
 
-    A step's time is taken to grow in proportion. Where it does not, the next round corrects that.
+    The total stays near that of `given`. A step's time is assumed to be proportional to its size.
+    Where it is not, the next round corrects that.
     """
     nodes, found = range(len(sizes)), [1] * len(sizes)
     missing = _total(given, ranks) - sum(ranks)

@@ -28,7 +28,7 @@ class Best:
 
     @waiting_for("every rank to find the best checkpoint")
     def recall(self) -> dict[str, Any] | None:
-        """The `extra` of what is kept."""
+        """Read the kept checkpoint's step and loss, and return its `extra`, if there is one."""
         groups = self._job.optimizer._prepared.groups
         for path in listed(self.folder, groups.everyone):
             try:

@@ -39,7 +39,8 @@ from zpp_train._job.failures import LostRankError
 from zpp_train._job.launchers import check_launcher
 from zpp_train._runtime.prepare import prepare_with
 
-# These may differ between nodes, or are compared by what they lead to.
+# Arguments that the ranks do not compare: they may differ between nodes, or their effects are
+# compared instead.
 _LOCAL_ARGUMENTS = {"start", "run_rank", "text", "model", "output", "nodes", "ranks_per_node"}
 _LOCAL_ARGUMENTS |= {"batch_size", "settings", "tokenizer"}
 _DRIFT_CHECK_STEPS = 100
@@ -54,7 +55,7 @@ def start(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
             byte_corpus(arguments.text, CONTEXT, arguments.seed)
         else:
             find_source(arguments.text)
-            find_files(arguments)  # They are downloaded once, and not by each rank.
+            find_files(arguments)  # Download the files once, and not on each rank.
     except ValueError as error:
         raise UsageError(error) from None
     if under_torchrun():
@@ -77,7 +78,8 @@ def run_rank(arguments: argparse.Namespace) -> int:
     except (UsageError, DivergedError) as error:
         if os.environ.get("LOCAL_RANK", "0") == "0":
             print(f"zpp train: error: {error}", file=sys.stderr, flush=True)
-        from_all_ranks(None)  # or the launcher might end that rank before it has spoken
+        # A barrier, or the launcher might end that rank before it has printed.
+        from_all_ranks(None)
         return 2 if isinstance(error, UsageError) else 1
     except LostRankError as error:
         leaving.abandon(error, f"\nzpp train: error: {error}")
@@ -93,7 +95,7 @@ def _run(arguments: argparse.Namespace, device: torch.device) -> int:
             first = progress.resume() if progress else 0
             if len(set(job.batches.sizes)) > 1 or arguments.coordinator:
                 job.batches.weigh(job.optimizer)
-            with agreement():  # Only now is the folder this job's.
+            with agreement():  # Write only now that `resume` has claimed the folder.
                 if progress and job.topology.rank == 0:
                     found = {"precision": job.config.precision, "context": job.task.corpus.context}
                     write_file(output / SETTINGS, settings.as_text(arguments, **found).encode())
@@ -111,7 +113,7 @@ def prepared(arguments: argparse.Namespace, device: torch.device) -> Job:
     counts = [sum(p.numel() for p in some) for some in (everything, trainable)]
     optimizers = _optimizers(task.model, arguments)
     torch.manual_seed(seed := arguments.seed)
-    # Nodes that have only a coordinator in common compare these too.
+    # With a coordinator, each node is launched separately, so the nodes compare these options too.
     facts = {f"--{name}": getattr(arguments, name) for name in ("steps", "warmup", "decay")}
     facts["--context"] = task.corpus.context
     if arguments.from_scratch:
@@ -119,7 +121,8 @@ def prepared(arguments: argparse.Namespace, device: torch.device) -> Job:
     _, optimizer = prepare_with(
         task.model, optimizers, config, Sizes(), None, task.pretrained, task.init, own_facts=facts
     )
-    if config.coordinator:  # No node knows its place among the others, so each draws its own.
+    # No node knows its place among the others, so each draws a random order of the data.
+    if config.coordinator:
         task.corpus.reorder(seed := from_all_ranks(secrets.randbits(32))[0])
         logging.basicConfig(format="%(message)s")
         logging.getLogger("zpp.nodes").setLevel(logging.INFO)

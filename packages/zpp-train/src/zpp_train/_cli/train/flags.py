@@ -6,7 +6,7 @@ from pathlib import Path
 from zpp_train._base.choices import LAYOUTS, PRECISIONS, WIRE_FORMATS
 from zpp_train._cli import options
 
-# Each of these has no effect without the other.
+# Each option here has no effect without the option that it maps to.
 NEEDS = {
     "activation_checkpointing": "model",
     "from_scratch": "model",

@@ -11,13 +11,16 @@ import torch
 from zpp_train._base.files import read_json_object
 from zpp_train._hf.initialization import matrices_on_meta
 
-# These say how another model's files were written.
+# Config keys that describe another model's files, and are dropped.
 _OF_FILES = ("quantization_config", "transformers_version", "dtype", "torch_dtype", "_name_or_path")
 _SPECIAL = ("bos", "eos", "pad")
 
 
 def read_config(path: Path, transformers: Any, tokenizer: Any) -> tuple[Any, str]:
-    """With its checksum. The special tokens are the tokenizer's, and by default so is the size."""
+    """The config and its checksum.
+
+    The tokenizer sets the special tokens, and by default the vocabulary's size.
+    """
     given = {key: value for key, value in read_json_object(path).items() if key not in _OF_FILES}
     if "model_type" not in given:
         raise ValueError(f'{path} has no "model_type", such as "llama"')
@@ -25,16 +28,18 @@ def read_config(path: Path, transformers: Any, tokenizer: Any) -> tuple[Any, str
     of_text.setdefault("vocab_size", len(tokenizer))
     of_text.update({f"{n}_token_id": getattr(tokenizer, f"{n}_token_id") for n in _SPECIAL})
     if tokenizer.pad_token_id == tokenizer.eos_token_id:
-        of_text["pad_token_id"] = None  # or the embedding of the end token would never be trained
+        # Otherwise the end token's embedding would never be trained.
+        of_text["pad_token_id"] = None
     text = json.dumps(given, sort_keys=True)
-    with tempfile.TemporaryDirectory() as folder:  # Only from a file does it read all forms.
+    # transformers accepts every form of config only from a file.
+    with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(text, "ascii")
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     return config, hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
 def new_model(config: Any, transformers: Any, seed: int) -> Any:
-    """Its matrices have no values yet."""
+    """Build the model with its matrices on the meta device."""
     torch.manual_seed(seed)
     with matrices_on_meta():
         return transformers.AutoModelForCausalLM.from_config(

@@ -66,5 +66,5 @@ class _LayerNorm(nn.LayerNorm):
 
 
 def _widened(tensor: Tensor) -> Tensor:
-    """Many CPUs multiply bf16 matrices 5 to 50 times slower than fp32 ones."""
+    """Compute in fp32 on CPUs, many of which multiply bf16 matrices 5 to 50 times slower."""
     return tensor.to(torch.float32) if tensor.is_cpu else tensor

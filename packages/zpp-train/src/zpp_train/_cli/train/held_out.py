@@ -26,7 +26,7 @@ class DivergedError(Exception):
 
 
 class Watch:
-    """It decides only by what all ranks know alike, so they all stop in the same step.
+    """Detects divergence from values that all ranks share, so they all stop in the same step.
 
     With local steps each node skips steps by itself, and the others learn of that in `review`.
     """
@@ -46,7 +46,8 @@ class Watch:
             self._sign = self._sign or (steps, "gradients are not finite at any loss scale")
         self._has_skipped |= not self._optimizer.step_applied
         skipped = self._optimizer._skipped.in_a_row
-        is_scaled = self._arguments.precision == "fp16"  # There the scaler has the last word.
+        # In fp16, the loss scaler decides on divergence.
+        is_scaled = self._arguments.precision == "fp16"
         if not is_scaled and skipped == min(MOST_SKIPPED, self._arguments.steps):
             sign = f"the loss or a gradient has not been finite for {skipped} step(s)"
             self._sign = self._sign or (steps, sign)
@@ -79,7 +80,7 @@ class Watch:
 
     @waiting_for("the other nodes to end their step")
     def _of_nodes(self, value: T) -> list[T]:
-        """Without local steps, all ranks have the same value already."""
+        """Every rank's `value` with local steps. Otherwise all ranks have the same one already."""
         return from_all_ranks(value) if self._arguments.local_steps else [value]
 
 
@@ -99,6 +100,6 @@ def evaluate(
     for first in range(0, len(mine), batch_size):
         batch = task.corpus.batch(mine[first : first + batch_size])
         total += task.loss(batch.to(device)) * batch.counted
-    optimizer.zero_grad()  # This serves the ranks that have more batches.
+    optimizer.zero_grad()  # This joins the gathers of ranks that still have batches to run.
     dist.all_reduce(total)
     return float(total) / sum(window.counted for window in windows)

@@ -73,7 +73,8 @@ def _task(arguments: argparse.Namespace, model: Any, config: Any, tokenizer: Any
     if config.is_encoder_decoder or (is_masked and not getattr(config, "is_decoder", False)):
         raise ValueError(f"{name} is a {config.model_type}, not a causal language model")
     model.name_or_path = model.config.name_or_path = name
-    # Without gradients, "auto" may copy an expert for each token, which takes more than a step.
+    # Without gradients, "auto" may copy an expert for each token, which takes more memory than a
+    # training step.
     if getattr(model.config, "_experts_implementation", None) == "auto":
         model.set_experts_implementation("grouped_mm")
     if arguments.activation_checkpointing:
@@ -81,7 +82,7 @@ def _task(arguments: argparse.Namespace, model: Any, config: Any, tokenizer: Any
     context = _context(arguments.context, getattr(config, "max_position_embeddings", None))
     vocabulary = model.get_input_embeddings().num_embeddings
     corpus = token_corpus(arguments.text, tokenizer, context, arguments.seed, vocabulary)
-    # What is trained is fp32, which suits any --precision, whatever the files hold.
+    # Trained weights start in fp32, which suits any --precision, whatever the files hold.
     model = _with_lora(model, arguments.lora_rank) if arguments.lora else model.float()
     loss, save = NextTokenLoss(model), tokenizer.save_pretrained
     return Task(
@@ -92,7 +93,7 @@ def _task(arguments: argparse.Namespace, model: Any, config: Any, tokenizer: Any
 def _tokenizer(folder: Path) -> Any:
     auto = _imported("transformers").AutoTokenizer
     tokenizer = auto.from_pretrained(folder, trust_remote_code=False)
-    # For a folder with only a config, transformers makes one up.
+    # For a folder with only a config, transformers makes up an empty tokenizer.
     if set(tokenizer.get_vocab()) <= set(tokenizer.all_special_tokens):
         raise ValueError("the tokenizer's vocabulary is empty")
     return tokenizer
@@ -108,13 +109,13 @@ def _blaming(problem: str) -> Iterator[None]:
 
 
 def _checkpoint_activations(model: Any) -> None:
-    """Early releases of transformers 5 have only the second name, and later ones warn of it."""
+    """Early transformers 5 has only `gradient_checkpointing_enable`, and later ones warn of it."""
     enable = getattr(model, "activation_checkpointing_enable", None)
     (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
 
 
 def _checksum(folder: Path) -> str:
-    """Of each tensor's first row."""
+    """A checksum of the first row of each stored tensor."""
     rows = (stored.read(slice(0, 1)) for _, stored in sorted(read_headers([folder]).items()))
     data = b"".join(row.flatten().view(torch.uint8).numpy().tobytes() for row in rows)
     return hashlib.sha256(data).hexdigest()[:12]
@@ -140,7 +141,8 @@ def _with_lora(model: Any, rank: int) -> Any:
     config = peft.LoraConfig(
         task_type="CAUSAL_LM", target_modules="all-linear", r=rank, lora_alpha=2 * rank
     )
-    logging.getLogger("zpp").addFilter(lambda record: record.msg != NEW_ADAPTERS)  # as intended
+    # New adapters are intended here, so drop that warning.
+    logging.getLogger("zpp").addFilter(lambda record: record.msg != NEW_ADAPTERS)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT corrects it, and says so.
         return peft.get_peft_model(model, config)

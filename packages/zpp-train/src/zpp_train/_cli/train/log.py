@@ -29,7 +29,7 @@ _logger = logging.getLogger("zpp")
 class Log:
     """See Note [The log]. Without a `folder`, as on all ranks but the first, it keeps nothing.
 
-    Only `open` raises for a file, since one rank must not end the job by itself.
+    After `open`, file errors are only warnings, since one rank must not end the job by itself.
     """
 
     def __init__(self, folder: Place | None) -> None:
@@ -39,7 +39,7 @@ class Log:
         self._files: _Files | None = None
 
     def open(self, earlier: str) -> None:
-        """`earlier` is the `text` that the run goes on from."""
+        """Start the files with `earlier`, the `text` of the checkpoint that the run resumes."""
         if self._folder is None:
             return
         self._lines = earlier.splitlines(keepends=True)
@@ -64,7 +64,7 @@ class Log:
                     self._files.add(self._lines[-1:])
 
     def text(self) -> str:
-        """For a checkpoint. A URL gets the files as they are now."""
+        """The whole log, for a checkpoint. If the folder is a URL, the files are uploaded too."""
         self.flush()
         with self._or_warning():
             if self._files is not None:
@@ -121,7 +121,7 @@ class _Files:
             self._records = None
             _logger.warning("TensorBoard gets no files (%s); `pip install tensorboard`", error)
         else:
-            # A TensorBoard that is running reads only new names from their start.
+            # Use a new name: a running TensorBoard does not reread a file that it knows.
             path = self.local / f"{_EVENTS}{int(time.time())}.{uuid.uuid4().hex[:8]}"
             self._opened.append(stack.enter_context(path.open("wb")))
             self._records = records.RecordWriter(self._opened[-1])

@@ -50,7 +50,7 @@ class Loop:
                 stops = self._end_step(meets)
 
     def _begin_step(self) -> bool:
-        """Whether the ranks meet after it."""
+        """Count a new step, and return whether the ranks meet after it."""
         self.done += 1
         arguments, progress = self._job.arguments, self._progress
         meets = self.done % (arguments.local_steps or 1) == 0 or self.done == arguments.steps
@@ -66,7 +66,8 @@ class Loop:
         drawn, total = job.batches.draw(job.task.corpus), torch.zeros((), device=job.device)
         for batch, factor in drawn.micro_batches:
             loss = job.task.loss(batch.to(job.device))
-            # The last factor is 1, or NaN for an infinite loss, whose gradients may be finite.
+            # The last factor is 1, or NaN if the loss is infinite. The step is then skipped, even
+            # if that loss has finite gradients.
             optimizer.backward(loss * factor * (1 + 0 * loss.detach()))
             total += loss.detach() * batch.counted
         rate = optimizer.param_groups[0]["lr"]
@@ -74,7 +75,7 @@ class Loop:
         self.done = max(self.done, optimizer.steps)  # A node that joins a job skips to its step.
         own = total.item(), sum(batch.counted for batch, _ in drawn.micro_batches)
         if job.arguments.balance:
-            job.batches.end_step(optimizer)  # The loss has waited for the device.
+            job.batches.end_step(optimizer)  # `total.item()` has waited for the device.
         mean, norm = self._mean_in_node(*own), optimizer.grad_norm
         norm = math.nan if norm is None else norm
         seconds = time.perf_counter() - started
@@ -95,7 +96,7 @@ class Loop:
         """Whether to stop for a signal."""
         job, progress, done = self._job, self._progress, self.done
         arguments, saves, stops = job.arguments, False, False
-        is_last = done >= arguments.steps  # The caller evaluates and saves that one.
+        is_last = done >= arguments.steps  # The caller evaluates and saves the last step.
         ends_round = done % (arguments.local_steps or 1) == 0
         if arguments.balance and ends_round and not is_last and job.batches.balance():
             job.batches.weigh(job.optimizer)
@@ -106,7 +107,9 @@ class Loop:
                 saves, stops = progress.end_step(done, is_applied=is_applied)
         evaluates = arguments.eval_every and done % arguments.eval_every == 0 and not is_last
         if arguments.local_steps:
-            if saves or evaluates:  # These send the next steps' bytes early.
+            # Both complete the crossings in flight. Do that now, so that their bytes count for this
+            # step.
+            if saves or evaluates:
                 job.optimizer._prepared.pause()
                 job.optimizer._prepared.settle()
             self.sent[-1], _ = self._note_traffic()
@@ -137,7 +140,10 @@ class Loop:
 
     @waiting_for("the loss of this node's other ranks")
     def _mean_in_node(self, total: float, count: int) -> float:
-        """A mean over all nodes would wait behind all that is on the link."""
+        """The mean loss in this node.
+
+        A mean over all nodes would queue behind the link's traffic.
+        """
         sums = torch.tensor([total, count], dtype=torch.float64, device="cpu")
         dist.all_reduce(sums, group=self._job.optimizer._prepared.groups.node_host)
         return float(sums[0] / sums[1])

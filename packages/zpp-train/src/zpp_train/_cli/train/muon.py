@@ -32,7 +32,7 @@ def _widened(step: Callable[[Muon], Any]) -> Any:
 
 
 class _ProductsInFp32(TorchFunctionMode):
-    """Many CPUs multiply bf16 matrices 5 to 50 times slower. Either way, the sums are in fp32."""
+    """Multiplies in fp32, which many CPUs do 5 to 50 times faster. bf16 also sums in fp32."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None

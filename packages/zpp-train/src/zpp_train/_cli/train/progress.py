@@ -24,14 +24,14 @@ from zpp_train._job.failures import waiting_for
 CHECKPOINTS, LOGS, SETTINGS = "checkpoints", "logs", "zpp-settings.json"
 _BEST = "best"
 _KEPT = _COPIES = 2
-# A run goes on only with these unchanged. The topology, the wire and the length may differ.
+# A run resumes only with these options unchanged. Its topology, wire formats and length may differ.
 _SETTINGS = ("optimizer", "lr", "seed", "lora", "lora_rank", "from_scratch")
-# What a run had whose checkpoints are older than the option.
+# The values to assume for checkpoints that were saved before these options existed.
 _UNSAVED = {"--optimizer": "adamw", "--from-scratch": False}
 
 
 def check_folder(output: Place) -> None:
-    """It must be new, empty or an earlier run's, which may have ended before its first save."""
+    """Raise unless `output` is new, empty or an earlier run's, even one that never saved."""
     with suppress(OSError):
         names = storage(output).entries().keys()
         if SETTINGS in names and names <= {CHECKPOINTS, LOGS, SETTINGS, _BEST}:
@@ -59,19 +59,20 @@ class Progress:
         self._is_terminated = self._is_due = False
         self._saved_steps, self._is_saved_agreed = 0, True
         self._disks = self._copies = 1
-        # A save that runs behind the training, and the steps that were saved before it.
+        # The latest save, which may still run in the background, and the steps saved before it.
         self._behind: tuple[Future[Place], int] | None = None
         self._vote: tuple[torch.Tensor, Any] | None = None
 
     def resume(self) -> int:
-        """The number of steps that are done."""
+        """Resume if there is a checkpoint, and return the number of steps that are done."""
         self._disks = len(saves_of(self._optimizer._prepared).claim(self.folder).nodes)
         self._copies = self._arguments.copies or min(_COPIES, self._disks)
         try:
             extra = resume(self.folder, self._task.model, self._optimizer)
         except ValueError:
             with agreement():
-                if extra := self._newest_extra():  # If an option differs, that is the cause.
+                # Report a changed option, which is the likely cause.
+                if extra := self._newest_extra():
                     self._check_options(extra, self.folder)
             raise
         signal.signal(signal.SIGTERM, self._note_termination)
@@ -98,7 +99,8 @@ class Progress:
 
     def _check_options(self, extra: dict[str, Any], folder: Place) -> None:
         run = _UNSAVED | extra.get("run", {})
-        if run.get("--context") is self._arguments.context is None:  # as the first release saved it
+        # The first release saved None for the default context.
+        if run.get("--context") is self._arguments.context is None:
             run["--context"] = self._run["--context"]
         for name, value in self._run.items():
             if (saved := run.get(name)) != value:
@@ -112,7 +114,7 @@ class Progress:
         return self._is_due or steps % self._arguments.save_every == 0
 
     def begin_step(self) -> None:
-        """The ranks get a signal at different moments, so they vote, beside the step."""
+        """Start a vote on SIGTERM that overlaps the step, since ranks get it at different times."""
         flag = torch.full((), int(self._is_terminated), device=self._device)
         self._vote = flag, dist.all_reduce(flag, async_op=True)
 
@@ -134,7 +136,7 @@ class Progress:
         self.best.offer(steps, held_out_loss, self._run, self._copies)
 
     def finish(self, log: str) -> None:
-        """After the nodes have agreed on one model."""
+        """Save the last step and fetch it for the export. The nodes must have one model by now."""
         if self._saved_steps < self._arguments.steps or not self._is_saved_agreed:
             self.save(self._arguments.steps, log)
         groups = self._optimizer._prepared.groups
@@ -161,7 +163,10 @@ class Progress:
         )
 
     def what_is_sent(self) -> str | None:
-        """Once the run is finished, and only if the nodes do not share a folder."""
+        """A line on the bytes that a save sends, or None with a shared folder.
+
+        Call after `finish`.
+        """
         if self._disks == 1:
             return None
         size = sum(file["bytes"] for file in self._final.body["files"])
@@ -172,7 +177,7 @@ class Progress:
         )
 
     def save(self, steps: int, log: str, *, may_lag: bool = False) -> None:
-        """With `may_lag`, copies for other disks are sent behind the training."""
+        """With `may_lag`, a save that copies files to other disks runs in the background."""
         extra = {"steps": steps, "run": self._run, "scheduler": self._scheduler.state_dict()}
         saved = save(
             self.folder,

@@ -12,7 +12,7 @@ _VERSION_KEY, _VERSION = "zpp-settings", 1
 
 
 def take_as_defaults(path: Path, command: argparse.ArgumentParser) -> None:
-    """So flags win over the file, whose values pass the same checks."""
+    """Make the file's values the defaults, so that flags win. They pass the flags' checks."""
     try:
         command.set_defaults(**_read(path.expanduser(), _actions(command)))
     except ValueError as error:
@@ -20,7 +20,10 @@ def take_as_defaults(path: Path, command: argparse.ArgumentParser) -> None:
 
 
 def as_text(arguments: argparse.Namespace, **found: object) -> str:
-    """What `--settings` takes, from any folder. `found` are defaults that only the job knows."""
+    """The options as a file for `--settings`, with absolute paths.
+
+    `found` has the defaults that only the running job knows.
+    """
     flags.add_to(command := argparse.ArgumentParser())
     values = vars(arguments) | found
     kept: dict[str, object] = {_VERSION_KEY: _VERSION}
@@ -80,7 +83,7 @@ def _checked(value: object, action: argparse.Action) -> object:
 
 
 def _plain(value: object, *, may_be_path: bool) -> object:
-    """The name of a model or a dataset means a path if there is one. A colon adds a subset."""
+    """`value` for JSON. A name that is an existing path, perhaps with `:SUBSET`, turns absolute."""
     if may_be_path and any(Path(p).exists() for p in (str(value), str(value).partition(":")[0])):
         return str(Path(str(value)).absolute())
     return value if type(value) in (bool, int, float, tuple) else str(value)

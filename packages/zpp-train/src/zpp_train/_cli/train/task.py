@@ -20,8 +20,8 @@ _LAYERS = 2
 class Task:
     """`loss` is a mean over tokens. `base_checksum` tells apart the models that runs start from.
 
-    All ranks call `try_model` before the first step. Forwards that only some ranks ran in a step
-    would change the order in which its gradients are summed.
+    All ranks call `try_model` before the first step, so that its trial forwards never run inside a
+    step on some ranks alone, which would change the order in which gradients are summed.
     """
 
     name: str

@@ -14,7 +14,7 @@ def traffic_report(
     parameters: int,
     trained: int,
 ) -> str:
-    """Local steps differ in their bytes, so their mean is shown. Otherwise the last step's are."""
+    """With local steps the bytes vary, so their mean is shown. Otherwise the last step's are."""
     gathered, reduced = (
         predict_zero3_traffic(
             count,

@@ -49,7 +49,7 @@ def written(chat: Chat, tokenizer: Any) -> tuple[str, list[Span]]:
                 f"the model's chat template leaves out message {at + 1} of {chat.place}, "
                 f"whose role is {message['role']!r}"
             )
-        if at not in chat.answers:  # The template has only changed it.
+        if at not in chat.answers:  # The template has rewritten this message, but not dropped it.
             continue
         end = len(text) - shared_length(text[start:][::-1], other[:mark:-1])
         # The model must write all that follows the prompt for an answer, such as an empty thought.
@@ -67,6 +67,6 @@ def _without_today(template: str) -> str:
 
 
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
-    """Of the start that they have in common."""
+    """The length of the longest common prefix."""
     differences = compress(count(), map(operator.ne, first, second))
     return next(differences, min(len(first), len(second)))

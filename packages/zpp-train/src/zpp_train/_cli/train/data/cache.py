@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 
 from zpp_train._cli.train.data.patience import stop_if_needless
 
-# It must rise whenever the same input would give other files.
+# Raise this whenever the same input would give other files.
 VERSION = 1
 _VARIABLE = "ZPP_CACHE"
 _MANIFEST = "manifest.json"

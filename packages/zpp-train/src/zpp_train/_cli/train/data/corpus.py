@@ -82,7 +82,7 @@ class Corpus(ABC):
         return len(self._tokens)
 
     def checksum(self) -> str:
-        """Of all tokens, as the checkpoints of every release have it."""
+        """The checksum of all tokens. It must not change between releases: checkpoints hold it."""
         return self._checksum
 
     def batch(self, windows: Sequence[Window]) -> Batch:
@@ -95,7 +95,8 @@ class Corpus(ABC):
                 following = slice(start + 1, start + length + 1)
                 counted = True if self._counted is None else self._counted[following]
                 np.copyto(targets[row, at : at + length], self._tokens[following], where=counted)
-                # The padding goes on from the last piece, which cannot see what follows it.
+                # The padding continues the last piece's positions, which is safe under causal
+                # attention.
                 positions[row, at:] = np.arange(self.context - at)
                 at += length
         return Batch(windows, *map(torch.from_numpy, (inputs, targets, positions)))
@@ -114,7 +115,7 @@ class Corpus(ABC):
 
     @abstractmethod
     def position(self) -> object:
-        """What a checkpoint keeps."""
+        """The place in the data, which a checkpoint keeps for `seek`."""
 
     @abstractmethod
     def seek(self, position: Any) -> None: ...
@@ -185,7 +186,7 @@ class PackedCorpus(Corpus):
         return {"version": _POSITION_VERSION, "taken": self._taken, **order}
 
     def seek(self, position: Tensor | dict[str, Any]) -> None:
-        if isinstance(position, Tensor):  # The state of the generator of release 8f0e0be.
+        if isinstance(position, Tensor):  # Release 8f0e0be saved a random generator's state here.
             self.notes.append(
                 "The checkpoint's run drew windows at random, with the loss on every token. "
                 "From here on, each sample comes once in a pass, with the loss on its answers"

@@ -72,7 +72,7 @@ def token_corpus(
 
 def _write_bytes(folder: Path, source: Source) -> Facts:
     notes, digest, is_blank = Notes(), hashlib.sha256(), True
-    library()  # Its import is not worth a bar.
+    library()  # Import `datasets` first, so that the import's time does not bring up the bar.
     with (folder / "bytes.bin").open("wb") as file, _bar("Reading", None) as advance:
         for number, sample in enumerate(_samples(source.training, notes)):
             if not isinstance(sample, Text):
@@ -116,10 +116,10 @@ def _write_tokens(folder: Path, source: Source, tokenizing: Tokenizing) -> Facts
 
 
 def _checked(source: Source) -> tuple[int, Facts]:
-    """Reading is far quicker than tokenizing, so a bad row is found before that begins."""
+    """Check and count all samples. Reading is quick, so a bad row shows before tokenizing."""
     notes, characters, count, has_answers = Notes(), 0, 0, False
     if source.training:
-        library()  # Its import is not worth a bar.
+        library()  # Import `datasets` first, so that the import's time does not bring up the bar.
     with _bar("Checking", None) as advance:
         for sample in itertools.chain(_training(source, notes), _samples(source.held_out, notes)):
             sizes = map(len, sample.blocks) if isinstance(sample, Text) else [characters_of(sample)]

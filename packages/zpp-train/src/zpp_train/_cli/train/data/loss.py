@@ -1,9 +1,9 @@
 """The loss of a Hugging Face model on packed windows, whose pieces must not see each other.
 
 transformers keeps attention inside a piece if `position_ids` start again with each. But some
-architectures ignore those, and a recurrence or a convolution runs across the pieces whatever they
-say. Which do depends on the version of transformers, so the model itself is tried. If it fails,
-each piece gets a row of its own, which gives the same loss in more time.
+architectures ignore `position_ids`, and a recurrence or a convolution runs across the pieces
+regardless. Which models leak depends on the version of transformers, so the model itself is tried.
+If it fails, each piece gets a row of its own, which gives the same loss in more time.
 """
 
 import inspect
@@ -20,7 +20,8 @@ from torch.nn.utils.rnn import pad_sequence
 from zpp_train._cli.train.data.corpus import IGNORED, Batch
 
 _PROBE_TOKENS = 16
-# Of the largest logit. Mixtures of experts round differently when other tokens change.
+# As a fraction of the largest logit. Mixtures of experts round differently when other tokens
+# change.
 _PROBE_TOLERANCE = 1e-5
 
 
@@ -72,9 +73,10 @@ class NextTokenLoss:
 
     @torch.no_grad()
     def _passes_probe(self, batch: Batch) -> bool:
-        """Positions must count from 0, and a second piece must not depend on the first.
+        """Whether positions count from 0, and keep a second piece from depending on the first.
 
-        Without positions it must, or these weights would hide a leak that training opens.
+        As a control, it must depend on the first without positions. Otherwise these weights could
+        hide a leak that appears as they train.
         """
         half = min(_PROBE_TOKENS, batch.inputs.shape[1]) // 2
         counting = torch.arange(2 * half, device=batch.inputs.device)[None]

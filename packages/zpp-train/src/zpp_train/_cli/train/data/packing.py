@@ -23,7 +23,7 @@ _PIECE = struct.Struct("<3q")
 class Piece(NamedTuple):
     """The model gets `length` tokens from `start` on, and predicts the token after each.
 
-    So many of these predictions are `counted` in the loss.
+    `counted` is the number of these predictions that carry loss.
     """
 
     start: int
@@ -32,7 +32,7 @@ class Piece(NamedTuple):
 
 
 def write_windows(folder: Path, tokens: Entry, context: int) -> Facts:
-    """pieces.bin has the pieces, and windows.bin where those of each window start, and the end."""
+    """Write the pieces to pieces.bin, and the boundaries of the windows in it to windows.bin."""
     if (boundary := tokens.facts["training tokens"]) < tokens.facts["tokens"]:
         training = sum(piece.start < boundary for piece in _pieces(tokens, context))
     else:
@@ -60,7 +60,7 @@ def write_windows(folder: Path, tokens: Entry, context: int) -> Facts:
 def packed(pieces: Iterable[Piece], context: int) -> list[list[Piece]]:
     """From the longest down, each piece goes into the fullest window that has room for it."""
     windows: list[list[Piece]] = []
-    rooms: list[tuple[int, int]] = []  # In order: each window's free tokens, and its index.
+    rooms: list[tuple[int, int]] = []  # Each window's free tokens and its index, sorted.
     for piece in sorted(pieces, key=lambda piece: -piece.length):
         if (at := bisect_left(rooms, (piece.length, 0))) < len(rooms):
             room, index = rooms.pop(at)

@@ -20,11 +20,11 @@ _is_needless: ContextVar[threading.Event] = ContextVar("is_needless")
 
 
 class _Abandoned(BaseException):
-    """It is no `Exception`, so that nothing takes it for a fault of the data."""
+    """Not an `Exception`, so that no handler takes it for a fault in the data."""
 
 
 def stop_if_needless() -> None:
-    """Long work calls it often, so that it ends soon after another rank's has failed."""
+    """Raise if another rank's work has failed. Long work calls this often, to end soon after."""
     if (event := _is_needless.get(None)) is not None and event.is_set():
         raise _Abandoned
 

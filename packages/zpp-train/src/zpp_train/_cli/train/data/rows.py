@@ -1,7 +1,7 @@
 """The samples of a file of any kind.
 
-Text and JSON come from the stream that `datasets` opens, but not from its loaders. That for text
-holds a whole line, which may be the whole file. That for JSON names no line in an error, cannot
+Text and JSON come from the stream that `datasets` opens, but not from its loaders. Its text loader
+holds a whole line, which may be the whole file. Its JSON loader names no line in an error, cannot
 read UTF-16, takes strings for dates, and fails on an extra key that first comes late in the file.
 """
 
@@ -80,7 +80,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _encodable(record: object, place: str) -> object:
-    """An escape may be half of a character."""
+    """Refuse a record with a lone surrogate, which a JSON escape can produce."""
     try:
         json.dumps(record, ensure_ascii=False).encode()
     except ValueError as error:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 KEYS = ("text", "messages", "prompt", "completion")
-# Other trainers give these to the chat template.
+# Keys that other trainers pass to the chat template. zpp only reports them.
 UNUSED_KEYS = ("system", "tools")
 _SHAPES = 'either "text" or "messages", or "prompt" and "completion"'
 _ANSWERING_ROLES = ("assistant", "model", "gpt", "bot")
@@ -21,7 +21,7 @@ Row = tuple[str, object]
 
 @dataclass(frozen=True)
 class Text:
-    """All of it carries loss. The blocks can be read once, since they may be a whole file."""
+    """A text whose every token carries loss. `blocks` may stream a file, so read them only once."""
 
     place: str
     blocks: Iterable[str]
@@ -47,7 +47,7 @@ Sample = Text | Completion | Chat
 
 
 class Notes:
-    """What is no error, but must not pass in silence."""
+    """Counts oddities in the data that are no errors, but that the user should hear of."""
 
     def __init__(self) -> None:
         self._counts, self._first_places = Counter[str](), dict[str, str]()
@@ -99,7 +99,7 @@ def needed_columns(place: str, found: Iterable[str]) -> str:
 
 
 def _is_empty(value: object) -> bool:
-    """What a table has in the columns that a row does not use. pandas writes NaN."""
+    """Whether `value` is a table's filler for an unused column. pandas writes NaN there."""
     return value in (None, "", []) or (isinstance(value, float) and math.isnan(value))
 
 
@@ -147,7 +147,10 @@ def _messages(row: Mapping[str, object], key: str, place: str) -> list[Message]:
 
 
 def _message(message: object, place: str) -> Message:
-    """A chat template may know other keys. In a table, each message has those of all."""
+    """Check a message, and keep its other keys for the chat template.
+
+    Keys with None are dropped, since a table gives each message the keys of all.
+    """
     given = message if isinstance(message, dict) else {}
     own = known_keys(given, ("role", "content"), place)
     others = {k: v for k, v in given.items() if v is not None and _plain(k) not in own}

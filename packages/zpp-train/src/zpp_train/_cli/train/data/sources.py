@@ -23,7 +23,7 @@ _TRAINING_SPLITS = ("train", "train_sft")
 
 @dataclass(frozen=True)
 class File:
-    """`name` is for messages, and tells the kind. `datasets` opens `url`."""
+    """`name` is for messages, and its suffix gives the kind. `url` is what `datasets` opens."""
 
     name: str
     url: str
@@ -36,7 +36,7 @@ class File:
 
 @dataclass(frozen=True)
 class Source:
-    """Without files, it is Python's language reference."""
+    """The data to train on. With no files, that is Python's language reference."""
 
     name: str
     training: tuple[File, ...] = ()
@@ -44,7 +44,7 @@ class Source:
     notes: tuple[str, ...] = ()
 
     def key(self) -> object:
-        """It reads all files, which takes far less time than tokenizing them."""
+        """The cache key. It hashes all files, which takes far less time than tokenizing them."""
         if not self.training:
             return hashlib.sha256(language_reference().encode()).hexdigest()
         splits = self.training, self.held_out
@@ -64,16 +64,18 @@ def library() -> Any:
         import datasets
     except ImportError:
         raise ValueError("reading a file needs datasets; run pip install datasets") from None
-    datasets.logging.set_verbosity(logging.CRITICAL)  # It logs each error that it also raises.
-    logging.getLogger("huggingface_hub.repocard").setLevel(logging.ERROR)  # for any README.md
+    # `datasets` logs each error that it also raises.
+    datasets.logging.set_verbosity(logging.CRITICAL)
+    # It would warn of any README.md.
+    logging.getLogger("huggingface_hub.repocard").setLevel(logging.ERROR)
     datasets.disable_progress_bars()
-    datasets.config.USE_PARQUET_EXPORT = False  # It would ask another server what we do not need.
+    datasets.config.USE_PARQUET_EXPORT = False  # This would query another server needlessly.
     return datasets
 
 
 @contextmanager
 def reading(name: str) -> Iterator[None]:
-    """Around the calls of libraries, which raise errors of many kinds for a damaged file."""
+    """Turn any error of a library that reads `name` into a ValueError that names the file."""
     try:
         yield
     except Exception as error:
@@ -137,7 +139,7 @@ def _dataset(given: str, name: str, subset: str) -> Source:
 
 
 def _unused(folder: Path, used: list[str]) -> list[Path]:
-    """`datasets` takes only a folder's commonest kind of file, and goes by names for splits."""
+    """The data files that `datasets` left out: it takes one kind of file, and splits by name."""
     paths = {path for path in folder.rglob("[!.]*") if path.is_file()} - set(map(Path, used))
     names = sorted(path.relative_to(folder) for path in paths)
     descriptions = *library().data_files.FILES_TO_IGNORE, "state.json"

@@ -19,7 +19,7 @@ _READ = KEYS + UNUSED_KEYS
 
 
 def parquet_rows(file: File) -> Iterator[Row]:
-    """The loader of `datasets` would hold a whole group of rows, which is often the whole file."""
+    """Stream the rows. `datasets` would load a whole row group, which is often the whole file."""
     from pyarrow.parquet import ParquetFile
 
     name = f"{file.name} as Parquet"
@@ -69,7 +69,8 @@ def csv_rows(file: File) -> Iterator[Row]:
         try:
             with reading(f"{file.name} as CSV"):
                 yield from _records(_loaded_csv(file, options))
-        except ValueError as error:  # pandas counts the spare column, and calls rows lines.
+        # Reword pandas' error, which counts the spare column and calls rows lines.
+        except ValueError as error:
             if row := re.search(r"Expected \d+ fields in line (\d+)", str(error)):
                 raise too_many_cells(f"row {row[1]} of {file.name}") from None
             raise
@@ -82,7 +83,10 @@ def csv_rows(file: File) -> Iterator[Row]:
 
 
 def _check_quotes(file: File, skipped: int, separator: str) -> None:
-    """pandas would drop the quotation marks of `"To be" is a verb`, and not place a bad byte."""
+    """Check quotes and encoding before pandas reads the file.
+
+    pandas would drop the quotation marks of `"To be" is a verb`, and not say where a bad byte is.
+    """
     csv.field_size_limit(_MOST_CELL_CHARACTERS)
     lines, row = itertools.islice(decoded(file, by_line=True), skipped, None), skipped
     try:
@@ -116,7 +120,7 @@ def _one_line_end(text: str) -> str:
 
 
 def _columns(file: File, names: Sequence[str]) -> list[str]:
-    """Only these are read, so that others, such as images, cost nothing."""
+    """The columns to read. Others, such as images, are skipped and cost nothing."""
     found = known_keys({name: name for name in names}, _READ, file.name)
     if found.keys().isdisjoint(KEYS):
         raise ValueError(needed_columns(file.name, names))

@@ -21,7 +21,7 @@ def unpacked(file: File) -> list[File]:
     if re.search(r"\.(tar|tgz)(\.\w+)?$", file.name.lower()) and file.kind is None:
         raise ValueError(f"{file.name} is a tar archive; unpack it, and give the folder")
     with reading(file.name):
-        # Such names as a.parquet.gzip often tell how the columns in it are compressed.
+        # In a name such as a.parquet.gzip, the suffix is the columns' codec, so do not extract it.
         url = file.url if is_parquet(file) else manager.extract(file.url)
         if not url.startswith("zip://"):
             return [File(file.name, url)]

@@ -61,7 +61,7 @@ class Tokenizing:
             self._tokenizer.save_pretrained(folder)
             paths = sorted(path for path in Path(folder).rglob("*") if path.is_file())
             files = {path.name: path.read_bytes() for path in paths}
-        # It also tells where the tokenizer was loaded from.
+        # Blank out `is_local`, which says only where the tokenizer was loaded from.
         settings = json.loads(files.pop("tokenizer_config.json")) | {"is_local": None}
         digests = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
         return version("transformers"), sorted(settings.items()), digests
@@ -150,7 +150,7 @@ class Tokenizing:
         return bytes(counted)
 
     def _end_of_turn(self, ids: list[int], at: int) -> int:
-        """The model learns to stop from the white space and the special token after an answer."""
+        """Extend an answer over the white space and special token that teach the model to stop."""
         while at < len(ids):
             if ids[at] in self._added and self._tokenizer.decode(ids[at]).strip():
                 return at + 1
