@@ -196,7 +196,7 @@ def optimizer(session: nox.Session) -> None:
 
 @nox.session
 def host(session: nox.Session) -> None:
-    """Count and time the host's work for one block of `world`, on a faked job of 2×8 ranks."""
+    """Count and time the host's work on faked jobs of 2, 8 and 64 nodes."""
     _install_editable(session)
     session.run("python", "tools/bench_host.py")
 

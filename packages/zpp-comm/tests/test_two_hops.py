@@ -127,10 +127,10 @@ def count_messages(hpz):
     """The bytes that this rank has really sent to each other, beside those that are reported."""
     groups, sent, launch = start(), torch.zeros(dist.get_world_size()), _transfer._start
 
-    def recorded(group, outgoing, incoming):
+    def recorded(group, outgoing, incoming, in_node):
         peers = [rank for rank in dist.get_process_group_ranks(group) if rank != dist.get_rank()]
         sent[peers] += torch.tensor([message.nbytes for message in outgoing])
-        return launch(group, outgoing, incoming)
+        return launch(group, outgoing, incoming, in_node)
 
     ranks.patch(_transfer, "_start", recorded)
     exchange, world = WorldExchange(groups, hpz=hpz), dist.get_world_size()
@@ -159,9 +159,9 @@ def test_what_leaves_each_unequal_node_is_what_is_reported_and_predicted(sizes, 
 def record_launches():
     groups, launches, launch = start(), [], _transfer._start
 
-    def recorded(group, *messages):
+    def recorded(group, *messages, in_node):
         launches.append("cross" if group is groups.cross else "node")
-        return launch(group, *messages)
+        return launch(group, *messages, in_node)
 
     ranks.patch(_transfer, "_start", recorded)
     zpp_comm.all_gather(ones(4, 1536), ones(1536), "int8", groups=groups, check=False)

@@ -203,3 +203,9 @@ def test_zero3_sends_36_bits_per_micro_batch_on_two_nodes_of_two():
 def test_bad_sizes_are_refused(options):
     with pytest.raises(ValueError, match=f"{next(iter(options))} is 0"):
         Partition([(4, 4)], Topology(1, 1), **options)
+
+
+def test_a_large_model_has_no_more_messages_on_64_nodes_than_on_16():
+    shapes = [(1 << 14, 1 << 14)] * 32
+    counts = {nodes: len(Partition(shapes, Topology(nodes, 8)).buckets) for nodes in (2, 16, 64)}
+    assert counts == {2: 64, 16: 64, 64: 16}

@@ -59,6 +59,15 @@ class Plain(nn.Module):
         return error(self.head(x))
 
 
+class Deep(Plain):
+    def __init__(self, depth, hidden=53):
+        super().__init__()
+        self.blocks = nn.ModuleList(Block(hidden) for _ in range(depth))
+
+    def route(self, place):
+        return range(len(self.blocks))
+
+
 class BlockOnOneRank(Plain):
     def route(self, place):
         return [0, 1, 2] if place.rank == 1 else [0, 2]

@@ -1,6 +1,7 @@
 import contextlib
 import io
 import json
+import math
 import os
 import re
 import signal
@@ -18,6 +19,7 @@ from zpp_core._rounds import predict_round
 from zpp_train._cli import main
 from zpp_train._cli.bench import command as bench
 from zpp_train._cli.bench import network
+from zpp_train._cli.bench.race import Race
 from zpp_train._cli.train.gpt import GPT
 
 TEXT = "Größe zählt — 大小 is a line of text.\n" * 40
@@ -201,9 +203,9 @@ def bench_of_a_narrow_model(options):
     """On loopback. In the place of the kernel's counter, it counts all that is handed to gloo."""
     sent, start = [0], _transfer._start
 
-    def counted(group, outgoing, incoming):
+    def counted(group, outgoing, incoming, in_node):
         sent[0] += sum(message.nbytes for message in outgoing)
-        return start(group, outgoing, incoming)
+        return start(group, outgoing, incoming, in_node)
 
     ranks.patch(_transfer, "_start", counted)
     ranks.patch(network, "sent_bytes", lambda: sent[0])
@@ -224,6 +226,25 @@ def test_bench_counts_whole_rounds_of_local_steps_alone(tmp_path):
     free, slow = json.loads((tmp_path / "bench.json").read_text())["results"]
     assert free["sent_bytes"] == free["counted_bytes"] == slow["sent_bytes"]
     assert free["sent_bytes"] == [pytest.approx(a_round / 32, rel=0.02)]
+
+
+def test_bench_finds_each_contenders_time_to_the_loss_of_the_first(tmp_path):
+    options = "--only ddp powersgd stage0 --no-hsdp --link-mbit 2 --layers 1 --steps 1"
+    options += f" --loss-steps 12 --json {tmp_path}/bench.json"
+    output = ranks.run(2, 1, bench_of_a_narrow_model, options, backend="gloo")[0]
+    goal, curves = json.loads((tmp_path / "bench.json").read_text())["held_out"].values()
+    assert goal == curves["DDP"]["12"] < curves["DDP"]["0"]
+    steps = dict(re.findall(r"^(\S.*?)  +(\d+)$", output.partition("Steps to")[2], re.M))
+    assert int(steps["DDP"]) == int(steps["zpp, stage 0"]) == 12
+    *_, at_12, last = curves["DDP, PowerSGD of rank 4"].items()
+    assert (at_12[0], last[0]) == ("12", "13")
+    assert at_12[1] > goal > last[1]
+    assert re.search(r"Against DDP, zpp, stage 0 is [\d.]+x \([\d.]+ to [\d.]+\)", output)
+
+
+def test_a_loss_is_reached_between_two_evaluations_or_not_at_all():
+    race = Race(2.0, {"early": {0: 5.0, 10: 2.5, 20: 1.5}, "never": {0: 5.0, 10: math.nan}})
+    assert (race.steps("early"), race.steps("never")) == (15, None)
 
 
 def losses_under(*keys):

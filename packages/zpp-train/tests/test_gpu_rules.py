@@ -8,25 +8,15 @@ import functools
 import pytest
 import torch
 import torch.distributed as dist
-from torch import nn
 
 import models
 import ranks
 import strict
 import zpp_train
 from loops import Recipe, both_layouts, loss_at, prepared, take_step
-from models import Place
+from models import Deep, Place
 
 run = functools.partial(ranks.run, backend="strict")
-
-
-class Deep(models.Plain):
-    def __init__(self, depth, hidden):
-        super().__init__()
-        self.blocks = nn.ModuleList(models.Block(hidden) for _ in range(depth))
-
-    def route(self, place):
-        return range(len(self.blocks))
 
 
 def warmed_up(depth, layout, config):
@@ -215,4 +205,4 @@ def post_for_a_block():
 
 
 def test_a_block_of_world_posts_few_messages_on_sixteen_ranks():
-    assert ranks.run(1, 1, post_for_a_block, backend=None) == [[10, 12]]
+    assert ranks.run(1, 1, post_for_a_block, backend=None) == [[7, 9]]

@@ -21,13 +21,13 @@ from zpp_train._base.torch_internals import local
 class LateTransfer:
     """Nothing arrives before `wait`, and what is being sent must not change until then."""
 
-    def __init__(self, start, group, outgoing, incoming, pause):
+    def __init__(self, start, pause, group, outgoing, incoming, in_node):
         self.outgoing, self.incoming, self.pause = outgoing, incoming, pause
         self.sent, self.received = ([m.clone() for m in side] for side in (outgoing, incoming))
         for message in incoming:
             message.view(torch.uint8).fill_(255)
         pause()
-        self.works = start(group, self.sent, self.received)
+        self.works = start(group, self.sent, self.received, in_node)
 
     def wait(self):
         for work in self.works:
@@ -50,7 +50,7 @@ def delay_every_hand_over():
         (buffer := empty(*args)).view(-1).view(torch.uint8).fill_(255)
         return buffer
 
-    ranks.patch(_transfer, "_start", lambda *args: [LateTransfer(start, *args, pause)])
+    ranks.patch(_transfer, "_start", lambda *a, **k: [LateTransfer(start, pause, *a, **k)])
     ranks.patch(_buffers, "_LEAST_BYTES", 1)
     ranks.patch(_buffers.Buffers, "empty", poisoned)
 

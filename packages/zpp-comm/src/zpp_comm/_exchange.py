@@ -10,7 +10,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from zpp_comm._groups import Groups
-from zpp_comm._link import over_link
 from zpp_comm._messages import always_rotates
 from zpp_comm._publication import Publication
 from zpp_comm._reduction import Reduction
@@ -224,9 +223,9 @@ class NodeExchange:
             The sums, in float64 and bit-identical on each rank.
         """
         mine = values.to(self._groups.device, torch.float64, copy=True).reshape(-1)
-        total = self._by_node(mine, dist.ReduceOp.SUM).sum(0).view(values.shape)
+        total = self._groups._by_node(mine, dist.ReduceOp.SUM, self._meter).sum(0)
         self._count()
-        return total
+        return total.view(values.shape)
 
     def update_order(self) -> list[int]:
         """Say in which order to update the masters, so that the first can leave early.
@@ -288,25 +287,7 @@ class NodeExchange:
 
     def _largest(self, flags: Sequence[int]) -> list[int]:
         mine = torch.tensor(flags, dtype=torch.uint8, device=self._groups.device)
-        return self._by_node(mine, dist.ReduceOp.MAX).amax(dim=0).tolist()
-
-    def _by_node(self, mine: Tensor, op: dist.ReduceOp.RedOpType) -> Tensor:
-        """A row for each node: `mine`, reduced over that node's ranks."""
-        topology = self._partition.topology
-        if topology.ranks_per_node > 1:
-            dist.all_reduce(mine, op, group=self._groups.node)
-        rows = self._groups.empty((topology.nodes, len(mine)), mine.dtype)
-        rows[topology.node] = mine
-        # Each rank hears from one rank of every other node.
-        messages, place, size = rows.view(torch.uint8), topology.local_rank, topology.ranks_per_node
-        own, outgoing, incoming = messages[topology.node], dict[int, Tensor](), {}
-        for node in (node for node in range(topology.nodes) if node != topology.node):
-            ranks = topology.ranks_of(node)
-            outgoing.update(dict.fromkeys(ranks[place::size], own))
-            incoming[ranks[place % len(ranks)]] = messages[node]
-        node_bytes = own.nbytes * (topology.world_size - size)
-        over_link(self._groups, outgoing, incoming, self._meter, "control", node_bytes).wait()
-        return rows
+        return self._groups._by_node(mine, dist.ReduceOp.MAX, self._meter).amax(dim=0).tolist()
 
     def _split(self, row: Tensor) -> list[Tensor]:
         return [

@@ -12,8 +12,10 @@ from torch import Tensor
 from zpp_comm import _node
 from zpp_comm._buffers import Buffers
 from zpp_comm._chunks import CHUNK_ELEMENTS
+from zpp_comm._link import over_link, relays
 from zpp_comm._route import Hops, Route
 from zpp_comm._torch_internals import all_gather_single, world_timeout
+from zpp_comm._transfer import Meter
 from zpp_core import Topology
 
 
@@ -108,6 +110,20 @@ class Groups:
             whole: this rank's flat values, with one part for each rank of the node.
         """
         _node.mean(mine, whole, self.node, self.empty)
+
+    def _by_node(self, mine: Tensor, op: dist.ReduceOp.RedOpType, meter: Meter) -> Tensor:
+        """A row for each node: the few values of `mine`, reduced over that node's ranks."""
+        topology = self.topology
+        if topology.ranks_per_node > 1:
+            dist.all_reduce(mine, op, group=self.node)
+        rows = self.empty((topology.nodes, len(mine)), mine.dtype)
+        rows[topology.node] = mine
+        messages, (listeners, speakers) = rows.view(torch.uint8), relays(topology)
+        outgoing = dict.fromkeys(listeners, own := messages[topology.node])
+        incoming = {rank: messages[node] for node, rank in speakers.items()}
+        node_bytes = own.nbytes * (topology.world_size - topology.ranks_per_node)
+        over_link(self, outgoing, incoming, meter, "control", node_bytes).wait()
+        return rows
 
     def _connect(self) -> None:
         self._open(*dict.fromkeys((self.node, self.cross, self.link)))

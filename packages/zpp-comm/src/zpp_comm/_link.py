@@ -45,3 +45,14 @@ def over_link(
     nothing = groups.empty((0,), torch.uint8)
     sends, receives = ([side.get(peer, nothing) for peer in peers] for side in (outgoing, incoming))
     return Transfer(link, sends, receives, meter, kind, counted_bytes=node_bytes)
+
+
+def relays(topology: Topology) -> tuple[list[int], dict[int, int]]:
+    """Who passes on what a whole node knows, so that each rank hears it once from every other node.
+
+    The result has the ranks that this one tells, and for each other node the rank that tells it.
+    """
+    place, size = topology.local_rank, topology.ranks_per_node
+    remote = {n: topology.ranks_of(n) for n in range(topology.nodes) if n != topology.node}
+    listeners = [rank for ranks in remote.values() for rank in ranks[place::size]]
+    return listeners, {node: ranks[place % len(ranks)] for node, ranks in remote.items()}

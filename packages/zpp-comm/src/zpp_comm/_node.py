@@ -41,7 +41,7 @@ def trade_parts(
         traded = allocate(parts.shape, parts.dtype)
         return Transfer(group, [parts], [traded], start=_all_to_all), traded
     incoming = list(allocate((group.size() - 1, *parts.shape[1:]), parts.dtype).unbind())
-    transfer = Transfer(group, [parts[peer] for peer in others(group)], incoming)
+    transfer = Transfer(group, [parts[peer] for peer in others(group)], incoming, in_node=True)
     return transfer, [*incoming[: group.rank()], parts[group.rank()], *incoming[group.rank() :]]
 
 

@@ -26,7 +26,7 @@ from zpp_comm._chunks import Chunk
 from zpp_comm._link import over_link
 from zpp_comm._messages import Wire, new_messages
 from zpp_comm._node import share_rows, sum_in_fp32, trade_parts
-from zpp_comm._spans import aligned
+from zpp_comm._spans import aligned, copy_bytes
 from zpp_comm._transfer import Meter, Transfer
 from zpp_core import Topology
 
@@ -73,16 +73,38 @@ class Route:
     def messages(self, nbytes: int) -> tuple[Tensor, Tensor]:
         """Room for every rank's message, to `spread`, and this rank's place in it."""
         messages = self.allocate((self._columns, self._rows, aligned(nbytes)), torch.uint8)
-        column = messages[self._topology.local_rank]
-        ours, padding = column.tensor_split([nbytes], 1)
-        if self._has_blanks or nbytes < aligned(nbytes):  # What is not filled goes round the node.
-            (column if self._has_blanks else padding).zero_()
-        return messages, ours[self._own_row]
+        return messages, self._own_cell(messages[self._topology.local_rank], nbytes)
 
     def spread(self, messages: Tensor, nbytes: int) -> Gather:
         """The grid of every rank's padded message. Between nodes first, if any."""
+        yield from self._cross(messages[self._topology.local_rank], nbytes)
+        return (yield from self._share(messages))
+
+    def spread_chunk(self, chunk: Chunk, row: Tensor) -> Gather:
+        messages, mine = self.messages(chunk.message_bytes)
+        chunk.encode(row, mine, self.allocate)
+        return self.spread(messages, chunk.message_bytes)
+
+    def spread_ahead(self, chunk: Chunk, row: Tensor) -> Gather:
+        """`spread_chunk`, which holds only this rank's column of the grid between nodes."""
+        column = self.allocate((self._rows, aligned(chunk.message_bytes)), torch.uint8)
+        chunk.encode(row, self._own_cell(column, chunk.message_bytes), self.allocate)
+        del row
+        yield from self._cross(column, chunk.message_bytes)
+        messages = self.allocate((self._columns, *column.shape), torch.uint8)
+        copy_bytes(messages[self._topology.local_rank], column)
+        del column
+        return (yield from self._share(messages))
+
+    def _own_cell(self, column: Tensor, nbytes: int) -> Tensor:
+        ours, padding = column.tensor_split([nbytes], 1)
+        if self._has_blanks or nbytes < aligned(nbytes):  # What is not filled goes round the node.
+            (column if self._has_blanks else padding).zero_()
+        return ours[self._own_row]
+
+    def _cross(self, column: Tensor, nbytes: int) -> Iterator[None]:
         if (others := self._topology.nodes - 1) > 0:
-            ours = messages[self._topology.local_rank, :, :nbytes].unbind()
+            ours = column[:, :nbytes].unbind()
             outgoing = dict.fromkeys(self._stand_ins, ours[self._own_row])
             incoming = {peer: ours[self._row_of(peer)] for peer in self._represented}
             node_bytes = self._columns * others * nbytes
@@ -90,16 +112,13 @@ class Route:
             del ours, outgoing, incoming
             yield
             transfer.wait()
+
+    def _share(self, messages: Tensor) -> Gather:
         if self._columns > 1:
             transfer = share_rows(messages, self._node)
             yield
             transfer.wait()
         return messages.transpose(0, 1)
-
-    def spread_chunk(self, chunk: Chunk, row: Tensor) -> Gather:
-        messages, mine = self.messages(chunk.message_bytes)
-        chunk.encode(row, mine, self.allocate)
-        return self.spread(messages, chunk.message_bytes)
 
     def decode(self, chunk: Chunk, grid: Tensor, rows: Tensor) -> None:
         """The leading dimensions of `grid` are its cells in order, however they are cut."""

@@ -11,9 +11,16 @@ that has been waited for, the memory is free at once. So GPUs use only collectiv
 
 A GPU's tensors can also go over a gloo group, through the host's memory. Then nothing waits on the
 GPU, so such a message may be on its way for many steps.
+
+Note [Order of posting]
+gloo sends a message once the receiver has asked for it, and that request shares a connection with
+the data going the other way. So between nodes a rank asks first: behind its own data, the request
+would keep the link's other direction idle. Inside a node it sends first: gloo's socket thread spins
+while data arrives on a connection that is being written to.
 """
 
 import contextlib
+import functools
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -53,7 +60,8 @@ class Transfer:
 
     Unlike gloo's collectives, this takes one hop, and needs no worker thread and no staging copy.
     It owns the tensors until `wait`. See Note [No names]. `start` launches a collective instead.
-    The meter counts `counted_bytes`, which by default are those of `outgoing`.
+    The meter counts `counted_bytes`, which by default are those of `outgoing`. For `in_node`, see
+    Note [Order of posting].
     """
 
     def __init__(
@@ -66,6 +74,7 @@ class Transfer:
         start: Start | None = None,
         *,
         counted_bytes: int | None = None,
+        in_node: bool = False,
     ) -> None:
         self._outgoing, self._incoming, self._meter, self._kind = outgoing, incoming, meter, kind
         self._stream, self._staged = _stream_of(incoming), list[tuple[Tensor, Tensor]]()
@@ -75,7 +84,8 @@ class Transfer:
             self._staged = list(rooms.items())
             outgoing, incoming = [on_host[m] for m in outgoing], [rooms[m] for m in incoming]
         is_empty = not incoming or (start is not None and not incoming[0].numel())
-        self._works = [] if is_empty else (start or _start)(group, outgoing, incoming)
+        start = start or functools.partial(_start, in_node=in_node)
+        self._works = [] if is_empty else start(group, outgoing, incoming)
         if meter is not None:
             if counted_bytes is None:
                 counted_bytes = sum(message.nbytes for message in outgoing)
@@ -110,19 +120,14 @@ def drain(unread: Iterable[_Travelling]) -> None:
 
 
 def others(group: dist.ProcessGroup) -> list[int]:
-    return [rank for rank in range(group.size()) if rank != group.rank()]
+    return [*range(rank := group.rank()), *range(rank + 1, group.size())]
 
 
-def share(
-    group: dist.ProcessGroup,
-    rows: Tensor | Sequence[Tensor],
-    meter: Meter | None = None,
-    kind: str = "",
-) -> Transfer:
-    """Send this rank's row to all others, and fill in theirs."""
-    incoming = list(rows)
+def share(group: dist.ProcessGroup, rows: Tensor) -> Transfer:
+    """Send this rank's row to all others of its node, and fill in theirs."""
+    incoming = list(rows.unbind())
     mine = incoming.pop(group.rank())
-    return Transfer(group, [mine] * len(incoming), incoming, meter, kind)
+    return Transfer(group, [mine] * len(incoming), incoming, in_node=True)
 
 
 def _stream_of(tensors: Sequence[Tensor]) -> torch.Stream | None:
@@ -131,13 +136,17 @@ def _stream_of(tensors: Sequence[Tensor]) -> torch.Stream | None:
 
 
 def _start(
-    group: dist.ProcessGroup, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]
+    group: dist.ProcessGroup, outgoing: Sequence[Tensor], incoming: Sequence[Tensor], in_node: bool
 ) -> list[dist.Work]:
     if incoming[0].is_cpu:
-        receives, sends = (zip(side, others(group), strict=True) for side in (incoming, outgoing))
+        sides, peers = ((group.recv, incoming), (group.send, outgoing)), others(group)
         with unprofiled():
-            works = [group.recv([each], peer, 0) for each, peer in receives if each.numel()]
-            return works + [group.send([each], peer, 0) for each, peer in sends if each.numel()]
+            return [
+                post([message], peer, 0)
+                for post, messages in (reversed(sides) if in_node else sides)
+                for message, peer in zip(messages, peers, strict=True)
+                if message.numel()
+            ]
     # See Note [Collectives on GPUs]. This rank sends itself nothing.
     rank, nothing = group.rank(), incoming[0][:0]
     outputs, inputs = ([*side[:rank], nothing, *side[rank:]] for side in (incoming, outgoing))

@@ -108,7 +108,8 @@ class WorldExchange:
 
     def drop_prefetched(self) -> None:
         """Forget what `prefetch` has sent and no gather has used."""
-        pipeline(self._ahead.values())
+        for job in self._ahead.values():  # One by one, since each ends with a whole grid.
+            pipeline([job])
         self._ahead.clear()
 
     def take_traffic(self) -> Traffic:
@@ -128,7 +129,7 @@ class WorldExchange:
             row = shards().view(torch.uint8)
             with untracked():
                 for chunk in wanted:
-                    self._ahead[chunk] = self._gathers.spread_chunk(chunk, row)
+                    self._ahead[chunk] = self._gathers.spread_ahead(chunk, row)
                     next(self._ahead[chunk])
 
     def _gather(self, chunk: Chunk, rows: Tensor, row: Tensor, frozen: bool) -> Iterator[None]:
@@ -191,7 +192,7 @@ class UnitExchange:
         increment_version(shards)
 
     def prefetch(self, shards: Callable[[], Tensor]) -> None:
-        """Start the trainable weights of the next `gather` on their way between nodes."""
+        """Start the trainable weights of a later `gather` on their way between nodes."""
         # Frozen ones may be edited at any time.
         trainable = [chunk for chunk, frozen in self._weights if not frozen]
         self._exchange._prefetch(trainable, shards)

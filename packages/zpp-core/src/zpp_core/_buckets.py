@@ -21,6 +21,9 @@ SMALL_ELEMENTS = 1024
 _BUCKET_COUNT = 16
 _MIN_BUCKET_ELEMENTS = 1 << 19
 _MAX_BUCKET_ELEMENTS = 1 << 24
+# The host encodes and posts a message for each node's chunk of each bucket. On many nodes the limit
+# above therefore gives way to this one, so that the count of messages does not grow with the nodes.
+_MAX_CHUNK_ELEMENTS = 1 << 20
 
 
 class Load(NamedTuple):
@@ -115,7 +118,8 @@ def cuts(
     sizes, fewest = topology.sizes, min(topology.sizes)
     if bucket_elements is None:
         share = sum(map(math.prod, shapes)) // fewest // _BUCKET_COUNT
-        bucket_elements = min(max(share, _MIN_BUCKET_ELEMENTS), _MAX_BUCKET_ELEMENTS)
+        most = max(_MAX_BUCKET_ELEMENTS, topology.nodes * _MAX_CHUNK_ELEMENTS)
+        bucket_elements = min(max(share, _MIN_BUCKET_ELEMENTS), most)
     elif bucket_elements < 1:
         raise ValueError(f"bucket_elements is {bucket_elements}; it must be at least 1")
     for exact, alignment in ((False, block_size), (True, 1)):

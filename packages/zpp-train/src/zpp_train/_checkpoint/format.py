@@ -1,4 +1,4 @@
-"""The files of one checkpoint. docs/checkpoint-format.md describes them."""
+"""The files of one checkpoint. docs/formats.md describes them."""
 
 import errno
 import io
@@ -28,7 +28,7 @@ from zpp_train._checkpoint.storage import Place, Url, storage, sync
 FORMAT = 3
 MISSING = "is missing"
 RANK_STATE = "rank_state"
-# With local steps, each node has written its own values of these.
+# With local steps, each node has written its own values under these key prefixes.
 _OF_EACH_NODE = ("masters/", "state/", "arrived/")
 Ranges = list[tuple[int, int]]
 
@@ -69,8 +69,8 @@ def unpack(data: Tensor) -> Any:
 def write_tensors(
     path: Path, tensors: dict[str, Tensor], notes: Mapping[str, str] | None = None
 ) -> None:
-    """Synced, and as readable as its folder."""
-    # Imported here, so that everything else works on a machine without it.
+    """Write a safetensors file, sync it, and give it the folder's read and write permissions."""
+    # Imported here, so that the rest of zpp works without safetensors.
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
@@ -89,14 +89,14 @@ def manifest_text(body: Mapping[str, Any]) -> bytes:
 
 
 def topology_of(body: Mapping[str, Any]) -> Topology:
-    """That of the job which saved. An imported checkpoint counts as one node's."""
+    """The topology of the job that saved. An imported checkpoint counts as one node's."""
     job = body["job"]
     sizes = job["ranks_per_node"] if "nodes" in job else job["ranks"]
     return Topology.of(sizes) if isinstance(sizes, list) else Topology(job.get("nodes", 1), sizes)
 
 
 def newest_in(folder: Place) -> Place:
-    """`folder` itself, if it is a checkpoint."""
+    """The newest checkpoint in `folder`, or `folder` itself if it is a checkpoint."""
     if not (found := checkpoints_among([Listing.of(folder)], folder)):
         raise no_checkpoint(folder)
     return found[0]
@@ -123,7 +123,8 @@ class Checkpoint:
             self.crc32, self.body = whole.get("crc32"), whole.get("body")
         except (ValueError, KeyError, TypeError, RecursionError):
             raise self._damaged(f"{MANIFEST} is cut or is no manifest") from None
-        # If the checksum is that of a known format, a higher number is damage.
+        # The checksum covers the format's number. If it fits a known format, a higher number means
+        # damage, and not a newer zpp.
         expected = _format_of(self.body)
         is_known = self.crc32 == _crc32(self.body, expected)
         if type(self.format) is int and self.format > FORMAT and not is_known:
@@ -141,7 +142,7 @@ class Checkpoint:
 
     @property
     def kind(self) -> object:
-        """Equal for checkpoints of which either can take the other's place."""
+        """A key that is equal for checkpoints that can replace each other, as `keep` needs."""
         shapes = {name: facts["shape"] for name, facts in self.parameters.items()}
         frozen = {name for name in self.parameters if self.weights_key(name) is None}
         return shapes, frozen, self.body["optimizer"] is None
@@ -188,7 +189,7 @@ class Checkpoint:
         return self._damaged(f"{rank_file(rank)} {' and '.join(problems)}; {origin}")
 
     def open(self, key: str, ranges: Ranges, node: int | None = None) -> None:
-        """Get ready for this `read_into`, so that it cannot fail later."""
+        """Open the files for a later `read_into` of these ranges, so that the read cannot fail."""
         if self._is_of_each_node(key) and node is None:
             for each in range(self.body["job"]["nodes"]):
                 for addend in _addends(key):
@@ -201,7 +202,7 @@ class Checkpoint:
         """Fill the flat `out` with these ranges of a flattened tensor, end to end.
 
         Where each node has saved its own values, they are those of `node`. With None, masters are
-        what the nodes would agree on.
+        the nodes' weighted mean.
         """
         if self._is_of_each_node(key) and node is None:
             return out.copy_(self._mean(len(out), key, ranges))
@@ -213,7 +214,7 @@ class Checkpoint:
         return self.local_steps is not None and key.startswith(_OF_EACH_NODE)
 
     def _parts(self, key: str, ranges: Ranges, node: int | None) -> Iterator[tuple[Part, int]]:
-        """Each with its place among the ranges' elements."""
+        """The stored parts that cover `ranges`, each with its offset in the output."""
         pieces, at = self.tensors[key]["pieces"], 0
         if node is not None and self._is_of_each_node(key):
             ranks = topology_of(self.body).ranks_of(node)
@@ -226,7 +227,10 @@ class Checkpoint:
             at += high - low
 
     def _mean(self, size: int, key: str, ranges: Ranges) -> Tensor:
-        """Of masters, with what has arrived. In float64, equal values keep their bits."""
+        """The weighted mean over nodes of the masters plus their `arrived/` updates.
+
+        It is summed in float64, so that values which all nodes share keep their bits.
+        """
         nodes, total = self.body["job"]["nodes"], torch.zeros(size, dtype=torch.float64)
         shares = self.body["local_steps"].get("shares", [1] * nodes)
         for node, share in enumerate(shares):
@@ -236,7 +240,7 @@ class Checkpoint:
         return total.div_(sum(shares)).float()
 
     def weights_key(self, name: str) -> str | None:
-        """Where a parameter's best values are."""
+        """The key of a parameter's masters, or else of its weights, or None if it was left out."""
         return next((k for k in (f"masters/{name}", f"weights/{name}") if k in self.tensors), None)
 
     def whole(self, name: str) -> Tensor:
@@ -281,7 +285,7 @@ class Checkpoint:
 
 
 def _as_damage(error: OSError) -> str:
-    """Other errors, such as a lack of permission or a cut link, say nothing of the checkpoint."""
+    """Describe `error` as damage, or re-raise one that is not, such as a denied permission."""
     if isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError):
         return MISSING
     if error.errno != errno.EIO:
@@ -300,5 +304,5 @@ def _format_of(body: object) -> int:
 
 
 def _crc32(body: object, format: int) -> int:
-    """It starts from another value in each format, and so covers the format's number too."""
+    """Each format starts the CRC from another value, so the checksum covers the format's number."""
     return zlib.crc32(json.dumps(body, separators=(",", ":")).encode(), format - 1)

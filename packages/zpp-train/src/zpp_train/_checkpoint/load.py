@@ -131,16 +131,17 @@ def paused(
     model: nn.Module, optimizer: Optimizer
 ) -> tuple[PreparedOptimizer, dist.ProcessGroup | None]:
     optimizer = checked_pair(model, optimizer)
-    optimizer._prepared.pause()
+    optimizer._prepared.pause_at_checkpoint()
     saves_of(optimizer._prepared).finish()
     return optimizer, optimizer._prepared.groups.everyone
 
 
 class Loading:
-    """Building it checks all that can be checked, and changes nothing.
+    """One load. The constructor checks all that can be checked, and only `run` changes the job.
 
-    A checkpoint of local steps has each node's own state. Local steps on as many nodes go on from
-    exactly that. Any other job gets the mean of the weights, and one node's optimizer state.
+    A checkpoint of local steps has each node's own state. A job with local steps on as many nodes
+    goes on from exactly that. Any other job gets the mean of the weights, and one node's optimizer
+    state.
     """
 
     def __init__(
@@ -213,7 +214,7 @@ class Loading:
             self._prepared.settle()
         if self._has_same_ranks and not self._weights_only:
             set_random_state(self._own["random"], self._prepared.groups.device)
-        # A save on a faster rank could otherwise delete these files.
+        # A barrier: a save on a faster rank could otherwise delete these files.
         from_all_ranks(None, self._prepared.groups.everyone)
         return dict(self._own["extra"])
 
@@ -270,8 +271,9 @@ class Loading:
             return
         if entry.master is not None:
             yield entry.master, key, entry.ranges
-            # A copy that differences have built is not the masters' rounding, and the run goes on
-            # from it. Any other is made anew.
+            # A node's copy that was built from quantized differences is not the rounded masters, so
+            # an exact resume needs the saved copy. In all other cases the shard is cast from the
+            # masters.
             copy = self._saved.tensors.get(f"weights/{entry.name}")
             goes_on = self._prepared.has_own_copy and not self._weights_only
             if goes_on and copy and named_dtype(copy["dtype"]) == entry.shard.dtype:

@@ -45,7 +45,8 @@ def save(
         optimizer: the optimizer that `prepare` returned with it.
         extra: this rank's own state, such as a scheduler's `state_dict()` and the data position.
         keep: once the new checkpoint is whole, delete all but so many of the newest like it.
-            None is deleted while a weight, a buffer or the last step's gradient is not finite.
+            None is deleted while the last step's gradient is not finite, or a trained weight or a
+            batch norm's variance is NaN or +inf.
         include_frozen: False leaves out frozen weights, as a LoRA run may.
         weights_only: leave out the optimizer's state.
         background: return as soon as the state has been copied to host memory.
@@ -69,7 +70,7 @@ def save(
     optimizer = checked_pair(model, optimizer)
     prepared = optimizer._prepared
     saves, group = saves_of(prepared), prepared.groups.everyone
-    prepared.pause()
+    prepared.pause_at_checkpoint()
     has_failed = saves.last_has_failed()
     with agreement(group) as facts:
         root, extra = checked_place(folder), {} if extra is None else extra
@@ -100,7 +101,8 @@ def save(
     write = functools.partial(
         write_checkpoint, snapshot, draft, disks, copies or 1, keep, saves.damaged
     )
-    # If the cause of a failure lasts, the job must not train on with nothing saved.
+    # After a failure, save in the foreground: if the cause lasts, this call raises, and the job
+    # does not train on with nothing saved.
     if background and not has_failed:
         return saves.start(write, root, weights_only=weights_only)
     done: Future[Place] = Future()
@@ -122,7 +124,7 @@ def _warn_of_copies(saves: Saves, copies: int | None, disks: int) -> None:
 
 
 def _begin(root: Place, disks: Disks, group: dist.ProcessGroup | None) -> folders.Draft:
-    """Its number is above any that a disk has, so the newest is the same for all."""
+    """Begin a draft numbered above every checkpoint on any disk, so all agree on the newest."""
     with agreement(group):
         own = [path.name for path in folders.published(root)] if disks.is_clerk else []
     names = {name for each in gathered(own, group) for name in each}

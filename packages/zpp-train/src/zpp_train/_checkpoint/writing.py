@@ -68,8 +68,8 @@ def write_checkpoint(
         delete_old(draft.final, keep, damaged, disks.is_clerk, group)
     elif keep is not None and is_first:
         _logger.warning(
-            "save() keeps all older checkpoints, because a weight, a buffer or the last gradient "
-            "is not finite"
+            "save() keeps all older checkpoints, because a weight, a batch norm's variance or the "
+            "last gradient is not finite"
         )
     return draft.final
 

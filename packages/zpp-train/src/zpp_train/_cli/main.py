@@ -219,9 +219,9 @@ def _add_doctor(commands: Any) -> None:
 def _add_bench(commands: Any) -> None:
     command = commands.add_parser(
         "bench",
-        help="compare zpp with FSDP2 and DeepSpeed on emulated nodes",
-        description="Compare zpp with FSDP2, and DeepSpeed if it is installed, on nodes emulated "
-        "by network namespaces. Needs Linux, root and iproute2.",
+        help="compare zpp with DDP, FSDP2 and DeepSpeed on emulated nodes",
+        description="Compare zpp with DDP, FSDP2, and DeepSpeed if it is installed, on nodes "
+        "emulated by network namespaces. Needs Linux, root and iproute2.",
     )
     command.set_defaults(
         start=_lazy("bench.command.start"), run_rank=_lazy("bench.command.run_rank")
@@ -242,6 +242,12 @@ def _add_bench(commands: Any) -> None:
     add("--delay-ms", type=options.positive, help="also time each link with this delay each way")
     add("--only", nargs="+", choices=options.CONTENDERS, help="these beside HSDP (default: all)")
     add("--no-hsdp", action="store_true", help="leave HSDP out too, as on a link too slow for it")
+    add(
+        "--loss-steps",
+        type=options.count,
+        metavar="N",
+        help="also find each one's time to the held-out loss that the first has after N steps",
+    )
     add("--json", type=Path, metavar="FILE", help="write all times and bytes")
     add("--plot", type=Path, metavar="FILE", help="draw step time against link speed")
 

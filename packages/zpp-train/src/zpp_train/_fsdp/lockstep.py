@@ -6,9 +6,13 @@ hangs, or silently builds a layer from the shards of two. So the ranks that shar
 each collective. Every rank then takes part in every collective that anyone asked for: with its
 shard in a gather, and with whatever gradients it has in a reduction. A rank that has reached the
 end of a forward or backward keeps doing so until the others are there too.
+
+Where votes would cross the link, most are left out. See Note [Forecasts].
 """
 
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,12 +20,13 @@ from torch import Tensor
 from torch.profiler import record_function
 
 from zpp_optim._interruptions import Damage, Interruptions
+from zpp_train._fsdp.forecast import Forecast
 from zpp_train._fsdp.unit import Unit
 from zpp_train._job.failures import waiting_for
 from zpp_train._layouts.layout import Layout
 from zpp_train._parameters.bundles import Bundle
 from zpp_train._parameters.reductions import Reductions
-from zpp_train._parameters.votes import Kind, Outcome, Votes
+from zpp_train._parameters.votes import Kind, Outcome, Remark, Request, Votes
 
 _Latest = tuple[Unit | None, Unit | None]
 
@@ -56,6 +61,11 @@ class Lockstep:
         # The latest two gathers of this pass, and what followed such a pair the time before.
         self._latest: _Latest = None, None
         self._followers: dict[_Latest, Unit | None] = {}
+        self._forecast = Forecast()
+        # The units of a forecast whose weights have yet to be sent ahead.
+        self._unfetched: deque[Unit] = deque()
+        # Those whose reduction this rank joined by forecast, so perhaps no rank had a gradient.
+        self._joined: list[Unit] = []
 
     def gather(self, unit: Unit, whole: Tensor, shards: Tensor) -> None:
         with waiting_for(f"the weights of {unit.name or 'the model'}"):
@@ -80,45 +90,100 @@ class Lockstep:
         if self._uploaded is not None:
             self._uploaded.synchronize()
 
+    def forget_passes(self) -> None:
+        """After `meet`, on all ranks. See Note [Forecasts]."""
+        self._forecast = Forecast()
+
     def _ask(self, kind: Kind, unit: Unit, run: Callable[[], None]) -> None:
         self._interruptions.check(Damage.GRADIENTS)
-        self._votes.ask(kind, self._numbers[unit], run)
+        mine = Request(kind, self._votes.number, self._numbers[unit])
+        if not self._follow_forecast(mine, run):
+            self._votes.ask(kind, mine.unit, run)
 
-    @torch.inference_mode(False)
-    @torch.no_grad()
     def serve(self, outcome: Outcome) -> None:
-        """After the vote, the other ranks count on this one's messages."""
-        at_stake = Damage.GRADIENTS if self._interruptions.has_peers else Damage.NONE
-        with self._interruptions.risking(at_stake, sends=True):
-            self._run_all(outcome)
+        with self._sending():
+            self._learn(outcome)
+            self._fetch_all(outcome.work)
+            for request in outcome.work:
+                if request == outcome.mine:
+                    outcome.run()
+                else:
+                    self._assist(request)
+                    if request.kind is Kind.REDUCE:
+                        self._after_reduce(self._units[request.unit])
+            if outcome.rest is None:
+                self.reductions.advance()
+                self._fetch_next(outcome.work)
+            else:
+                self._end_pass(outcome.rest)
 
     def settle(self) -> None:
-        """All that a vote asks is launched before the next."""
+        self._follow_forecast(None, lambda: None)
 
-    def _run_all(self, outcome: Outcome) -> None:
-        for request in outcome.work:
-            if request == outcome.mine:
-                outcome.run()
-            elif request.kind is Kind.DROP_COPIES:
-                self._layout.drop_copies()
-            else:
-                self._assist(request.kind, self._units[request.unit])
-        if outcome.rest is not None:
-            self._followers[self._latest], self._latest = None, (None, None)
-            self._layout.drop_prefetched()
-            self.reductions.finish()
-            if outcome.rest >= Kind.END_BACKWARD:
-                self._layout.exchange.end_last_backward()
-        else:
-            self.reductions.advance()
-            self._prefetch([self._units[r.unit] for r in outcome.work if r.kind is Kind.GATHER])
+    @contextmanager
+    def _sending(self) -> Iterator[None]:
+        """After a vote, the other ranks count on this one's messages."""
+        at_stake = Damage.GRADIENTS if self._interruptions.has_peers else Damage.NONE
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            self._interruptions.risking(at_stake, sends=True),
+        ):
+            yield
 
-    def _assist(self, kind: Kind, unit: Unit) -> None:
-        """It runs on whichever stream is current, and touches what other streams use."""
-        self._device.synchronize()
-        if kind is Kind.REDUCE:
-            self.reductions.start(self._bundles[unit])
+    def _learn(self, outcome: Outcome) -> None:
+        if Remark.MISSED in outcome.remarks:
+            self._forecast.note_miss()
+        for unit in self._joined if Remark.SENT_GRADIENTS in outcome.remarks else ():
             self._after_reduce(unit)
+        self._joined.clear()
+        if outcome.rest is None and self._layout.votes_over_link:
+            is_ours = outcome.is_unanimous and outcome.work
+            self._forecast.note_vote(outcome.work[0] if is_ours else None)
+            if self._forecast.ahead and self._overlaps and self._layout.can_prefetch_all:
+                self._unfetched.extend(self._gathered((*outcome.work, *self._forecast.ahead)))
+
+    def _follow_forecast(self, mine: Request | None, run: Callable[[], None]) -> bool:
+        """Carry out the forecast as far as `mine`, and say whether `mine` was part of it."""
+        while self._forecast.ahead:
+            request = self._forecast.ahead.popleft()
+            with self._sending():
+                self._fetch_all([request])
+                if request.kind is Kind.REDUCE:
+                    if self._bundles[unit := self._units[request.unit]].has_gradients:
+                        self._votes.remarks |= Remark.SENT_GRADIENTS
+                    else:
+                        self._joined.append(unit)
+                if request == mine:
+                    run()
+                else:
+                    self._votes.remarks |= Remark.MISSED
+                    self._assist(request)
+                self.reductions.advance(at_once=True)
+                self._fetch_next([request])
+            if request == mine:
+                return True
+        return False
+
+    def _end_pass(self, point: Kind) -> None:
+        self._forecast.end_pass()
+        self._followers[self._latest], self._latest = None, (None, None)
+        self._layout.drop_prefetched()
+        self.reductions.finish()
+        if point >= Kind.END_BACKWARD:
+            self._layout.exchange.end_last_backward()
+
+    def _assist(self, request: Request) -> None:
+        """Take part in what only other ranks have asked for.
+
+        That runs on whichever stream is current, and touches what other streams use.
+        """
+        if request.kind is Kind.DROP_COPIES:
+            return self._layout.drop_copies()
+        unit = self._units[request.unit]
+        self._device.synchronize()
+        if request.kind is Kind.REDUCE:
+            self.reductions.start(self._bundles[unit])
         else:
             self._before_gather(unit)
             shards, groups = unit.gather_input(), self._layout.sharers
@@ -126,9 +191,22 @@ class Lockstep:
             self._bundles[unit].link.gather(whole, shards)
         self._device.synchronize()
 
-    def _prefetch(self, gathered: Sequence[Unit]) -> None:
-        for unit in gathered:
+    # These two run at a gather, and so on the stream that will use and free the messages.
+
+    def _fetch_all(self, work: Sequence[Request]) -> None:
+        """Before the first gather of a forecast, start the weights of all its gathers."""
+        while self._unfetched and self._gathered(work):
+            self._fetch(self._unfetched.popleft())
+
+    def _fetch_next(self, work: Sequence[Request]) -> None:
+        """After a gather, start the weights of the unit that came next the time before."""
+        for unit in (gathered := self._gathered(work)):
             self._followers[self._latest], self._latest = unit, (self._latest[1], unit)
         if gathered and self._overlaps and (follower := self._followers.get(self._latest)):
-            # On the stream of the gathers, which can then reuse the messages' memory at once.
-            self._bundles[follower].link.prefetch(follower.gather_input)
+            self._fetch(follower)
+
+    def _fetch(self, unit: Unit) -> None:
+        self._bundles[unit].link.prefetch(unit.gather_input)
+
+    def _gathered(self, requests: Sequence[Request]) -> list[Unit]:
+        return [self._units[each.unit] for each in requests if each.kind is Kind.GATHER]

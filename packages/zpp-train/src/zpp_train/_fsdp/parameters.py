@@ -248,6 +248,9 @@ class ShardedParameters:
     def meet(self, point: Kind) -> None:
         self._lockstep.meet(point)
 
+    def forget_passes(self) -> None:
+        self._lockstep.forget_passes()
+
     def receive(self) -> None:
         self._pending.receive()
 

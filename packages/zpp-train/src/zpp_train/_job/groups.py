@@ -12,10 +12,11 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from zpp_comm import Groups
 from zpp_comm._node import FEW_RANKS
-from zpp_comm._transfer import share
+from zpp_comm._transfer import Meter, share
 from zpp_core import Topology
 from zpp_train._base.torch_internals import forget_groups, uncompiled
 from zpp_train._job.agreement import from_all_ranks
+from zpp_train._job.ballots import Ballots
 
 
 class ModelGroups(Groups):
@@ -37,8 +38,7 @@ class ModelGroups(Groups):
         """The same ranks, seen as a single node."""
         if self.topology.nodes == 1:
             return self
-        topology = Topology(1, self.topology.world_size, self.topology.rank)
-        self._derived.append(groups := _OneNode(topology, self.device, self.everyone))
+        self._derived.append(groups := _OneNode(self))
         return groups
 
     def own_node(self) -> "ModelGroups":
@@ -94,8 +94,25 @@ class ModelGroups(Groups):
 
 
 class _OneNode(ModelGroups):
+    """Its small messages take two hops, through the `real` nodes, and so cross the link once."""
+
     # Its `cross` is one rank, and sends nothing. NCCL may make each such group with all ranks.
     _cross_backend = "gloo"
+
+    def __init__(self, real: ModelGroups) -> None:
+        topology = Topology(1, real.topology.world_size, real.topology.rank)
+        super().__init__(topology, real.device, real.everyone)
+        self._real, self._ballots = real, Ballots(real.topology, self.node_host, real.from_node)
+
+    def from_node(self, number: int) -> list[int]:
+        return self._ballots.collect(number)
+
+    def close(self) -> None:
+        vars(self).pop("_ballots", None)
+        super().close()
+
+    def _by_node(self, mine: Tensor, op: dist.ReduceOp.RedOpType, meter: Meter) -> Tensor:
+        return self._real._by_node(mine, op, meter)
 
     def _connect(self) -> None:
         """Its `node` spans the real ones, where a connection for each pair is dear and rare."""

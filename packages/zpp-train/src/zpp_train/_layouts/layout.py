@@ -19,7 +19,7 @@ class Link(Protocol):
         """Fill `whole` with every rank's `shards`, which may be its own part of it."""
 
     def prefetch(self, shards: Callable[[], Tensor]) -> None:
-        """A hint that a `gather` of these comes next."""
+        """A hint that a `gather` of these comes soon. A second hint does nothing."""
 
     def reduce_in_stages(self, shards: Tensor, whole: Tensor) -> Iterator[None]:
         """Fill `shards` with the mean over ranks. It yields while data crosses a slow link."""
@@ -38,6 +38,9 @@ class Layout(Protocol):
         has_own_copy: whether the weights are built from rounded differences, and so are not a cast
             of the masters.
         keeps_copies: whether gathered weights are kept, so that an edit needs `drop_copies`.
+        votes_over_link: whether the sharers span nodes, so that a vote costs a round trip.
+        can_prefetch_all: whether all units' weights may be on their way at once, as they then take
+            no more memory than the copies that are kept of them.
         description: the layout and its wire formats in words, for the log.
     """
 
@@ -49,6 +52,8 @@ class Layout(Protocol):
     keepers: Keepers
     has_own_copy: bool
     keeps_copies: bool
+    votes_over_link: bool
+    can_prefetch_all: bool
     description: str
 
     @property

@@ -39,7 +39,7 @@ def shares_of(samples: Sequence[int], topology: Topology) -> tuple[float, ...]:
 class NodeLayout:
     """A `Layout`. Only its exchange crosses between nodes, and it keeps nothing between steps."""
 
-    keeps_copies = False
+    keeps_copies = votes_over_link = can_prefetch_all = False
     outer: OuterExchange | None = None
 
     def __init__(

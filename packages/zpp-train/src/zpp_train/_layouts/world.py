@@ -35,7 +35,7 @@ class _WeightedLink(NodeLink):
 
 
 class WorldLayout:
-    """A `Layout`. Its exchange sends nothing: it only adds up gradients and holds the masters."""
+    """A `Layout`. Its exchange only adds up gradients, holds the masters and finds the norm."""
 
     has_own_copy = False
     outer: OuterExchange | None = None
@@ -67,10 +67,12 @@ class WorldLayout:
             offload=config.offload_optimizer,
         )
         self.keeps_copies = self._world._in_group is not None
+        self.votes_over_link = topology.nodes > 1
+        self.can_prefetch_all = hpz is True or (hpz is not None and hpz <= topology.ranks_per_node)
         holders = "node" if hpz is True else f"{hpz} ranks"
         copies = f"an hpZ copy on every {holders}" if self.keeps_copies else "no hpZ copy"
         self.description = f"world, with weights as {weights}, gradients as {gradients}, {copies}"
-        self.traffic = Traffic()
+        self._of_units = Traffic()
         self._vote_bytes, self._vote_seconds = 0, 0.0
         _warn_of_idle_formats(config, topology)
         if whole and topology.nodes > 1 and topology.rank == 0:
@@ -78,6 +80,16 @@ class WorldLayout:
                 "the optimizer needs whole tensors, which the world layout gathers across the link "
                 "in fp32, three times a step; in the node layout they cost no bytes"
             )
+
+    @property
+    def traffic(self) -> Traffic:
+        """The exchange sends only the flags of used tensors, and the norm."""
+        units, small = self._of_units, self.exchange.traffic
+        return dataclasses.replace(
+            units,
+            control_bytes=units.control_bytes + small.control_bytes,
+            control_wait_seconds=units.control_wait_seconds + small.control_wait_seconds,
+        )
 
     def link(self, parameters: Sequence[Tensor]) -> Link:
         return self._world.unit(parameters)
@@ -100,7 +112,7 @@ class WorldLayout:
     def reduce(self) -> list[Tensor | None]:
         gradients, traffic = self.exchange.reduce(), self._world.take_traffic()
         to_keepers, from_keepers = self._keepers_bytes(gradients)
-        self.traffic = dataclasses.replace(
+        self._of_units = dataclasses.replace(
             traffic,
             gradient_bytes=traffic.gradient_bytes + to_keepers,
             weight_bytes=traffic.weight_bytes + to_keepers + from_keepers,

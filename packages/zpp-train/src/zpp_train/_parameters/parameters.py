@@ -65,6 +65,9 @@ class Parameters(Protocol):
     def meet(self, point: Kind) -> None:
         """Serve the other ranks of the node until all are here."""
 
+    def forget_passes(self) -> None:
+        """After `meet`: let no earlier forward or backward influence how later ones round."""
+
     def receive(self) -> None:
         """Wait for the new weights of a deferred update."""
 

@@ -2,8 +2,8 @@
 
 Note [One launch order]
 Messages carry no names, so all ranks must start them in one order. Everything here therefore starts
-right after a vote, and depends only on what the vote has told all ranks. That is also the best
-moment: the vote's own small message would queue behind a large one.
+right after a vote, or at a fixed place in a forecast, and depends only on what all ranks know. That
+is also the best moment: a vote's own small message would queue behind a large one.
 """
 
 from collections import deque
@@ -74,12 +74,16 @@ class Reductions:
                 reduction.advance() if self._overlaps else reduction.finish()
                 self._deliver_done()
 
-    def advance(self) -> None:
-        """Call it after each vote. A reduction starts to cross one vote after its own."""
+    def advance(self, *, at_once: bool = False) -> None:
+        """Call it after each vote. A reduction starts to cross one vote after its own.
+
+        Where no vote follows, and so none could queue behind it, it may start `at_once`.
+        """
         if not self._queue:
             return
         with self._aside():
             for reduction in self._queue:
+                reduction.age += at_once and reduction.age == 0
                 if reduction.age == 1:
                     reduction.advance()
                 reduction.age += 1

@@ -11,11 +11,13 @@ same ranks share vote in one process group, that of the newest, and a request na
 During the backward of a model that the whole job shares, all other models vote in its group.
 """
 
+import functools
+import operator
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from enum import IntEnum, auto
+from enum import IntEnum, IntFlag, auto
 from typing import NamedTuple, Protocol
 
 import torch
@@ -28,7 +30,8 @@ from zpp_train._job.groups import Lease, ModelGroups
 from zpp_train._layouts.layout import Layout
 
 # A vote has four digits in this base: a request, and the model whose last backward is announced.
-_BYTES, _BASE = 8, 1 << 18
+# Below them are the bits of a `Remark`.
+_BYTES, _BASE, _REMARK_BITS = 8, 1 << 18, 2
 
 
 class Kind(IntEnum):
@@ -54,6 +57,14 @@ _WAITS = {
 }
 
 
+class Remark(IntFlag):
+    """What a rank has to say of the collectives that ran without a vote. See Note [Forecasts]."""
+
+    NONE = 0
+    MISSED = auto()  # It did not ask for one of them.
+    SENT_GRADIENTS = auto()  # It had gradients for one of them.
+
+
 class Request(NamedTuple):
     kind: Kind
     model: int
@@ -67,12 +78,16 @@ class Outcome(NamedTuple):
         work: the requests, in the order in which all ranks carry them out.
         mine: this rank's own request, for which `run` is to be called.
         rest: if all ranks wait, the earliest point at which one does.
+        is_unanimous: whether every rank made the same request.
+        remarks: those of all ranks together.
     """
 
     work: Sequence[Request]
     mine: Request
     run: Callable[[], None]
     rest: Kind | None
+    is_unanimous: bool
+    remarks: Remark
 
 
 class Voter(Protocol):
@@ -90,12 +105,18 @@ class _Place(NamedTuple):
 
 
 class Votes:
-    """One model's part in the votes. All ranks build it together, and then set `voter`."""
+    """One model's part in the votes. All ranks build it together, and then set `voter`.
+
+    Attributes:
+        number: names the model in a `Request`.
+        remarks: go with the next vote of the ranks that share this model's shards.
+    """
 
     voter: Voter
 
     def __init__(self, layout: Layout, lease: Lease) -> None:
-        self._layout, self._number = layout, 1 + lease.number % (_BASE - 1)
+        self._layout, self.number = layout, 1 + lease.number % (_BASE - 1)
+        self.remarks = Remark.NONE
         topology = layout.sharers.topology
         self._size, self._sizes = topology.ranks_per_node, topology.sizes
         # A node of one rank votes if another node does, since a wider model may join their votes.
@@ -104,7 +125,7 @@ class Votes:
         self._has_announced = self._is_busy = False
         self._place = _Place(layout.sharers, lease)
         self._wider: _Place | None = None
-        _models[self._number] = self
+        _models[self.number] = self
         for other in self._company().values():
             if other._sizes == self._sizes:
                 other._place = self._place
@@ -121,21 +142,22 @@ class Votes:
 
     def ask(self, kind: Kind, unit: int = 0, run: Callable[[], None] = lambda: None) -> Kind | None:
         """Vote, and do what any rank has asked of any model. It returns `Outcome.rest`."""
-        company, mine = self._company(), Request(kind, self._number, unit)
+        company, mine = self._company(), Request(kind, self.number, unit)
         _settle(company)
-        requests = [mine] if self._is_alone else self._cast(mine, company)
+        requests, remarks = ([mine], Remark.NONE) if self._is_alone else self._cast(mine, company)
         rest = requests[0].kind if requests[-1].kind in _WAITS else None
         _check(requests, company)
         size = (self._wider or self._place).groups.topology.ranks_per_node
-        named = {request.model: request.kind is Kind.ROUND for request in requests}
-        # A round may go on after the vote, so rounds come last.
-        for number in sorted(company, key=lambda number: (named.get(number, False), number)):
+        # A forecast or a round goes on after the vote, until any other model is served. So the
+        # models that were asked for come after the others, and those with a round come last.
+        named = {request.model: 1 + (request.kind is Kind.ROUND) for request in requests}
+        for number in sorted(company, key=lambda number: (named.get(number, 0), number)):
             votes = company[number]
             if number in named or (votes._is_busy and votes._size <= size):
                 _settle(company)
                 votes._is_busy = rest is None or rest < Kind.END_BACKWARD
                 work = [r for r in requests if r.model == number and r.kind not in _WAITS]
-                votes.voter.serve(Outcome(work, mine, run, rest))
+                votes.voter.serve(Outcome(work, mine, run, rest, len(requests) == 1, remarks))
         return rest
 
     def meet(self, point: Kind) -> None:
@@ -160,15 +182,19 @@ class Votes:
     def _company(self) -> dict[int, "Votes"]:
         """The models whose requests may come in a vote of this one. See Note [Several models]."""
         if self._is_alone:
-            return {self._number: self}
+            return {self.number: self}
         return {n: v for n, v in _models.items() if v._job is self._job and not v._is_alone}
 
-    def _cast(self, request: Request, company: dict[int, "Votes"]) -> list[Request]:
-        started = time.perf_counter()
+    def _cast(self, request: Request, company: dict[int, "Votes"]) -> tuple[list[Request], Remark]:
+        started, place, own = time.perf_counter(), self._wider or self._place, Remark.NONE
+        for votes in company.values():
+            if votes._place is place:
+                own, votes.remarks = own | votes.remarks, Remark.NONE
         announced = min((n for n, votes in company.items() if votes._has_announced), default=0)
         wish = (request.kind * _BASE + request.model) * _BASE + request.unit
         with torch.inference_mode(False), record_function("zpp::lockstep"):
-            numbers = (self._wider or self._place).groups.from_node(wish * _BASE + announced)
+            ballots = place.groups.from_node((wish * _BASE + announced) << _REMARK_BITS | own)
+        numbers = {ballot >> _REMARK_BITS for ballot in ballots}
         self._layout.count_vote(_BYTES, time.perf_counter() - started)
         requests = [
             Request(Kind(wish // _BASE**2), wish // _BASE % _BASE, wish % _BASE)
@@ -179,7 +205,7 @@ class Votes:
         elif announced and all(number % _BASE == announced for number in numbers):
             company[announced]._has_announced = False
             company[announced]._layout.exchange.begin_last_backward()
-        return requests
+        return requests, Remark(functools.reduce(operator.or_, ballots) % (1 << _REMARK_BITS))
 
 
 _models = weakref.WeakValueDictionary[int, Votes]()

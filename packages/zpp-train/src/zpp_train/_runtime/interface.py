@@ -68,6 +68,9 @@ class Prepared(Protocol):
     def pause(self) -> None:
         """`wait_for_forwards`, and free all gathered weights."""
 
+    def pause_at_checkpoint(self) -> None:
+        """`pause`, and forget what a checkpoint lacks, so that saving and loading go on alike."""
+
     def settle(self) -> None:
         """After `pause`: let all that `outer` has on its way arrive."""
 

@@ -286,6 +286,10 @@ class Runtime:
         self.wait_for_forwards()
         self.parameters.release()
 
+    def pause_at_checkpoint(self) -> None:
+        self.pause()
+        self.parameters.forget_passes()
+
     def refresh_masters(self) -> None:
         """Before `masters` are read between steps. All ranks call it."""
         self._masters.refresh(self.plan.whole)

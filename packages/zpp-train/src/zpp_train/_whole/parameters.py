@@ -136,6 +136,9 @@ class WholeParameters:
     def meet(self, point: Kind) -> None:
         self._votes.meet(point)
 
+    def forget_passes(self) -> None:
+        """No collective is forecast."""
+
     def receive(self) -> None:
         """No update is ever deferred."""
 

@@ -6,7 +6,7 @@ import math
 import os
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 
 import torch
@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from zpp_core import Topology
-from zpp_train._cli.bench import network, relay, report
+from zpp_train._cli.bench import network, race, relay, report
 from zpp_train._cli.bench.contenders import HSDP, Contender, contenders
 from zpp_train._cli.bench.report import Link, Results, Samples
 from zpp_train._cli.launch import UsageError, launch, under_torchrun
@@ -25,6 +25,7 @@ from zpp_train._job.agreement import from_all_ranks
 
 _WIDTH = 384
 _WINDOWS_PER_RANK = 2
+_HELD_OUT_WINDOWS = 64
 _WARM_UP_STEPS = 1  # after the one that leads every burst in
 _BURST_ROUNDS = 3
 _SLOWDOWN = 4
@@ -78,15 +79,16 @@ def _check(arguments: argparse.Namespace) -> None:
 
 def run_rank(arguments: argparse.Namespace) -> int:
     topology = Topology.from_env()
-    corpus = byte_corpus(None, CONTEXT, seed=topology.rank)
 
     def build() -> GPT:
         torch.manual_seed(0)
         return GPT(_WIDTH, arguments.layers)
 
-    def batches() -> list[Tensor]:
-        drawn = (corpus.take(_WINDOWS_PER_RANK) for _ in range(arguments.micro_batches))
-        return [corpus.batch(windows).joined() for windows in drawn]
+    def data() -> Iterator[list[Tensor]]:
+        corpus = byte_corpus(None, CONTEXT, seed=topology.rank)
+        while True:
+            drawn = (corpus.take(_WINDOWS_PER_RANK) for _ in range(arguments.micro_batches))
+            yield [corpus.batch(windows).joined() for windows in drawn]
 
     def show(text: str) -> None:
         if topology.rank == 0:
@@ -104,6 +106,9 @@ def run_rank(arguments: argparse.Namespace) -> int:
         wanted.remove("deepspeed")
         show("DeepSpeed is not installed, so it is left out.")
     entrants = contenders(build, topology, arguments.micro_batches, wanted)
+    batches, to_loss = data().__next__, None
+    if arguments.loss_steps:
+        to_loss = race.run(entrants, data, _held_out(topology), arguments.loss_steps)
     # The others are warm after the long round that leads their burst in.
     cold = {name: each for name, each in entrants.items() if each.round_steps == 1}
     _measure(cold, batches, [Link()], _WARM_UP_STEPS, topology)
@@ -115,12 +120,19 @@ def run_rank(arguments: argparse.Namespace) -> int:
     links = [Link(mbit, delay) for mbit in (None, *speeds) for delay in delays]
     results = _measure(entrants, batches, links, arguments.steps, topology)
     if topology.rank == 0:
-        show(report.text(results, parameters))
+        show(report.text(results, parameters, to_loss))
         if arguments.json:
-            report.write_json(arguments.json, results, parameters, arguments)
+            report.write_json(arguments.json, results, parameters, arguments, to_loss)
         if arguments.plot:
             report.plot(arguments.plot, results, parameters, topology)
     return 0
+
+
+def _held_out(topology: Topology) -> Tensor:
+    """This rank's equal share of the held-out windows."""
+    corpus, each = byte_corpus(None, CONTEXT, seed=0), -(-_HELD_OUT_WINDOWS // topology.world_size)
+    windows = corpus.held_out(each * topology.world_size)
+    return corpus.batch(windows[topology.rank :: topology.world_size]).joined()
 
 
 def _measure(

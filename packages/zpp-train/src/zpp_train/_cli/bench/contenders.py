@@ -26,6 +26,8 @@ from zpp_train._cli.options import CONTENDERS, LOCAL_STEPS, POWER_SGD_RANK
 from zpp_train._cli.train.gpt import GPT
 
 HSDP = CONTENDERS["hsdp"]
+# Besides HSDP, what each way of running zpp is compared with: the peer that shards as much.
+PEERS = {CONTENDERS["stage0"]: CONTENDERS["ddp"], CONTENDERS["world"]: CONTENDERS["fsdp2"]}
 _LEARNING_RATE = 3e-4
 _MAX_GRAD_NORM = 1.0
 
@@ -35,13 +37,16 @@ class Contender:
     """`step` takes the step's micro-batches, and returns the loss of the last.
 
     `finish` waits for what the last step has left on its way. A *round* is the `round_steps` steps
-    after which the contender's work repeats itself.
+    after which the contender's work repeats itself. Inside `one_model`, `model` has the same
+    weights on all nodes, and can be evaluated.
     """
 
+    model: Callable[[Tensor], Tensor]
     step: Callable[[Sequence[Tensor]], Tensor]
     traffic: Callable[[], Traffic] | None = None
     finish: Callable[[], None] = lambda: None
     round_steps: int = 1
+    one_model: Callable[[], AbstractContextManager[object]] = nullcontext
 
 
 def contenders(
@@ -86,7 +91,8 @@ def _zpp(model: GPT, micro_batches: int, **settings: Any) -> Contender:
         optimizer._prepared.wait_for_forwards()
         optimizer._prepared.settle()
 
-    return Contender(step, lambda: optimizer.traffic, finish, config.local_steps or 1)
+    rounds, one_model = config.local_steps or 1, optimizer._prepared.at_anchor
+    return Contender(model, step, lambda: optimizer.traffic, finish, rounds, one_model)
 
 
 def _fsdp(model: Any, mesh: DeviceMesh, reshard: bool | int) -> Contender:
@@ -132,7 +138,7 @@ def _plain_loop(
         optimizer.zero_grad()
         return loss.detach()
 
-    return Contender(step)
+    return Contender(model, step)
 
 
 def _deepspeed(model: GPT, topology: Topology, micro_batches: int) -> Contender:
@@ -164,4 +170,4 @@ def _deepspeed(model: GPT, topology: Topology, micro_batches: int) -> Contender:
             engine.step()
         return loss.detach()
 
-    return Contender(step)
+    return Contender(engine, step)

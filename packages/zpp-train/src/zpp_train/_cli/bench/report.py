@@ -13,7 +13,8 @@ from pathlib import Path
 import torch
 
 from zpp_core import Topology
-from zpp_train._cli.bench.contenders import HSDP
+from zpp_train._cli.bench.contenders import HSDP, PEERS
+from zpp_train._cli.bench.race import Race
 from zpp_train._cli.figures import bits_text
 
 _FORMAT = 1
@@ -44,7 +45,7 @@ class Samples:
 Results = dict[Link, dict[str, Samples]]
 
 
-def text(results: Results, parameters: int) -> str:
+def text(results: Results, parameters: int, race: Race | None) -> str:
     free, lines = results[Link()], list[str]()
     for link, by_name in results.items():
         title = "Unthrottled" if link.mbit is None else f"Throttled to {link.mbit:g} Mbit/s"
@@ -52,13 +53,25 @@ def text(results: Results, parameters: int) -> str:
         if link != Link() and HSDP in by_name:
             slowdown = by_name[HSDP].median_seconds / free[HSDP].median_seconds
             title += f", where HSDP's step is {slowdown:.1f} times as long"
-        rows = {name: _figures(results, link, name, parameters) for name in by_name}
+        rows = {name: _figures(results, link, name, parameters, race) for name in by_name}
         labels = list(next(iter(rows.values())))
-        lines += "", title, " " * _NAME_WIDTH + "".join(f"   {label}" for label in labels)
-        for name, figures in rows.items():
-            cells = (f"   {figures[label]:>{len(label)}}" for label in labels)
+        table = {"": dict(zip(labels, labels, strict=True)), **rows}
+        widths = {label: max(len(row[label]) for row in table.values()) for label in labels}
+        lines += "", title
+        for name, figures in table.items():
+            cells = (f"   {figures[label]:>{widths[label]}}" for label in labels)
             lines.append(name.ljust(_NAME_WIDTH) + "".join(cells))
+        for name, peer in PEERS.items():
+            if name in by_name and peer in by_name:
+                lines.append(f"Against {peer}, {name} is {_speed(by_name[name], by_name[peer])}")
     lines.append("")
+    if race is not None:
+        lines.append(f"Steps to a held-out loss of {race.goal:.3f}")
+        for name, curve in race.curves.items():
+            last = f"not reached; {curve[max(curve)]:.3f} after {max(curve)}"
+            steps = race.steps(name)
+            lines.append(f"{name:<{_NAME_WIDTH}}   {last if steps is None else round(steps)}")
+        lines.append("")
     for name, samples in free.items():
         if any(samples.counted_bytes):
             runs = [by_name[name] for by_name in results.values()]
@@ -71,7 +84,15 @@ def text(results: Results, parameters: int) -> str:
     return "\n".join(lines)
 
 
-def _figures(results: Results, link: Link, name: str, parameters: int) -> dict[str, str]:
+def _speed(own: Samples, peer: Samples) -> str:
+    """The median and the range of the ratios of bursts that ran one after the other."""
+    ratios = [theirs / ours for ours, theirs in zip(own.seconds, peer.seconds, strict=False)]
+    return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def _figures(
+    results: Results, link: Link, name: str, parameters: int, race: Race | None
+) -> dict[str, str]:
     """One row of a link's table, by the labels of its columns."""
     seconds = results[link][name].median_seconds
     figures = {
@@ -79,16 +100,21 @@ def _figures(results: Results, link: Link, name: str, parameters: int) -> dict[s
         "step (ms)": f"{1000 * seconds:.0f}",
     }
     if HSDP in results[link]:
-        figures["against HSDP"] = f"{results[link][HSDP].median_seconds / seconds:.2f}x"
+        figures["against HSDP"] = _speed(results[link][name], results[link][HSDP])
     if link != Link():
         figures["of its full speed"] = f"{results[Link()][name].median_seconds / seconds:.0%}"
     if link.delay_ms:
         lost_ms = 1000 * (seconds - results[Link(link.mbit)][name].median_seconds)
         figures["round trips lost"] = f"{lost_ms / (2 * link.delay_ms):.1f}"
+    if race is not None:
+        steps = race.steps(name)
+        figures["to the loss (s)"] = "not reached" if steps is None else f"{steps * seconds:.0f}"
     return figures
 
 
-def write_json(path: Path, results: Results, parameters: int, options: argparse.Namespace) -> None:
+def write_json(
+    path: Path, results: Results, parameters: int, options: argparse.Namespace, race: Race | None
+) -> None:
     settings = ("nodes", "ranks_per_node", "layers", "micro_batches", "steps")
     report = {
         "format": _FORMAT,
@@ -106,6 +132,7 @@ def write_json(path: Path, results: Results, parameters: int, options: argparse.
             for link, by_name in results.items()
             for name, samples in by_name.items()
         ],
+        **({} if race is None else {"held_out": dataclasses.asdict(race)}),
     }
     path.write_text(json.dumps(report, indent=1) + "\n", "utf-8")
 

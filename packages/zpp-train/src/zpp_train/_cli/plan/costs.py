@@ -24,8 +24,10 @@ _MEMORY_SETTINGS = (
 # A master, two moments and a gradient, in fp32.
 _PEER_STATE_BYTES = 16
 # Round trips that a step loses to the link's delay. `node`'s are for each step, HSDP's for each
-# unit, and those of `world` and ZeRO-3 for each unit and micro-batch.
-_NODE_TRIPS, _HSDP_TRIPS, _WORLD_TRIPS, _ZERO3_TRIPS = 2.5, 2, 7, 3
+# unit, and ZeRO-3's for each unit and micro-batch. `world` has some for each step, and more for
+# each micro-batch.
+_NODE_TRIPS, _HSDP_TRIPS, _ZERO3_TRIPS = 2.5, 2, 3
+_WORLD_STEP_TRIPS, _WORLD_BATCH_TRIPS = 4, 2.5
 
 
 @dataclass(frozen=True)
@@ -146,7 +148,7 @@ def zpp(job: Job, settings: Mapping[str, Any]) -> Cost:
     if not is_node:  # The first units' weights and the last gradients overlap with nothing.
         hidden *= 1 - job.model.gathered_parameters / job.model.trained_parameters
     seconds = job.compute_seconds + job.wire_seconds(traffic.total_bytes) - hidden
-    trips = _NODE_TRIPS if is_node else _WORLD_TRIPS * len(job.model.units) * job.micro_batches
+    trips = _NODE_TRIPS if is_node else _world_trips(job, settings)
     return Cost(*held, max(t.total_bytes for t in sent), seconds + job.round_trip_seconds(trips))
 
 
@@ -207,11 +209,24 @@ def _local_step(
     return sent, seconds + min(2 * sum(late) / timetable.steps, max(late) / timetable.leg)
 
 
+def _has_node_copy(settings: Mapping[str, Any], topology: Topology) -> bool:
+    hpz = settings.get("hpz", True)
+    return hpz is True or bool(1 < hpz <= topology.ranks_per_node)
+
+
+def _world_trips(job: Job, settings: Mapping[str, Any]) -> float:
+    """At most: each transfer that is not sent far ahead counts as a whole round trip."""
+    units, overlaps = len(job.model.units), settings.get("overlap") is not False
+    is_kept = _has_node_copy(settings, job.topology)
+    gathers = (0 if overlaps else units) if is_kept else 2 * units * job.micro_batches
+    reductions = 0 if overlaps else units * job.micro_batches
+    return _WORLD_STEP_TRIPS + _WORLD_BATCH_TRIPS * job.micro_batches + gathers + reductions
+
+
 def _world_traffic(
     job: Job, topology: Topology, settings: Mapping[str, Any], weights: str, gradients: str
 ) -> Traffic:
-    hpz = settings.get("hpz", True)
-    is_kept = hpz is True or 1 < hpz <= topology.ranks_per_node
+    hpz, is_kept = settings.get("hpz", True), _has_node_copy(settings, topology)
     gathers = 1 if is_kept else 2 * job.micro_batches
 
     def of_dense(shapes: Shapes, where: Topology, gathers: int, reductions: int) -> Traffic:
