@@ -21,10 +21,16 @@ ZPP_INLINE I shift_right(I x, int count) { return as_signed(as_unsigned(x) >> co
 // As integers, magnitudes keep their order, with NaN above infinity.
 ZPP_INLINE I magnitude_bits(F x) { return as_int(x) & ~kSignBit; }
 
+// Only the high 16 bits of the result are well mixed.
+template <typename Word>
+ZPP_INLINE Word scramble_high(Word x) {
+  x = (x ^ (x >> 16)) * 0x85ebca6bu;
+  return (x ^ (x >> 13)) * 0xc2b2ae35u;
+}
+
 template <typename Word>
 ZPP_INLINE Word scramble(Word x) {
-  x = (x ^ (x >> 16)) * 0x85ebca6bu;
-  x = (x ^ (x >> 13)) * 0xc2b2ae35u;
+  x = scramble_high(x);
   return x ^ (x >> 16);
 }
 
@@ -43,7 +49,7 @@ ZPP_INLINE uint32_t noise_word(uint64_t key, int64_t group) {
 
 // 16 random bits for the element at `position` in the group that has this word.
 ZPP_INLINE I noise(uint32_t word, I position) {
-  return as_signed(scramble(word + as_unsigned(position) * 0x9e3779b9u) >> 16);
+  return as_signed(scramble_high(word + as_unsigned(position) * 0x9e3779b9u) >> 16);
 }
 
 ZPP_INLINE I round_with_noise(F steps, I noise) {
@@ -51,7 +57,7 @@ ZPP_INLINE I round_with_noise(F steps, I noise) {
 }
 
 ZPP_INLINE F without_noise(F level, I noise) {
-  return level + to_float(65535 - noise - noise) * 0x1p-17f;
+  return level + multiply_add(to_float(noise), splat(-0x1p-16f), splat(65535 * 0x1p-17f));
 }
 
 ZPP_INLINE F over_gain(F x, F gain) { return gain == 0 ? splat(0.0f) : x / gain; }
@@ -62,11 +68,6 @@ ZPP_INLINE F block_scale(I peak, float top, bool is_short) {
   I normal = greater(as_int(scale), splat(0x00800000));
   if (is_short) normal = (normal + 0xffff) & ~0xffff;
   return as_float(peak < kInfinityBits ? normal : splat(0x7fc00000));
-}
-
-template <int Bits>
-ZPP_INLINE I without_sign(I high_code) {
-  return shift_right(high_code & ~kSignBit, 32 - Bits);
 }
 
 template <int Bits>
@@ -93,40 +94,52 @@ struct Float {
   int dropped_bits;  // Those of an fp32 mantissa that the format lacks.
   I smallest_normal;
   I top_code;
+  I rounder_offset;  // These two are explained at `nearest`.
+  U gatherer;
 
   ZPP_INLINE explicit Float(const Format& format)
       : dropped_bits(23 - format.mantissa_bits),
         smallest_normal(as_int(splat(format.smallest_normal))),
-        top_code(splat(format.top_code)) {}
+        top_code(splat(format.top_code)),
+        gatherer(as_unsigned(splat((1 << (32 - Bits)) + (1 << (32 - Bits - dropped_bits))))) {
+    const I bias = (smallest_normal + (dropped_bits << 23)) >> dropped_bits;
+    rounder_offset = (dropped_bits << 23) + (-bias & ((1 << Bits) - 1));
+  }
 
   // The power of two at or below x. Subnormals have the spacing of the smallest normals.
   ZPP_INLINE I binade(F x) const { return greater(as_int(x) & kInfinityBits, smallest_normal); }
   ZPP_INLINE I codes_before(I binade) const { return (binade - smallest_normal) >> dropped_bits; }
 
-  ZPP_INLINE static I with_sign(I magnitude, F x) {
-    return magnitude | shift_right(as_int(x) & kSignBit, 32 - Bits);
+  // `code` has a magnitude in its high bits, under a sign bit of 0.
+  ZPP_INLINE static I with_sign(I code, F x) {
+    return shift_right(code | (as_int(x) & kSignBit), 32 - Bits);
   }
 
+  // The rounder is a number whose last bit is worth one step between levels. So adding it rounds
+  // |x|, and leaves the count of steps in the low bits of the sum. The code is that count, plus the
+  // sum's exponent above the code's mantissa, less a bias. The rounder's own low bits subtract the
+  // bias, modulo 2^Bits, and a product with the gatherer adds the two fields in the high bits.
   ZPP_INLINE I nearest(F x) const {
-    // Adding a number whose last bit is worth one step rounds x, and counts its steps.
-    const I power = binade(x), large = power + (dropped_bits << 23);
-    const I steps = as_int(as_float(magnitude_bits(x)) + as_float(large)) - large;
-    return with_sign(codes_before(power) + steps, x);
+    const F rounder = as_float(binade(x) + rounder_offset);
+    const U sum = as_unsigned(as_int(as_float(magnitude_bits(x)) + rounder));
+    return with_sign(as_signed(sum * gatherer), x);
   }
   ZPP_INLINE I stochastic(F x, I noise) const {
     const I power = binade(x);
     const F steps_per_unit = as_float(((254 << 23) - power) + ((23 - dropped_bits) << 23));
     const I steps = round_with_noise(as_float(magnitude_bits(x)) * steps_per_unit, noise);
-    return with_sign(lesser(codes_before(power) + steps, top_code), x);
+    return with_sign(lesser(codes_before(power) + steps, top_code) << (32 - Bits), x);
   }
   ZPP_INLINE F level(I code) const {
-    const I magnitude = without_sign<Bits>(code);
-    const F normal = as_float((magnitude << dropped_bits) + (smallest_normal - (1 << 23)));
+    constexpr int32_t kMagnitudeMask = INT32_MAX >> (32 - Bits) << (32 - Bits);
+    const I magnitude = code & kMagnitudeMask;
+    const I fields = magnitude >> (32 - Bits - dropped_bits);
+    const F normal = as_float(fields + (smallest_normal - (1 << 23)));
     // Without its implicit 1 a subnormal is this, which for any normal number is too large.
-    const F subnormal = normal + normal - as_float(smallest_normal);
+    const F subnormal = multiply_add(normal, splat(2.0f), -as_float(smallest_normal));
     I bits = lesser(as_int(normal), as_int(subnormal));
     // Only the 8-bit formats keep codes for infinity and NaN.
-    if constexpr (Bits == 8) bits |= magnitude > top_code ? splat(kInfinityBits) : splat(0);
+    if constexpr (Bits == 8) bits |= magnitude > (top_code << 24) ? splat(kInfinityBits) : splat(0);
     return as_float(bits | (code & kSignBit));
   }
 };
@@ -139,13 +152,15 @@ struct Table {
   const Format& format;
 
   ZPP_INLINE explicit Table(const Format& format) : format(format) {}
-  // How many of 15 thresholds lie below x. Two rounds of three are quicker than four of one.
+  // How many of 15 thresholds lie below x, by a binary search.
   ZPP_INLINE I nearest(F x) const {
     static_assert(Bits == 4);
-    const float* first = format.thresholds;
-    const I quarter = one_if(x > first[0]) + one_if(x > first[1]) + one_if(x > first[2]);
-    return (quarter << 2) + one_if(x > lookup<4>(first + 4, quarter)) +
-           one_if(x > lookup<4>(first + 8, quarter)) + one_if(x > lookup<4>(first + 12, quarter));
+    const float* tree = format.thresholds;
+    const auto is_upper = x > tree[1];
+    const F middle = is_upper ? splat(tree[3]) : splat(tree[2]);
+    const I quarter = (is_upper ? splat(2) : splat(0)) + one_if(x > middle);
+    const I eighth = quarter + quarter + one_if(x > lookup<4>(tree + 4, quarter));
+    return eighth + eighth + one_if(x > lookup<8>(tree + 8, eighth));
   }
   // Here the thresholds are the inner levels themselves, and then infinity.
   ZPP_INLINE I stochastic(F x, I noise) const {
@@ -198,8 +213,7 @@ struct Gaussian {
     return as_float(as_int(scale) < kInfinityBits ? finite : as_int(scale));
   }
   ZPP_INLINE F level(I code) const {
-    const F magnitude = lookup<kMagnitudes>(format.levels, without_sign<Bits>(code));
-    return as_float(as_int(magnitude) | (code & kSignBit));
+    return lookup<1 << Bits>(format.levels, shift_right(code, 32 - Bits));
   }
 };
 

@@ -30,9 +30,13 @@ inline float column_gain(int32_t code) {
   return bit_cast<float>(code ? (code + kColumnBias) << 21 : 0);
 }
 
-// A positive logarithm of a size over its column's gain, or 0 for a zero.
+// A positive logarithm of a size over its column's gain.
+inline int32_t nonzero_loudness(int32_t size, int32_t column_code) {
+  return (size >> 21) + 256 - column_code;
+}
+
 inline int32_t loudness(int32_t size, int32_t column_code) {
-  return size ? (size >> 21) + 256 - column_code : 0;
+  return size ? nonzero_loudness(size, column_code) : 0;
 }
 
 inline uint8_t row_code(int32_t loudest) {

@@ -37,8 +37,8 @@ struct Format {
   float smallest_normal;
   float top;  // What a block's largest magnitude is scaled to.
   float levels[16];
-  // Of a Gaussian, their squares. Of a table, the three between its quarters, a gap, and then the
-  // first, the second and the third of each quarter.
+  // Of a Gaussian, their squares. Of a table, the tree of a binary search: a gap, the middle one,
+  // the two in the middle of its halves, and so on.
   float thresholds[16];
 };
 

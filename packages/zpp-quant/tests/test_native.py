@@ -18,12 +18,15 @@ from quant_cases import (
     formats,
     jobs,
     need_instruction_set,
+    randn,
     shifted,
     solved,
 )
 from zpp_quant import _core, _native
 from zpp_quant._formats import FORMATS
-from zpp_quant._kernel_job import Action
+from zpp_quant._kernel_job import Action, Balance, KernelJob
+from zpp_quant._pieces import Pieces
+from zpp_quant._scheme import Scheme
 
 
 def need(*programs):
@@ -51,9 +54,24 @@ def test_this_processors_kernels_give_the_bytes_of_the_reference(kind, format):
     check()
 
 
+def wide_jobs():
+    """Two matrices with too many columns for their gains to be kept, around one that has few."""
+    pieces = Pieces([(0, 51000, 8300, 8000), (51200, 640, 40, 0), (51840, 9000, 8200, 0)])
+    scheme, size = Scheme("int4", 128, True, 1), 60928
+    values = randn(size) * randn(size, seed=1).exp()
+    values[8600:16900] = 0  # A whole row, among others that are added up with it.
+    codes, gains = (torch.zeros(n, dtype=torch.uint8) for n in (size // 2, pieces.gain_count))
+    scales = torch.zeros(size // 128, dtype=torch.bfloat16)
+    job = KernelJob(Action.MEASURE, scheme, values, codes, scales, 1, Balance(pieces, gains))
+    for action in (Action.MEASURE, Action.ENCODE, Action.ADD):
+        yield (job := dataclasses.replace(job, action=action))
+        job = solved(job)
+
+
 @functools.cache
 def solved_batch():
-    batch, kinds = [], [(jobs, 45), (functools.partial(jobs, plain=True), 10), (balanced_jobs, 20)]
+    batch = list(wide_jobs())
+    kinds = [(jobs, 45), (functools.partial(jobs, plain=True), 10), (balanced_jobs, 20)]
     for format, (kind, count) in itertools.product(FORMATS, kinds):
 
         @settings(max_examples=count)

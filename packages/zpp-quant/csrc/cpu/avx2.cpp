@@ -55,10 +55,18 @@ ZPP_INLINE F load(const Float16* source) { return _mm256_cvtph_ps(read<__m128i>(
 // Packing interleaves its two vectors in fours. This undoes that.
 ZPP_INLINE __m256i in_order(__m256i words) { return _mm256_permute4x64_epi64(words, 0xd8); }
 
+// This gives what bfloat16_bits does, with fewer instructions because it treats 16 words at a time.
+// It rounds ties away from zero, which leaves their low words 0, and then makes those results even.
 ZPP_INLINE void store(Bfloat16* target, const Group& group) {
+  const __m256i low_words_first = _mm256_broadcastsi128_si256(
+      _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
   ZPP_UNROLL for (int i = 0; i < kVectors; i += 2) {
-    const U first = bfloat16_bits(group[i]), second = bfloat16_bits(group[i + 1]);
-    write(target + i * kLanes, in_order(_mm256_packus_epi32(raw(first), raw(second))));
+    const __m256i a =
+        _mm256_shuffle_epi8(raw(as_unsigned(as_int(group[i])) + 0x8000u), low_words_first);
+    const __m256i b =
+        _mm256_shuffle_epi8(raw(as_unsigned(as_int(group[i + 1])) + 0x8000u), low_words_first);
+    const __m256i is_tie = _mm256_subs_epu16(_mm256_set1_epi16(1), _mm256_unpacklo_epi64(a, b));
+    write(target + i * kLanes, in_order(_mm256_andnot_si256(is_tie, _mm256_unpackhi_epi64(a, b))));
   }
 }
 
@@ -74,8 +82,16 @@ ZPP_INLINE void pack(uint8_t* target, const Words& codes) {
     pack_words(target, in_order(raw(codes[0])));
     pack_words(target + 24, in_order(raw(codes[1])));
   } else {
+    // Runs of four codes alternate between the two halves of this vector.
     const __m256i mixed = _mm256_packus_epi16(raw(codes[0]), raw(codes[1]));
-    pack_bytes<Bits>(target, _mm256_permutevar8x32_epi32(mixed, raw(I{0, 4, 1, 5, 2, 6, 3, 7})));
+    if constexpr (Bits == 4) {
+      // A packed run is one word, and interleaving words is quicker than a shuffle across halves.
+      const __m256i twos = merge_neighbours<Bits>(mixed), runs = _mm256_packus_epi16(twos, twos);
+      write(target,
+            _mm_unpacklo_epi16(_mm256_castsi256_si128(runs), _mm256_extracti128_si256(runs, 1)));
+    } else {
+      pack_bytes<Bits>(target, _mm256_permutevar8x32_epi32(mixed, raw(I{0, 4, 1, 5, 2, 6, 3, 7})));
+    }
   }
 }
 

@@ -1,5 +1,10 @@
 // Between the fp32 of a tile and codes in memory: scales and rounding.
 
+// Codes are read and written in bursts, which the processor's own prefetcher follows too late.
+ZPP_INLINE void prefetch_codes(const uint8_t* current) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(current) + 2048));
+}
+
 // Lane i of the result is the sum, or the largest, of the lanes of vectors[i].
 template <bool Sum, int Count = kLanes>
 ZPP_INLINE I across_lanes(const I* vectors) {
@@ -26,12 +31,18 @@ struct Partials {
 
 // Finds the scales, for many blocks at once so that no division holds up the rest. A block that is
 // not finite gets a NaN, and is then rounded as if it were zeros.
-ZPP_INLINE void find_scales(const Problem& problem, Tile& tile, float* inverses) {
+inline void find_scales(const Problem& problem, Tile& tile, float* inverses) {
   const int blocks = tile.block_count();
   Partials peaks(blocks);
   for (int block = 0; block < blocks; ++block) {
     I peak = I{};
-    for (int g = tile.begin(block); g < tile.end(block); ++g) peak = greater(peak, tile.peaks[g]);
+    for (int g = tile.begin(block), end = tile.end(block); g < end; ++g) {
+      I own = magnitude_bits(tile.groups[g][0]);
+      ZPP_UNROLL for (int i = 1; i < kVectors; ++i) {
+        own = greater(own, magnitude_bits(tile.groups[g][i]));
+      }
+      peak = greater(peak, own);
+    }
     peaks.of_block[block] = peak;
   }
   for (int block = 0; block < blocks; block += kLanes) {
@@ -40,42 +51,37 @@ ZPP_INLINE void find_scales(const Problem& problem, Tile& tile, float* inverses)
     write(tile.scales + block, scales);
     write(inverses + block, peak < kInfinityBits ? 1.0f / scales : F{});
   }
-}
-
-ZPP_INLINE F inverse_scale(Tile& tile, const float* inverses, int block) {
-  if (__builtin_expect(read<int32_t>(inverses + block) == 0, false)) {
+  for (int block = 0; block < blocks; ++block) {
+    if (__builtin_expect(read<int32_t>(inverses + block) != 0, true)) continue;
     for (int g = tile.begin(block); g < tile.end(block); ++g) {
       for (F& x : tile.groups[g]) x = F{};
     }
   }
-  return splat(inverses[block]);
 }
 
 template <typename Codec, bool Stochastic>
-void round_blocks(const Problem& problem, Tile& tile, uint8_t* __restrict target) {
+void round_blocks(const Problem& problem, Tile& __restrict tile, uint8_t* __restrict target) {
   const Codec codec(problem.format);
-  const int blocks = tile.block_count();
   float inverses[kMaxGroups];
   find_scales(problem, tile, inverses);
-  for (int block = 0; block < blocks; ++block) {
-    const F inverse = inverse_scale(tile, inverses, block);
-    for (int g = tile.begin(block), end = tile.end(block); g < end; ++g) {
-      tile.prefetch(g);
-      const uint32_t word = noise_word(problem.noise_key, tile.position + g);
-      I codes[kVectors];
-      Words words;
-      ZPP_UNROLL for (int i = 0; i < kVectors; ++i) {
-        const F x = tile.groups[g][i] * inverse;
-        codes[i] = Stochastic ? codec.stochastic(x, noise(word, positions(i))) : codec.nearest(x);
-        if (i % 2) words[i / 2] = to_words(codes[i - 1], codes[i]);
-      }
-      pack<Codec::kBits>(target + g * 4 * Codec::kBits, words);
+  for (int g = 0, end = tile.group_count(); g < end; ++g, target += 4 * Codec::kBits) {
+    tile.prefetch(kSecondStage, g);
+    prefetch_codes(target);
+    const F inverse = splat(inverses[g >> tile.block_shift]);
+    I codes[kVectors];
+    Words words;
+    ZPP_UNROLL for (int i = 0; i < kVectors; ++i) {
+      const F x = tile.groups[g][i] * inverse;
+      codes[i] = Stochastic ? codec.stochastic(x, noise(tile.noise_words[g], positions(i)))
+                            : codec.nearest(x);
+      if (i % 2) words[i / 2] = to_words(codes[i - 1], codes[i]);
     }
+    pack<Codec::kBits>(target, words);
   }
 }
 
 template <typename Codec>
-void fit_blocks(const Problem& problem, Tile& tile, uint8_t* __restrict target) {
+void fit_blocks(const Problem& problem, Tile& __restrict tile, uint8_t* __restrict target) {
   const Codec codec(problem.format);
   const int blocks = tile.block_count();
   float inverses[kMaxGroups];
@@ -84,10 +90,10 @@ void fit_blocks(const Problem& problem, Tile& tile, uint8_t* __restrict target) 
   find_scales(problem, tile, inverses);
   Words rounded[kMaxGroups];
   for (int block = 0; block < blocks; ++block) {
-    const F inverse = inverse_scale(tile, inverses, block);
+    const F inverse = splat(inverses[block]);
     I energy = splat(0);
     for (int g = tile.begin(block), end = tile.end(block); g < end; ++g) {
-      tile.prefetch(g);
+      tile.prefetch(kSecondStage, g);
       ZPP_UNROLL for (int i = 0; i < kVectors; i += 2) {
         const W x = to_words(round_to_int(tile.groups[g][i] * inverse),
                              round_to_int(tile.groups[g][i + 1] * inverse));
@@ -136,23 +142,25 @@ void write_codes(const Problem& problem, Tile& tile, uint8_t* target) {
   }
 }
 
-template <typename Codec>
-void read_codes(const Problem& problem, Tile& __restrict tile, uint8_t* source) {
+template <typename Codec, bool Shifted>
+void read_levels(const Problem& problem, Tile& __restrict tile, const uint8_t* source) {
   const Codec codec(problem.format);
   for (int g = 0, end = tile.group_count(); g < end; ++g, source += 4 * Codec::kBits) {
-    tile.prefetch(g);
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(source) + 2048));
+    tile.prefetch(kFirstStage, g);
+    prefetch_codes(source);
     ZPP_UNROLL for (int i = 0; i < kVectors; ++i) {
-      tile.groups[g][i] = codec.level(unpack<Codec::kBits>(source, i));
+      const F level = codec.level(unpack<Codec::kBits>(source, i));
+      tile.groups[g][i] =
+          Shifted ? without_noise(level, noise(tile.noise_words[g], positions(i))) : level;
     }
   }
 }
 
-inline void shift_back(const Problem& problem, Tile& tile) {
-  for (int g = 0, end = tile.group_count(); g < end; ++g) {
-    const uint32_t word = noise_word(problem.noise_key, tile.position + g);
-    ZPP_UNROLL for (int i = 0; i < kVectors; ++i) {
-      tile.groups[g][i] = without_noise(tile.groups[g][i], noise(word, positions(i)));
-    }
+template <typename Codec>
+void read_codes(const Problem& problem, Tile& tile, uint8_t* source) {
+  if (is_shifted(problem)) {
+    read_levels<Codec, true>(problem, tile, source);
+  } else {
+    read_levels<Codec, false>(problem, tile, source);
   }
 }

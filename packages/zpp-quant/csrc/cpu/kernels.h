@@ -23,7 +23,7 @@ namespace zpp {
 
 // A tile is whole blocks of one row, few enough to stay in the first-level cache.
 inline int tile_shift(const Problem& problem) {
-  return problem.block_shift > 10 ? problem.block_shift : 10;
+  return problem.block_shift > 11 ? problem.block_shift : 11;
 }
 
 inline int64_t tiles_per_row(const Problem& problem) {

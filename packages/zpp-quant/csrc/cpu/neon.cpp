@@ -31,6 +31,7 @@ ZPP_INLINE F lookup(const float* table, I index) {
   const auto* bytes = reinterpret_cast<const uint8_t*>(table);
   const uint8x16_t order = vreinterpretq_u8_s32(index * 0x04040404 + 0x03020100);
   if constexpr (Size <= 4) return vreinterpretq_f32_u8(vqtbl1q_u8(vld1q_u8(bytes), order));
+  if constexpr (Size == 8) return vreinterpretq_f32_u8(vqtbl2q_u8(vld1q_u8_x2(bytes), order));
   return vreinterpretq_f32_u8(vqtbl4q_u8(vld1q_u8_x4(bytes), order));
 }
 

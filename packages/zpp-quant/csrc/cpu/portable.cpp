@@ -33,7 +33,7 @@ ZPP_INLINE I dot(W a, W b) {
   return low(x) * low(y) + (x >> 16) * (y >> 16);
 }
 
-// Only ever a product with ±1, which is exact.
+// Only ever a product with a power of two, which is exact.
 ZPP_INLINE F multiply_add(F a, F b, F c) { return a * b + c; }
 
 template <int Stride>

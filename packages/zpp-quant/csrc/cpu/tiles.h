@@ -6,23 +6,23 @@
 
 constexpr int kMaxGroups = kMaxBlockSize / kGroupSize;
 
+enum Turn { kFirstStage, kSecondStage };
+
 struct Tile {
   Group groups[kMaxGroups];
-  I peaks[kMaxGroups];  // Of each group, lane by lane.
-  alignas(F) float gains[kMaxBlockSize];
+  alignas(F) float gains[kMaxBlockSize + kGroupSize];  // spread_gains writes past the end.
   uint32_t signs[kMaxGroups];
+  uint32_t noise_words[kMaxGroups];
   float scales[kMaxGroups];
-  int size;          // In elements.
-  int block_shift;   // From a group's index to its block's.
-  int64_t position;  // The index of its first group among those of all rows.
-  uintptr_t next_values;
-  int group_bytes;  // Of values.
+  int size;                  // In elements.
+  int block_shift;           // From a group's index to its block's.
+  uintptr_t next_values[2];  // Where the two halves of the next tile's values begin.
+  int half_group_bytes;      // Of values.
 
-  // The stage that works on codes leaves memory idle, so it asks for the next tile's values.
-  ZPP_INLINE void prefetch(int group) const {
-    const uintptr_t address = next_values + group * group_bytes;
-    __builtin_prefetch(reinterpret_cast<const void*>(address));
-    __builtin_prefetch(reinterpret_cast<const void*>(address + group_bytes / 2));
+  // The first stage asks for one half of the next tile's values and the second for the other, a
+  // little with each group. So memory works all the while, and not in bursts.
+  ZPP_INLINE void prefetch(Turn turn, int64_t group) const {
+    __builtin_prefetch(reinterpret_cast<const void*>(next_values[turn] + group * half_group_bytes));
   }
 
   ZPP_INLINE int group_count() const { return ceil_shift(size, 5); }
@@ -71,6 +71,7 @@ bool run_tiles(const Problem& problem, int64_t first, int64_t last) {
   if (!on_codes) return false;
 
   Tile tile;
+  ColumnGains column_gains;
   tile.block_shift = problem.block_shift - 5;
   // The stages take whole groups, so the codes of a tile with a short one pass through here.
   uint8_t padded[kMaxGroups * 4 * kMaxBits];
@@ -79,7 +80,12 @@ bool run_tiles(const Problem& problem, int64_t first, int64_t last) {
   for (; first < last; ++first, column += tile_size) {
     if (column >= problem.columns) ++row, column = 0;
     tile.size = problem.columns - column < tile_size ? problem.columns - column : tile_size;
-    tile.position = group_index(problem, row, column);
+    if (problem.stochastic) {
+      const int64_t position = group_index(problem, row, column);
+      for (int g = 0, end = tile.group_count(); g < end; ++g) {
+        tile.noise_words[g] = noise_word(problem.noise_key, position + g);
+      }
+    }
     for (int i = 0; problem.rotate && i * kLanes < tile.group_count(); ++i) {
       const U counters = as_unsigned(positions(i)) + static_cast<uint32_t>(column / kGroupSize);
       write(tile.signs + i * kLanes, keyed_hash(problem.sign_key, counters));
@@ -90,10 +96,12 @@ bool run_tiles(const Problem& problem, int64_t first, int64_t last) {
         problem.codes + row * code_bytes(problem, problem.columns) + code_bytes(problem, column);
     const int64_t first_block = row * blocks_per_row(problem) + (column >> problem.block_shift);
     if (is_balanced(problem)) {
-      spread_gains(problem, problem.gains + row * problem.gain_count, column, tile);
+      spread_gains(problem, problem.gains + row * problem.gain_count, column, column_gains, tile);
     }
-    tile.group_bytes = kGroupSize * value_bytes(problem);
-    tile.next_values = reinterpret_cast<uintptr_t>(values) + tile_size * value_bytes(problem);
+    tile.half_group_bytes = kGroupSize / 2 * value_bytes(problem);
+    const int half_bytes = tile.group_count() * tile.half_group_bytes;
+    tile.next_values[kFirstStage] = reinterpret_cast<uintptr_t>(values) + 2 * half_bytes;
+    tile.next_values[kSecondStage] = tile.next_values[kFirstStage] + half_bytes;
     const bool whole = tile.size % kGroupSize == 0;
     const int bytes = code_bytes(problem, tile.size);
     if (encode) {
@@ -113,7 +121,6 @@ bool run_tiles(const Problem& problem, int64_t first, int64_t last) {
         tile.scales[block] = scale == scale ? scale : __builtin_nanf("");
       }
       on_codes(problem, tile, whole ? codes : padded);
-      if (is_shifted(problem)) shift_back(problem, tile);
       on_values(problem, tile, values);
     }
   }

@@ -1,19 +1,24 @@
 // Between values in memory and the fp32 of a tile: the dtype, the gains and the rotation.
 
-template <int Stride = 1>
-ZPP_INLINE void hadamard(Group& group) {
+// The steps of a rotation depend on one another, so a processor waits unless it has about eight
+// vectors to work on in turn. This many groups are rotated side by side.
+constexpr int kSideBySide = kVectors < 8 ? 2 : 1;
+
+// The steps of a Hadamard transform between elements that are from `Stride` to `End` / 2 apart.
+template <int Stride = 1, int End = kGroupSize, int Count>
+ZPP_INLINE void hadamard(F (&x)[Count]) {
   if constexpr (Stride < kLanes) {
     const F sides = (positions(0) & Stride) == 0 ? splat(1.0f) : splat(-1.0f);
-    ZPP_UNROLL for (F& x : group) x = multiply_add(x, sides, swap<Stride>(x));
+    ZPP_UNROLL for (F& each : x) each = multiply_add(each, sides, swap<Stride>(each));
   } else {
-    ZPP_UNROLL for (int i = 0; i < kVectors; ++i) {
+    ZPP_UNROLL for (int i = 0; i < Count; ++i) {
       if (i & Stride / kLanes) continue;
-      const F low = group[i], high = group[i + Stride / kLanes];
-      group[i] = low + high;
-      group[i + Stride / kLanes] = low - high;
+      const F low = x[i], high = x[i + Stride / kLanes];
+      x[i] = low + high;
+      x[i + Stride / kLanes] = low - high;
     }
   }
-  if constexpr (2 * Stride < kGroupSize) hadamard<2 * Stride>(group);
+  if constexpr (2 * Stride < End) hadamard<2 * Stride, End>(x);
 }
 
 // ±1 / Divisor, negative in the lanes whose bit of `word` is set.
@@ -36,65 +41,69 @@ ZPP_INLINE F signs(uint32_t word, int vector) {
   }
 }
 
-// Groups [begin, end) of a tile, from the values at `source`.
-template <typename T, bool Rotate>
-void widen(Tile& tile, int begin, int end, const T* source, bool has_gains) {
-  for (int g = begin; g < end; ++g, source += kGroupSize) {
-    Group group;
-    ZPP_UNROLL for (int i = 0; i < kVectors; ++i) {
-      group[i] = load(source + i * kLanes);
-      if (has_gains) group[i] = over_gain(group[i], load(tile.gains + g * kGroupSize + i * kLanes));
-      if constexpr (Rotate) group[i] *= signs<kGroupSize>(tile.signs[g], i);
+// Groups [g, end) of a tile, from the values at `source`, `Count` groups at a time.
+template <typename T, bool Rotate, int Count = Rotate ? kSideBySide : 1>
+void widen(Tile& __restrict tile, int g, int end, const T* source, bool has_gains) {
+  constexpr int kSize = Count * kVectors;
+  for (; g + Count <= end; g += Count, source += Count * kGroupSize) {
+    ZPP_UNROLL for (int k = 0; k < Count; ++k) tile.prefetch(kFirstStage, g + k);
+    F x[kSize];
+    ZPP_UNROLL for (int i = 0; i < kSize; ++i) x[i] = load(source + i * kLanes);
+    if (has_gains) {
+      const float* gains = tile.gains + g * kGroupSize;
+      ZPP_UNROLL for (int i = 0; i < kSize; ++i) x[i] = over_gain(x[i], load(gains + i * kLanes));
     }
-    if constexpr (Rotate) hadamard(group);
-    I peak = magnitude_bits(group[0]);
-    ZPP_UNROLL for (int i = 0; i < kVectors; ++i) {
-      peak = greater(peak, magnitude_bits(group[i]));
-      tile.groups[g][i] = group[i];
+    if constexpr (Rotate) {
+      ZPP_UNROLL for (int i = 0; i < kSize; ++i) {
+        x[i] *= signs<kGroupSize>(tile.signs[g + i / kVectors], i % kVectors);
+      }
+      hadamard(x);
     }
-    tile.peaks[g] = peak;
+    ZPP_UNROLL for (int i = 0; i < kSize; ++i) tile.groups[g + i / kVectors][i % kVectors] = x[i];
   }
+  if constexpr (Count > 1) widen<T, Rotate, 1>(tile, g, end, source, has_gains);
 }
 
-template <typename T, bool Rotate, bool Add>
-void narrow(const Tile& tile, int begin, int end, T* target, bool has_gains) {
+template <typename T, bool Rotate, bool Add, int Count = Rotate ? kSideBySide : 1>
+void narrow(const Tile& __restrict tile, int g, int end, T* target, bool has_gains) {
+  constexpr int kSize = Count * kVectors;
   const int block_shift = tile.block_shift;
-  for (int g = begin; g < end; ++g, target += kGroupSize) {
-    Group group;
-    ZPP_UNROLL for (int i = 0; i < kVectors; ++i) group[i] = tile.groups[g][i];
-    if constexpr (Rotate) hadamard(group);
-    const F scale = splat(tile.scales[g >> block_shift]);
-    ZPP_UNROLL for (int i = 0; i < kVectors; ++i) {
-      group[i] *= Rotate ? scale * signs<1>(tile.signs[g], i) : scale;
-      if (has_gains) group[i] *= load(tile.gains + g * kGroupSize + i * kLanes);
-      if constexpr (Add) group[i] += load(target + i * kLanes);
+  for (; g + Count <= end; g += Count) {
+    ZPP_UNROLL for (int k = 0; k < Count; ++k) tile.prefetch(kSecondStage, g + k);
+    F x[kSize];
+    ZPP_UNROLL for (int i = 0; i < kSize; ++i) x[i] = tile.groups[g + i / kVectors][i % kVectors];
+    if constexpr (Rotate) hadamard(x);
+    ZPP_UNROLL for (int k = 0; k < Count; ++k, target += kGroupSize) {
+      const F scale = splat(tile.scales[(g + k) >> block_shift]);
+      Group group;
+      ZPP_UNROLL for (int i = 0; i < kVectors; ++i) {
+        group[i] = x[k * kVectors + i] * (Rotate ? scale * signs<1>(tile.signs[g + k], i) : scale);
+      }
+      if (has_gains) {
+        const float* gains = tile.gains + (g + k) * kGroupSize;
+        ZPP_UNROLL for (int i = 0; i < kVectors; ++i) group[i] *= load(gains + i * kLanes);
+      }
+      if constexpr (Add) {
+        ZPP_UNROLL for (int i = 0; i < kVectors; ++i) group[i] += load(target + i * kLanes);
+      }
+      store(target, group);
     }
-    store(target, group);
   }
+  if constexpr (Count > 1) narrow<T, Rotate, Add, 1>(tile, g, end, target, has_gains);
 }
 
-// The rest of a rotation of `Count` groups. The encoder also divides by that, and finds the peaks.
+// The rest of a rotation of `Count` groups. The encoder also divides by that.
 template <int Count, bool Encode>
 void mix_groups(Tile& tile) {
   for (int g = 0, end = tile.group_count(); g < end; g += Count) {
-    I peak = I{};
     ZPP_UNROLL for (int i = 0; i < kVectors; ++i) {
       F x[Count];
       ZPP_UNROLL for (int k = 0; k < Count; ++k) x[k] = tile.groups[g + k][i];
-      ZPP_UNROLL for (int stride = 1; stride < Count; stride *= 2) {
-        ZPP_UNROLL for (int k = 0; k < Count; ++k) {
-          if (k & stride) continue;
-          const F low = x[k], high = x[k + stride];
-          x[k] = low + high;
-          x[k + stride] = low - high;
-        }
-      }
+      hadamard<kLanes, Count * kLanes>(x);
       ZPP_UNROLL for (int k = 0; k < Count; ++k) {
-        if constexpr (Encode) peak = greater(peak, magnitude_bits(x[k] *= 1.0f / Count));
-        tile.groups[g + k][i] = x[k];
+        tile.groups[g + k][i] = Encode ? x[k] * (1.0f / Count) : x[k];
       }
     }
-    for (int k = 0; Encode && k < Count; ++k) tile.peaks[g + k] = peak;
   }
 }
 
@@ -114,12 +123,9 @@ void rotate_again(const Problem& problem, Tile& tile) {
       group[i] = Encode ? tile.groups[g][i] * signs<kGroupSize>(word, i) : tile.groups[g][i];
     }
     hadamard(group);
-    I peak = I{};
     ZPP_UNROLL for (int i = 0; i < kVectors; ++i) {
-      peak = greater(peak, magnitude_bits(group[i]));
       tile.groups[g][i] = Encode ? group[i] : group[i] * signs<1>(word, i);
     }
-    if constexpr (Encode) tile.peaks[g] = peak;
   }
   if constexpr (Encode) mix_groups<true>(problem, tile);
 }

@@ -32,6 +32,7 @@ ZPP_INLINE F to_float(I x) { return __int2float_rn(x); }
 ZPP_INLINE I round_to_int(F x) { return __float2int_rn(x); }
 ZPP_INLINE I truncate(F x) { return __float2int_rz(x); }
 ZPP_INLINE F square_root(F x) { return __fsqrt_rn(x); }
+ZPP_INLINE F multiply_add(F a, F b, F c) { return __fmaf_rn(a, b, c); }
 ZPP_INLINE I dot(W a, W b) { return a * b; }
 ZPP_INLINE W splat_word(I x) { return x; }
 ZPP_INLINE I splat(I x) { return x; }

@@ -95,9 +95,9 @@ def _describe(name: str, stochastic: bool) -> bytes:
     elif isinstance(format, Table):
         levels = format.levels
         ascending = (*levels[1:-1], math.inf) if stochastic else format.thresholds
-        thresholds = (*ascending[3::4], 0, *ascending[0::4], *ascending[1::4], *ascending[2::4])
+        thresholds = (0, ascending[7], *ascending[3::8], *ascending[1::4], *ascending[0::2])
     elif isinstance(format, Gaussian):
-        levels, thresholds = format.magnitudes, format.squared_thresholds
+        levels, thresholds = format.levels, format.squared_thresholds
     return _FORMAT.pack(
         _FAMILIES.index(type(format)),
         format.bits,
