@@ -47,7 +47,7 @@ def _install_editable(session: nox.Session, *tools: str, torch: str = TORCH) -> 
 def _borrow_torch(session: nox.Session, torch: str = TORCH) -> None:
     """Put torch and its dependencies, and nothing else, on the session's path.
 
-    They are unpacked and compiled to bytecode once, for all sessions that borrow them.
+    They are unpacked once, for all sessions that borrow them.
     """
     (site,) = Path(session.virtualenv.location).absolute().glob("lib/python*/site-packages")
     # Under any other name than site-packages, Hypothesis would search torch for our constants.

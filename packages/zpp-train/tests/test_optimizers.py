@@ -214,7 +214,8 @@ def test_muon_sends_what_is_predicted_and_no_more_than_adamw(nodes, size, format
 def bytes_in_world():
     with TestCase().assertLogs("zpp", logging.INFO) as logs:
         logging.getLogger("zpp").info("Only rank 0 warns.")
-        sent = [traffic.total_bytes for traffic, _ in both_optimizers({"layout": "world"})]
+        counted = [traffic for traffic, _ in both_optimizers({"layout": "world"})]
+    sent = [traffic.gradient_bytes + traffic.weight_bytes for traffic in counted]
     return sent[0] - sent[1], logs.output
 
 

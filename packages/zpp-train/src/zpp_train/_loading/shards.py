@@ -71,11 +71,13 @@ class Shards:
         if (choice := self._choices.get(tensor)) is not None:
             storage = choice.storage
             energies = storage.energies((part.to(device) for part in sample), device)
+            return_free_memory()  # The sample's pieces have left gaps in the heap.
             self.padded[tensor] = coded = Coded(choice, storage.zeros(device, shape[0]))
             for place, piece in places:
                 # From the source's own precision, so that nothing is rounded twice.
                 out = (part[place] for part in coded.parts)
                 storage.encode(piece.to(device), rows.start + place.start, energies, *out)
+                return_free_memory()
             return
         dtype = self._dtype if tensor.is_floating_point() else tensor.dtype
         self.padded[tensor] = padded = torch.zeros(shape, dtype=dtype, device=device)
