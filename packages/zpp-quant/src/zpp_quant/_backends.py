@@ -17,7 +17,7 @@ CPU_BACKEND = (*_native.instruction_sets(), "reference")[0]
 
 @dataclass(frozen=True)
 class _Backend:
-    """`drawback` says why this one is slow, and what to do about it."""
+    """A way to run jobs. `drawback`, if any, says why it is slow and what to do about that."""
 
     run: Callable[[KernelJob], None]
     drawback: str | None = None

@@ -5,10 +5,11 @@ Adam divides each element by its own size, but a block is rounded against its la
 is first divided by a gain for its row and one for its column, and the receiver multiplies them
 back. A row or column of zeros has the gain 0, and arrives as zeros.
 
-A row's gain is first its largest size. A column's is the mean of its nonzero sizes over those, so
-that a loud row has no more say than others. The row's is then its largest size over the columns'
-gains. More such rounds, or means of logarithms, would fit a loud line better. But where half of a
-matrix is nearly zero, they make the error many times as large as the values.
+The gains are found in three passes. Each row first gets its largest magnitude. Each column then
+gets the mean of its nonzero magnitudes divided by the rows' gains, so that a row of large values
+has no more say than others. Last, each row gets its largest magnitude divided by the columns'
+gains. More passes, or means of logarithms, would fit a large row or column better. But where half
+of a matrix is nearly zero, they make the error many times as large as the values.
 """
 
 from collections.abc import Sequence
@@ -50,7 +51,7 @@ class Balanced:
     def write(self, message: Tensor, values: Tensor, dtype: torch.dtype = torch.float32) -> None:
         assert values.dtype == torch.float32
         *parts, gap = self._split(message, values.numel())
-        if gap.numel():  # It is sent too, so it must not show what the memory held before.
+        if gap.numel():  # The gap is sent too, so it must not show what the memory held before.
             gap.zero_()
         is_noisy = self.encoding.rounding == "stochastic" or self._is_shifted
         self._run(values, parts, (Action.MEASURE, False), (Action.ENCODE, is_noisy))
@@ -65,7 +66,7 @@ class Balanced:
         return self._split(messages, size)[:-1]
 
     def decode(self, parts: Sequence[Tensor], out: Tensor, *, add: bool = False) -> None:
-        """From contiguous parts. `out` may also be bf16 or fp16."""
+        """Decode contiguous `parts` into `out`, which may be fp32, bf16 or fp16."""
         self._run(out, parts, (Action.ADD if add else Action.DECODE, self._is_shifted))
 
     def _split(self, messages: Tensor, size: int) -> Sequence[Tensor]:
@@ -86,11 +87,11 @@ class Balanced:
         return Scheme(encoding.format, encoding.block_size, rotates, seed)
 
     def _run(self, values: Tensor, parts: Sequence[Tensor], *actions: tuple[Action, bool]) -> None:
-        """Each action comes with whether it has noise."""
+        """Run `actions` in order. Each comes with a flag for whether it uses rounding noise."""
         if not (count := values.numel()):
             return
         (codes, scales, gains), size, device = parts, values.shape[-1], values.device
-        # The kernels follow bare addresses.
+        # The kernels get raw pointers, and check no bounds.
         assert self.pieces.stop <= size == size - size % self.encoding.block_size
         assert sum(map(Tensor.numel, parts)) == count // size * self.message_bytes(size)
         assert all(t.is_contiguous() and t.device == device for t in (values, *parts))
@@ -101,11 +102,11 @@ class Balanced:
 
 
 def unbiased(format: str, block_size: int = 128) -> Encoding:
-    """The options with which a `Balanced` message of this format has the mean of its values."""
+    """The options with which a `Balanced` message of this format is right on average."""
     needs_noise = not isinstance(FORMATS[format], Integer | Gaussian)
     return Encoding(format, block_size, True, "stochastic" if needs_noise else "nearest", 0)
 
 
 def block_bytes(encoding: Encoding, size: int) -> int:
-    """Of the codes and scales of `size` balanced values."""
+    """The bytes of the codes and scales of `size` balanced values, without their gains."""
     return encoding.code_bytes(size) + size // encoding.block_size * _SCALE_DTYPE.itemsize

@@ -16,7 +16,10 @@ VALUE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def _hides_layout() -> bool:
-    """Dynamo lets no backward function ask. The operators check again, where it does not look."""
+    """Whether to skip checks of layout and contiguity, which Dynamo forbids in a traced backward.
+
+    The operators repeat those checks when they run.
+    """
     return torch.compiler.is_dynamo_compiling()
 
 
@@ -80,7 +83,7 @@ def check_storage(name: str, tensor: Tensor) -> None:
 
 
 def check_memory(**tensors: Tensor) -> None:
-    """These contiguous tensors exist, are aligned, and lie apart."""
+    """Raise unless these contiguous tensors have their storage, are aligned, and do not overlap."""
     spans = []
     for name, tensor in tensors.items():
         check_storage(name, tensor)

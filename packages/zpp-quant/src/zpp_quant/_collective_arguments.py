@@ -12,7 +12,7 @@ from zpp_quant._wire import Encoding
 
 
 def check_tensors(out: Tensor, x: Tensor, dtypes: Sequence[torch.dtype] | None) -> None:
-    """`x` can be read and `out`, which may be `x`, can be written. None allows any dtype."""
+    """Check that `x` can be read and `out`, which may be `x`, written. None allows any dtype."""
     out_name = "x" if out is x else "out"
     for name, tensor in (("x", x), (out_name, out)):
         check_dense(name, tensor, dtypes)
@@ -42,7 +42,7 @@ def averages(op: object) -> bool:
 
 
 def describe_call(name: str, x: Tensor, encoding: Encoding, average: bool = False) -> str:
-    """The words that must be the same on all ranks."""
+    """Describe the call in a text that the ranks compare, to find mismatched arguments."""
     mean = " for the mean" if average else ""
     return f"{name}{mean} on {x.numel()} elements of {x.dtype} on {x.device.type}, as {encoding}"
 

@@ -41,7 +41,7 @@ def run_cuda(job: KernelJob) -> None:
 
 
 class _Gpu:
-    """What one GPU has been given. Threads that race here only do the same work twice."""
+    """One GPU's loaded kernels and tables. Threads that race here only do the same work twice."""
 
     def __init__(self, index: int) -> None:
         if not torch.version.cuda:
@@ -68,8 +68,9 @@ class _Gpu:
     def table(self, pieces: Pieces, device: torch.device, stream: int) -> Tensor:
         """The pieces on the GPU, for kernels on the current stream.
 
-        They come from pinned memory, because a copy from other memory makes the host wait. Each
-        stream has a copy of its own, so none reads it before it is there or after it is reused.
+        The table is copied from pinned memory, because a copy from other memory makes the host
+        wait. Each stream has a copy of its own, so none reads it before it is there or after it is
+        reused.
         """
         pinned, by_stream = self._tables.get(pieces) or (None, {})
         if (table := by_stream.get(stream)) is None:

@@ -38,7 +38,7 @@ class Driver:
         self._call("cuDeviceGetAttribute", byref(major), _COMPUTE_CAPABILITY_MAJOR, device)
         self._call("cuDeviceGetAttribute", byref(minor), _COMPUTE_CAPABILITY_MINOR, device)
         self._call("cuDevicePrimaryCtxRetain", byref(self._context), device)
-        # Of the newest CUDA that the driver supports.
+        # The newest version of CUDA that the driver supports.
         self.version = version.value // 1000, version.value % 1000 // 10
         self.architecture = 10 * major.value + minor.value
 
@@ -69,7 +69,8 @@ class Driver:
             return
         self._library.cuGetErrorString(status, byref(text := c_char_p()))
         failure = f"{function} gave CUDA error {status}, {(text.value or b'unknown').decode()}"
-        if status == _OUT_OF_MEMORY:  # That may pass, so it is no reason to give up the kernels.
+        # Not a KernelError: memory may be freed later, so the kernels are not given up for good.
+        if status == _OUT_OF_MEMORY:
             raise torch.OutOfMemoryError(
                 f"{failure}. zpp-quant's kernels need a little memory outside torch's cache; call "
                 "torch.cuda.empty_cache() before the first use of a format"

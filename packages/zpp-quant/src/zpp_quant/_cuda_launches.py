@@ -9,7 +9,7 @@ from zpp_quant._kernel_job import Action, KernelJob
 
 _THREADS, _WARP_THREADS = 256, 32
 _ENCODING_SHIFT, _DECODING_SHIFT = 4, 3  # A thread has 1 << shift elements.
-# Enough thread blocks to keep the largest GPU busy to the end. Each then takes several turns.
+# Enough thread blocks to keep the largest GPU busy. In a larger job, each loops over more work.
 _MAX_GRID = 1 << 14
 
 

@@ -30,8 +30,8 @@ class Hook:
         self._encoding = encoding
         self._group = model.process_group
         self._model = weakref.proxy(model)
-        # In the first step of a static graph, DDP calls no bucket the last. So none is left in
-        # flight until one has been.
+        # In the first step of a static graph, DDP marks no bucket as the last. So each bucket is
+        # finished at once, until the hook has seen one that is marked.
         self._has_seen_a_last = False
         self._buckets_sent = 0
         self._wires: dict[_Matrices, list[Balanced]] = {}
@@ -82,13 +82,13 @@ class Hook:
 
 
 def _as_matrix(parameter: Tensor) -> tuple[int, int]:
-    """A bucket holds a gradient in the order of its parameter's memory."""
+    """The size and columns of a gradient, which a bucket holds in its parameter's memory order."""
     dimensions = sorted(range(parameter.ndim), key=parameter.stride, reverse=True)
     return parameter.numel(), matrix_columns([parameter.shape[at] for at in dimensions])
 
 
 def _pieces(matrices: _Matrices, block_size: int, within: slice) -> Pieces:
-    """What one rank's range has of the matrices, which each begin a block."""
+    """The pieces of `matrices` that lie in one rank's range. Each matrix begins a block."""
     places, start = [], 0
     for size, columns in matrices:
         low, high = max(start, within.start), min(start + size, within.stop)

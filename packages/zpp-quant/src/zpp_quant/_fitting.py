@@ -1,9 +1,9 @@
 """Four-bit codes that are fitted to a weight: slow to find, and as fast as any to decode.
 
 Note [Fitting]
-A block is rounded against its largest value, so one loud column costs its neighbours their
-precision. Each column is therefore first divided by a gain, as in SINQ (arXiv 2509.22944). Each
-block then tries a few scales near its largest value, and keeps the one with the least squared
+A block is rounded against its largest value, so one column of large values costs its neighbours
+their precision. Each column is therefore first divided by a gain, as in SINQ (arXiv 2509.22944).
+Each block then tries a few scales near its largest value, and keeps the one with the least squared
 error. A scale is one byte, so blocks can be short.
 
 Ranks encode their own rows, and all must find the same gains. So every operation here is either one
@@ -32,7 +32,10 @@ _GRID = 1024
 
 
 def column_energies(rows: Tensor) -> Tensor:
-    """Each column's share of each row's squares, summed over the rows. Parts of them add up."""
+    """For each column, its share of a row's sum of squares, summed over `rows`.
+
+    The results are integers, so those of separate groups of rows add up exactly.
+    """
     sizes = rows.abs().float()
     sizes = sizes.div_(sizes.amax(1, keepdim=True)).nan_to_num_(0, 0)
     squares = sizes.mul_(sizes).mul_(2**24)
@@ -52,7 +55,7 @@ def gains_of(codes: Tensor) -> Tensor:
 
 
 def scales_of(codes: Tensor) -> Tensor:
-    """From a row's bytes: a sign and 7 bits of steps for each block, and then an exponent."""
+    """Decode scales. A row's bytes are a sign and 7 bits of steps per block, then an exponent."""
     steps = codes[..., :-1].view(torch.int8).int() << 19 & _SIGN_AND_STEPS
     return (steps + (codes[..., -1:].int() << 23)).view(torch.float32)
 

@@ -98,13 +98,13 @@ class Held(NamedTuple):
         return codes, scales
 
     def replace_by(self, weight: nn.Parameter) -> None:
-        """The layer keeps its class."""
+        """Replace the codes and scales by the dense `weight`. The layer keeps its class."""
         names = self.layer._choices.pop(self.name).storage.names(self.name)
         replace_parameters(self.layer, names, {self.name: weight})
 
 
 def held_weights(model: nn.Module) -> Iterator[Held]:
-    """A tied weight comes once for each of its layers."""
+    """Yield each weight that is held as codes. A tied weight comes once for each of its layers."""
     for layer in model.modules():
         if isinstance(layer, FrozenLayer):
             yield from [Held(layer, name) for name in layer._choices]
@@ -192,7 +192,8 @@ def install(
 ) -> None:
     """Put codes and scales in the place of the dense weight in `slots`."""
     parameters = [nn.Parameter(part, requires_grad=False) for part in parts]
-    device = "cpu" if parts[0].is_meta else parts[0].device  # no loader would fill it
+    # Not on meta: `_weight_like` is not in the state dict, so no loader would replace it.
+    device = "cpu" if parts[0].is_meta else parts[0].device
     for layer, name in slots:
         stored = dict(zip(choice.storage.names(name), parameters, strict=True))
         replace_parameters(layer, (name,), stored)
@@ -221,7 +222,7 @@ def _wrapped(wrapper: Any) -> Held | None:
 
 
 def _lend(wrapper: nn.Module, _: object) -> None:
-    """PEFT parametrizes the weight for one forward, and only a parameter or a buffer can be."""
+    """Register the weight as a buffer for one forward, so that PEFT can parametrize it."""
     if (held := _wrapped(wrapper)) and held.name not in held.layer._lent:
         weight = getattr(*held)
         held.layer._lent.add(held.name)
@@ -235,7 +236,7 @@ def _take_back(wrapper: nn.Module, *_: object) -> None:
 
 
 def _take_former(held: Held) -> None:
-    """Make room for what the first release stored. Tied layers go on sharing their parameters."""
+    """Switch to the first release's storage, so that its state dict loads. Ties are kept."""
     (storage, former), (codes, scales) = held.choice, held.parts
     if former is None:
         like = held.layer._weight_like

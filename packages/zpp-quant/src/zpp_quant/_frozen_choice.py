@@ -16,9 +16,9 @@ _MIN_COLUMNS = 32
 
 
 class Choice(NamedTuple):
-    """`former` is what the first release chose for the same arguments, or None for dense.
+    """How a weight is stored, and how the first release stored it (`former`, or None if dense).
 
-    State that was stored in that way still loads: the weight then takes on that storage.
+    A state dict of the first release still loads: the weight then switches to `former`.
     """
 
     storage: Storage
@@ -31,7 +31,7 @@ def choose(
     block_size: int = DEFAULT_BLOCK_SIZE,
     embeddings: str | None = None,
 ) -> dict[Tensor, Choice]:
-    """For each dense weight to quantize, in the order of the model's parameters."""
+    """Choose the storage of each dense weight to quantize, in the order of the parameters."""
     for name in (format, embeddings or format):
         scheme_for(name, block_size, None, "nearest", None)
     if not isinstance(model, nn.Module):
@@ -52,7 +52,7 @@ def choose(
 
 
 def _candidates(model: nn.Module) -> list[Tensor]:
-    """A weight that any of its holders cannot use as codes stays dense."""
+    """The weights to quantize. A tied weight stays dense unless all its layers can use codes."""
     is_usable: dict[Tensor, bool] = {}
     for module in model.modules():
         for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):

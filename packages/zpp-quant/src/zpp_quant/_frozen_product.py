@@ -10,13 +10,14 @@ from torch.nn import functional
 from zpp_quant._frozen_storage import Storage
 from zpp_quant._torch_internals import grouped_mm
 
-# A larger matrix, such as an output layer, is decoded in parts. A GPU has work for larger ones.
+# A matrix with more elements, such as an output layer, is decoded in parts of this size. A GPU
+# needs larger parts to stay busy.
 _DECODED_ELEMENTS_ON_CPU, _DECODED_ELEMENTS = 1 << 22, 1 << 27
 
 
 @dataclass(frozen=True)
 class View:
-    """What is meant of a stored weight: all of it or one `expert`, and perhaps its transpose."""
+    """A view of a stored weight: all of it or one `expert`, and perhaps transposed."""
 
     storage: Storage
     dtype: torch.dtype
@@ -61,7 +62,8 @@ class Product(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(offsets, *parts)
         ctx.view = view
-        # Not a view of the flat product, which a caller could then not change in place.
+        # Detached, because autograd forbids in-place changes to a view that a custom function
+        # returns.
         return _product(x, bias, offsets, view, *parts).detach()
 
     @staticmethod
@@ -87,7 +89,8 @@ def _product(
         return multiply(x, view.decode(codes, scales), offsets)
     rows, columns = view.storage.shape[-2:]
     step = max(1, (_DECODED_ELEMENTS_ON_CPU if x.is_cpu else _DECODED_ELEMENTS) // columns)
-    if rows <= step or x.shape[-1] != view.shape[0]:  # A misfit gets torch's own error.
+    # An `x` of the wrong shape also goes this way, to get torch's own error.
+    if rows <= step or x.shape[-1] != view.shape[0]:
         return functional.linear(x, view.decode(codes, scales).mT, bias)
     result: Any = None
     for at in (slice(start, start + step) for start in range(0, rows, step)):

@@ -24,8 +24,9 @@ from zpp_quant._tensor import QuantizedTensor
 
 _SUFFIX = re.compile(rf"_(codes|scales)_({'|'.join(FORMATS)})_v\d+$")
 _SAMPLED_ROWS = 1024
-# Fitting passes over its values many times, so a CPU takes only as many as its cache holds. A GPU
-# needs fewer launches, and takes a fraction of the matrix, whose copies fit in half its size.
+# Fitting makes many passes over its values, so a CPU takes `_FITTED_ELEMENTS` at a time, which its
+# cache holds. To save launches, a GPU takes 1 / `_FITTED_PARTS` of the matrix, which keeps the
+# temporaries under half of the matrix's size.
 _FITTED_ELEMENTS, _FITTED_PARTS = 1 << 17, 32
 
 
@@ -53,7 +54,11 @@ class Storage:
         return facts if self.version == 1 else facts | {"version": self.version}
 
     def names(self, weight: str) -> tuple[str, str]:
-        """They carry the format and the version, so that a state dict never loads into another."""
+        """The parameter names of the codes and scales of `weight`.
+
+        They include the format and the version, so that a state dict never loads into another
+        format.
+        """
         suffix = f"{self.format}_v{self.version}"
         return f"{weight}_codes_{suffix}", f"{weight}_scales_{suffix}"
 
@@ -71,14 +76,17 @@ class Storage:
 
     @property
     def sampled_rows(self) -> range:
-        """Those that the codes of all others depend on. An expert depends on no other."""
+        """The rows from which the column gains are found, and so on which all rows' codes depend.
+
+        Version 1 has no gains, and each expert of a stack finds its own, so both have no such rows.
+        """
         if self.version == 1 or len(self.shape) == 3:
             return range(0)
         # An odd step does not fall on the same rows of every head, or of interleaved layers.
         return range(0, self.shape[0], -(-self.shape[0] // _SAMPLED_ROWS) | 1)
 
     def energies(self, sample: Iterable[Tensor], device: torch.device) -> Tensor:
-        """What `encode` needs of the `sampled_rows`, given in parts. Those of parts add up."""
+        """The column energies that `encode` needs, from the `sampled_rows` given in parts."""
         total = torch.zeros(self.shape[-1], dtype=torch.int64, device=device)
         for part in sample:
             for _, rows in self._cut(part):
@@ -90,7 +98,7 @@ class Storage:
         codes, scales = out
         values = values.float() if values.dtype == torch.float64 else values
         if self.version == 1:
-            # `from_pretrained` maps older files as they are, which do not align their data.
+            # `from_pretrained` memory-maps files, and older files do not align their data.
             values = values.clone() if values.data_ptr() % values.element_size() else values
             quantize(values, self.format, self.block_size, out=self._joined(codes, scales))
         elif len(self.shape) == 3:
@@ -121,15 +129,15 @@ class Storage:
         dtype: torch.dtype,
         pick: Callable[[Tensor], Tensor] = lambda part: part,
     ) -> Tensor:
-        """Of whole matrices. `pick` chooses rows of one, and only those are decoded."""
+        """Decode whole matrices, or only the rows of one matrix that `pick` selects."""
         if self.version == 1:
             native = dtype if dtype in VALUE_DTYPES else torch.float32
             return self._joined(pick(codes), pick(scales)).dequantize(native).to(dtype)
         columns, width = self.shape[-1], self._gains_in_row
         gains = scales[..., : -(-columns // width), -width:].flatten(-2)[..., None, :columns]
         gains = _fitting.gains_of(gains if codes.dim() > 2 else gains[0])
-        # Always through bf16, whose product with a gain is exact in fp32. So the weight in one
-        # dtype is a cast of that in another, though bf16 needs no wider copy.
+        # Always decode to bf16 first, whose product with a gain is exact in fp32. So every dtype
+        # gets a rounding of the same weight, and bf16 needs no fp32 copy.
         rounded = self._joined(pick(codes), _fitting.scales_of(pick(scales)[..., :-width]))
         values = rounded.dequantize(torch.bfloat16)
         if dtype != torch.float16:
@@ -157,7 +165,7 @@ class Storage:
 
 
 def dense_name(name: str) -> str:
-    """That of the weight whose codes or scales have this name. Any other stays as it is."""
+    """The name of the weight whose codes or scales are called `name`. Other names are unchanged."""
     return _SUFFIX.sub("", name)
 
 

@@ -39,7 +39,10 @@ _RANK_MULTIPLE = 8
 
 
 class FrozenWeight(Tensor):
-    """`factors` are none or two, whose product is added to the weight, as LoRA's is to experts."""
+    """A weight that is held as codes. The product of two `factors`, if given, is added to it.
+
+    That is how a LoRA adapter is added to experts.
+    """
 
     _parts: tuple[Tensor, Tensor]
     _view: View
@@ -87,7 +90,7 @@ class FrozenWeight(Tensor):
         return function(*args, **(kwargs or {}))
 
     def set_(self, *args: Any, **kwargs: Any) -> Tensor:
-        """`register_parametrization` sets a tensor to itself."""
+        """Allow only `w.set_(w)`, which `register_parametrization` calls."""
         if kwargs or [each is self for each in args] != [True]:
             raise RuntimeError(READ_ONLY)
         return self
@@ -147,7 +150,7 @@ def _grouped(
 
 
 def _baddbmm(*args: Any, alpha: float = 1, **options: object) -> Tensor | None:
-    """How PEFT adds an adapter to experts. The sum is not formed, or backward would keep it."""
+    """PEFT adds an adapter to experts by `baddbmm`. Keep the factors: backward would save a sum."""
     if options or [type(each) is FrozenWeight for each in args] != [True, False, False]:
         return None
     weight, left, right = args
@@ -178,7 +181,7 @@ def _index(weight: FrozenWeight, index: object) -> Tensor | None:
 def _embedding(
     input: Tensor, weight: Tensor, max_norm: float | None = None, **_: object
 ) -> Tensor | None:
-    """The other options concern only the weight's gradient."""
+    """Decode only the rows looked up. The ignored options concern only the weight's gradient."""
     if not isinstance(weight, FrozenWeight) or max_norm is not None:
         return None
     if len((view := weight._view).storage.shape) != 2:

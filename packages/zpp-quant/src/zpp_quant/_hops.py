@@ -72,7 +72,7 @@ def gather(
 ) -> Iterator[Hop]:
     """Every rank decodes every message, its own too, so all have the same result.
 
-    Each of `outs` has its wire, and exact values travel as `dtype`.
+    `wires` has one for each of `outs`, and exact values travel as `dtype`.
     """
     rank, messages = group.rank(), _messages(mine, len(outs), _room(wires, outs, dtype))
     wires[rank].for_stream(rank).write(messages[rank], mine, dtype)
@@ -104,7 +104,8 @@ def scatter(
 ) -> Generator[Hop, None, Tensor]:
     """Sum part r of every rank on rank r, in fp32: its own exactly, then the others' in order.
 
-    Each part has its wire. The sum is returned, and is `out` if that is given and can hold it.
+    `wires` has one for each part. The sum is returned, and is `out` if that is given and can hold
+    it.
     """
     rank, size, dtype = group.rank(), group.size(), parts[0].dtype
     peers = [peer for peer in range(size) if peer != rank]
@@ -141,7 +142,7 @@ def reduce_all(
 
 
 def _room(wires: Sequence[Wire], parts: Sequence[Tensor], dtype: torch.dtype) -> int:
-    """For the longest message, and such that the next one is aligned like a value."""
+    """The bytes of the longest message, rounded up so that the next is aligned for `dtype`."""
     pairs = zip(wires, parts, strict=True)
     room = max(wire.message_bytes(len(part), dtype) for wire, part in pairs)
     return room + -room % dtype.itemsize

@@ -27,7 +27,7 @@ class Action(IntEnum):
 
 @dataclass(frozen=True)
 class Balance:
-    """The pieces of each row of values, and the codes of its gains. See Note [Balance]."""
+    """The `pieces` that every row of a job's values holds, and their gains. See Note [Balance]."""
 
     pieces: Pieces
     gains: Tensor

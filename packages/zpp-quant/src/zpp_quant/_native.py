@@ -24,7 +24,7 @@ _FAMILIES = (Integer, Float, Table, Gaussian)
 
 
 def instruction_sets() -> list[str]:
-    """Those that have kernels and that this processor has, the fastest first."""
+    """The instruction sets that have kernels and that this processor supports, fastest first."""
     return _core.instruction_sets() if _core else []
 
 
@@ -35,7 +35,7 @@ def has_threads() -> bool:
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str | None) -> Tensor:
     """A tensor that a kernel is about to fill."""
     tensor = torch.empty(shape, dtype=dtype, device=device)
-    # One this large gets fresh pages, and faulting in small ones takes longer than the kernel.
+    # A tensor of 32 MiB gets fresh pages, and faulting in small pages takes longer than the kernel.
     real = not torch.compiler.is_compiling() and type(tensor) is Tensor
     if real and _core and tensor.is_cpu and tensor.nbytes >= 32 << 20:
         _core.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
@@ -50,7 +50,8 @@ def extent(job: KernelJob) -> tuple[int, int, int]:
     """The rows and columns that the kernels are given, and the logarithm of their block size."""
     scheme, columns = job.scheme, job.columns
     rows = job.values.numel() // columns
-    # Both give the same bytes, and are faster where rows are short.
+    # Shrink the block to fit a short row, and join rows of whole blocks into one. Neither changes a
+    # byte, and both are faster where rows are short.
     block_shift = max(5, (min(columns, scheme.block_size) - 1).bit_length())
     if not (scheme.rotate or job.balance) and columns % (1 << block_shift) == 0:
         rows, columns = 1, rows * columns
@@ -58,7 +59,7 @@ def extent(job: KernelJob) -> tuple[int, int, int]:
 
 
 def problem(job: KernelJob, table: Tensor | None = None) -> bytes:
-    """A GPU needs its own copy of the `table` of the job's pieces."""
+    """Pack `job` as a `Problem`. A GPU passes its own copy of the pieces' `table`."""
     scheme, stochastic = job.scheme, job.noise_seed is not None
     rows, columns, block_shift = extent(job)
     balance = 0, 0, 0, 0

@@ -119,7 +119,7 @@ def _files(folder: Path, pattern: str) -> list[Path]:
 
 
 def _folders(major: int) -> Iterator[Path]:
-    """Those of pip and conda come first, since their NVRTC is the one that torch uses."""
+    """Folders to search for NVRTC. pip's and conda's come first, since torch uses their copy."""
     torch_folder = Path(torch.__file__).parent
     for site in (torch_folder.parent, *map(Path, sys.path)):
         yield site / "nvidia" / f"cu{major}" / "lib"

@@ -27,7 +27,7 @@ def decode(scheme: Scheme, out: Tensor, codes: Tensor, scales: Tensor, add: bool
 
 
 def noise_for(rounding: str, *, fresh: bool) -> Tensor | None:
-    """A tensor, so that a compiled graph can draw a new one in every run."""
+    """The `noise` for `encode`. It is a tensor, so that a compiled graph draws anew in each run."""
     if rounding == "nearest":
         return None
     if fresh:

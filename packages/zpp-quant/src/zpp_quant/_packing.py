@@ -15,7 +15,7 @@ _VERSION = 1
 _FIXED = struct.Struct("<4sHH16sQIBB2x")
 _CHECKSUM = struct.Struct("<I")
 _ALIGNMENT = 16
-# No buffer is as long.
+# A length that no buffer can have, at which `_count` stops multiplying.
 _TOO_MANY = 1 << 63
 
 
@@ -58,10 +58,12 @@ def unpack(buffer: Tensor) -> tuple[Scheme, tuple[int, ...], torch.dtype, Tensor
     if not buffer.is_contiguous() or buffer.data_ptr() % 4 or buffer.storage_offset() % 4:
         buffer = buffer.clone(memory_format=torch.contiguous_format)
     try:
-        torch.empty(shape, device="meta")  # Its codes may fit where its values would not.
+        # The shape may overflow torch's sizes, even where the smaller shape of its codes does not.
+        torch.empty(shape, device="meta")
         scales = buffer[scales_start:scales_stop].view(torch.float32).view(scales_shape)
         return scheme, shape, dtype, buffer[codes_start:].view(codes_shape), scales
-    except (RuntimeError, TypeError, ValueError) as error:  # One size is 0, so the length fits.
+    # With one size of 0, a shape of other huge sizes passes the check of the length.
+    except (RuntimeError, TypeError, ValueError) as error:
         raise ValueError("the buffer's header is damaged: no tensor can have its shape") from error
 
 

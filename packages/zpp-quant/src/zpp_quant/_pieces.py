@@ -39,7 +39,7 @@ class Pieces:
     ) -> None:
         self.each: list[Piece] = []
         self.gain_count = 0
-        # The kernels tell balanced values by their having a piece, so there is at least one.
+        # The kernels take a job with no pieces as not balanced, so there is always at least one.
         for start, size, columns, offset in [p for p in places if p[1]] or [(0, 0, 1, 0)]:
             if by_columns and size <= columns:  # No column has two values, so one row will do.
                 columns, offset = max(size, 1), 0

@@ -40,7 +40,8 @@ def encode(
     # A tensor, because CUDA turns division by a Python number into a multiplication.
     top = torch.full_like(peaks, format.top)
     scales = (peaks.clamp(max=_LARGEST_PEAK) / top).clamp(min=_FP32.tiny)
-    if gains is not None:  # Up to a bf16, so that the largest value keeps a code.
+    # Round the scales up to bf16, so that the largest value still has a code.
+    if gains is not None:
         scales = (scales.where(finite, 1).view(torch.int32) + 0xFFFF & ~0xFFFF).view(torch.float32)
     scaled = (blocks * scales.reciprocal()).where(finite, 0)
     noise = None
@@ -136,10 +137,11 @@ def _gaussian_codes(format: Gaussian, scaled: Tensor, columns: int) -> tuple[Ten
 
 
 def _rotations(scheme: Scheme, *, is_balanced: bool) -> list[tuple[bool, int]]:
-    """For each in the encoder's order: whether it is the second, and how many groups it mixes.
+    """For each rotation in the encoder's order: whether it is the second, and the groups it mixes.
 
     A `rot` scale has no bias if the values that share it are Gaussian. For that they must be
-    rotated together, and twice, since one rotation turns a few values into as few patterns.
+    rotated together, and twice, since one rotation of a block with few nonzero values gives only a
+    few distinct magnitudes.
     """
     if not (scheme.rotate and is_balanced):
         return [(False, 1)] * scheme.rotate

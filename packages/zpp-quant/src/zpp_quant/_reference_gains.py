@@ -52,17 +52,18 @@ def _matrix(piece: Piece, values: Tensor) -> Tensor:
 
 
 def _row_codes(sizes: Tensor, columns: Tensor | int) -> Tensor:
-    """Of each row's largest size over its column's gain. The bits serve as logarithms."""
+    """Gain codes for each row's largest magnitude over the column gains. Bits act as logarithms."""
     loudest = ((sizes >> 21) + 256 - columns).where(sizes != 0, 0).amax(dim=1)
     return ((loudest - 256 + _UNIT_COLUMN >> 1) - _ROW_BIAS).clamp(1, 255).where(loudest != 0, 0)
 
 
 def _column_codes(sizes: Tensor, rows: Tensor) -> Tensor:
-    """Of each column's mean size over the rows' gains. Zeros do not count."""
+    """Gain codes for each column's mean nonzero magnitude, divided by the rows' gains."""
     height = min(len(rows), _STRIPE_ROWS)
     missing = -len(rows) % height
     codes = pad(rows, (0, missing)).view(-1, height, 1)
-    # A row whose one loud value happens to be small must not outweigh the rest of its stripe.
+    # A row's gain counts as at least half its stripe's geometric mean, so that a row with a small
+    # gain does not outweigh the rest.
     least = codes.sum(1, keepdim=True) // (codes != 0).sum(1, keepdim=True).clamp(min=1) - 2
     weights = _row_gains(codes.maximum(least.int())).reciprocal().where(codes != 0, 0)
     stripes = (

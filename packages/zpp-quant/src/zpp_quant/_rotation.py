@@ -26,7 +26,7 @@ def unrotate(levels: Tensor, seed: int, again: bool = False) -> Tensor:
 
 
 def mix_groups(values: Tensor, count: int) -> Tensor:
-    """What widens a rotation to `count` groups. Done twice, it multiplies by that count."""
+    """Widen a rotation to span `count` groups. Applied twice, this multiplies by `count`."""
     if count == 1:
         return values
     return _hadamard(values.view(len(values), -1, count * GROUP_SIZE), GROUP_SIZE).flatten(1)

@@ -1,6 +1,7 @@
 """Which parts of dimension 0 can be taken or joined without quantizing again.
 
-With two or more dimensions, any can. With one, dimension 0 is the one that blocks run along.
+With two or more dimensions, any rows can. With one, blocks run along dimension 0, so cuts must fall
+between blocks.
 """
 
 import operator

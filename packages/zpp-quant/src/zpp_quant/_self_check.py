@@ -37,7 +37,7 @@ def check_kernels(run: Callable[[KernelJob], None], device: torch.device, format
 
 
 def _jobs(format: str) -> Iterator[KernelJob]:
-    """Each reads what the reference wrote in the one before."""
+    """Yield the trial jobs. Each reads what the reference wrote in the job before it."""
     fixed = always_rotates(format)
     for dtype, block_size, shape, rotate, noise_seed, pieces in _CASES:
         scheme = Scheme(format, block_size, rotate or fixed, 5 * rotate)

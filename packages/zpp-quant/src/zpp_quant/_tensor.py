@@ -309,7 +309,8 @@ class QuantizedTensor:
             scales = self._scales[scheme.blocks(start) : scheme.blocks(stop)]
             return self._view((stop - start,), codes, scales)
         if isinstance(index, Tensor) and index.ndim == 0:
-            # As an index, its value would be read on the host.
+            # Add a dimension, since torch would read a 0-d index on the host, and so wait for the
+            # GPU.
             rows_of_one = self[index.unsqueeze(0)]
             return self._like(self._shape[1:], rows_of_one.codes[0], rows_of_one.scales[0])
         codes, scales = self._codes[index], self._scales[index]
@@ -351,7 +352,7 @@ class QuantizedTensor:
         return self._own_scheme if self._base is None else self._base._own_scheme
 
     def _describe(self, scheme: Scheme, dtype: torch.dtype) -> None:
-        """These belong to the codes, and change with them: a stale seed would decode to noise."""
+        """Record how freshly written codes were made, since a stale seed would decode to noise."""
         self._own_scheme, self._own_dtype = scheme, dtype
 
     def _decode(self, out: Tensor, *, add: bool) -> Tensor:
@@ -391,7 +392,7 @@ def uninitialized(
 def _assemble(
     scheme: Scheme, shape: Sequence[int], dtype: torch.dtype, codes: Tensor, scales: Tensor
 ) -> QuantizedTensor:
-    """From parts that are known to fit. Checking them again would double the cost of a slice."""
+    """Build a tensor from parts that are known to fit. Checks would double the cost of a slice."""
     tensor = object.__new__(QuantizedTensor)
     tensor._hold(scheme, shape, dtype, codes, scales)
     return tensor

@@ -88,7 +88,10 @@ class Encoding:
             raise ValueError(f"{reason}, so block_size, rotate, rounding and seed have no effect")
 
     def for_stream(self, stream: int) -> "Encoding":
-        """Stochastic rounding with no seed relies on torch's generator, but see `seeded`."""
+        """This encoding with a seed derived from `stream`, if a seed has any effect on it.
+
+        Stochastic rounding with no seed is left as it is, and uses torch's generator. See `seeded`.
+        """
         if not (self.rotates if self.rounding == "nearest" else self.seed is not None):
             return self
         return self.with_seed(stream_seed(self.seed or 0, stream))
@@ -99,7 +102,7 @@ class Encoding:
         )
 
     def seeded(self) -> "Encoding":
-        """The same, with streams that differ even if all ranks' generators are in one state."""
+        """Fill in a missing seed, so streams differ even if all ranks' generators are alike."""
         return replace(self, seed=0, fresh_noise=True) if self.seed is None else self
 
     def code_bytes(self, size: int) -> int:
@@ -115,7 +118,7 @@ class Encoding:
         return message_parts(messages, self.code_bytes(size), self._blocks(size))
 
     def decode(self, parts: Sequence[Tensor], out: Tensor, *, add: bool = False) -> None:
-        """From contiguous parts."""
+        """Decode the contiguous codes and scales in `parts` into `out`."""
         codes, scales = parts
         _ops.decode(self.scheme(), out, codes, scales, add)
 
