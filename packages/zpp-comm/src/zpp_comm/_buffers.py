@@ -20,7 +20,7 @@ _LEAST_BYTES = 128 << 10  # malloc keeps smaller blocks itself.
 
 
 class Buffers:
-    """A block is free once no tensor refers to it, so nothing is ever handed back too early."""
+    """A pool of host memory. A block is reused only when no tensor refers to it any more."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._is_host = device, device.type == "cpu"

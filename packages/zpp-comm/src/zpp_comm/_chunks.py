@@ -19,7 +19,7 @@ _NOTHING = Spans((), 0)
 
 
 class Shard(NamedTuple):
-    """Its bytes in a row. One that is quantized has the `columns` of its matrix."""
+    """Where one tensor's shard lies in a row. `columns` is None unless the shard is quantized."""
 
     row_start: int
     nbytes: int
@@ -43,7 +43,7 @@ class Chunk:
         return self._coded_bytes + self.exact.nbytes
 
     def encode(self, row: Tensor, message: Tensor, allocate: Allocate) -> None:
-        """`message` is aligned."""
+        """Write this chunk of `row` into `message`, which must be aligned."""
         head, tail = message.split_with_sizes((self._coded_bytes, self.exact.nbytes))
         self.exact.take(tail, row)
         if self.coded.nbytes:
@@ -54,7 +54,7 @@ class Chunk:
             self.coding.write(head, values, self.dtype)
 
     def decode(self, messages: Tensor, rows: Tensor, allocate: Allocate) -> None:
-        """`messages` has one for each of `rows`, in the order of its leading dimensions."""
+        """Fill this chunk in `rows`. `messages` has one for each, along its leading dimensions."""
         leading = messages.shape[:-1]
         rows = rows.view(*leading, -1)
         self.exact.put(messages[..., self._coded_bytes : self.message_bytes], rows)
@@ -67,7 +67,7 @@ class Chunk:
 
     @cached_property
     def wire(self) -> Wire:
-        """How a sum of what `take` gives is written."""
+        """The `Wire` for values in the order that `take` gives: coded ones, and then exact ones."""
         if not (self.coded.nbytes and self.exact.nbytes):
             return self.coding
         return WithExactTail(

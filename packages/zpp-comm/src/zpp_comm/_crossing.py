@@ -12,7 +12,10 @@ from zpp_core import Piece
 
 @dataclass
 class Crossing:
-    """When neither leg is set, it has *arrived*, and only waits to be added to the weights.
+    """A fragment in flight. See Note [Local steps].
+
+    Once `outward` and `homeward` are both None, the fragment has *arrived*, and only waits to be
+    added to the weights.
 
     Attributes:
         left_at: the step after which it left.

@@ -8,12 +8,14 @@ rounded to the copy's dtype, because the copy could never take in the rest.
 
 Note [Large weights]
 The `rot` formats spread each value over its block, and cannot write a zero. So each row has a gain,
-which keeps a row that has not moved in its place. Columns have none: the error is sent again, and
-with both it can grow from step to step.
+which is 0 for a row that has not moved, and so keeps noise out of it. Columns have no gains:
+rounding error is sent again in the next step, and with both kinds of gain it can grow without
+bound.
 
-A large weight in bf16 moves in jumps far larger than its neighbours' steps. So the largest
-difference of each segment goes exact, beside the rotated ones, and other such jumps wait for their
-turn. One that has fallen two units in the last place behind waits no longer.
+A large weight in bf16 moves in jumps far larger than its neighbours' steps. So in each *segment* of
+`SEGMENT_ELEMENTS` values, the largest difference is sent exact, beside the rotated ones. The jumps
+of other large weights are held back for a later step, unless the weight has fallen two units in the
+last place behind its master.
 """
 
 import torch
@@ -23,17 +25,18 @@ from zpp_comm._buffers import Allocate
 from zpp_comm._messages import Balanced, Encoding, Pieces
 from zpp_core._gains import SEGMENT_ELEMENTS
 
-# A weight is large at so many times the mean size of its piece.
+# A weight counts as large above this multiple of the mean magnitude in its piece.
 _LARGE = 8
 _TILE_COLUMNS = 32
 
 
 class Differences:
-    """For `size` elements, in a format that does not rotate."""
+    """Writes and applies the difference of `size` elements, in a format that does not rotate."""
 
     def __init__(self, encoding: Encoding, size: int, allocate: Allocate) -> None:
         self._encoding, self._size, self._allocate = encoding, size, allocate
-        # To whole blocks. A rotation would pass over a short end, whose error could then grow.
+        # Pad to whole blocks: a rotation would skip a short last group, whose error could then
+        # grow.
         self._padded = size + -size % encoding.block_size
         self.message_bytes = encoding.message_bytes(self._padded, torch.float32)
 
@@ -57,7 +60,7 @@ class Differences:
         self._encoding.read(message, values, torch.float32, add=True)
 
     def _filled(self, values: Tensor, size: int, dtype: torch.dtype) -> Tensor:
-        """On the messages' device, with zeros after them."""
+        """A copy of `values` on the messages' device, padded with zeros to `size`."""
         result = self._allocate((size,), dtype)
         result[: len(values)].copy_(values)
         if size > len(values):
@@ -66,9 +69,10 @@ class Differences:
 
 
 class RotatedDifferences(Differences):
-    """For `size` elements from `offset` in a matrix. See Note [Large weights].
+    """Rotated differences of `size` elements from `offset` in a matrix. See Note [Large weights].
 
-    A message is each segment's place as an int16, then their exact values in bf16, then the rest.
+    A message has the index of each segment's largest difference as an int16, then those differences
+    in bf16, and then all other differences, rotated and quantized.
     """
 
     def __init__(
@@ -88,7 +92,8 @@ class RotatedDifferences(Differences):
         places.copy_(largest[:, 0])
         exact.copy_(segments.gather(1, largest)[:, 0])
         segments.scatter_(1, largest, 0)
-        # Above its limit, a weight is large and under two units behind. Masks of bools are slow.
+        # Hold back the difference of a weight whose magnitude exceeds its limit: that weight is
+        # large, and under two units in the last place behind. Float masks are faster than bools.
         sizes = self._filled(copy, self._size, torch.float32).abs_()
         limits = steps[: self._size].mul_(0.5 / torch.finfo(copy.dtype).eps)
         torch.maximum(limits, _LARGE * sizes.mean(), out=limits)
@@ -108,7 +113,7 @@ class RotatedDifferences(Differences):
 
 
 def _largest_in_segments(sizes: Tensor) -> Tensor:
-    """The place of each one's largest, as a column. One `argmax` takes three times as long."""
+    """The index of each segment's maximum, as a column. A plain `argmax` is three times slower."""
     tiles = sizes.view(-1, SEGMENT_ELEMENTS // _TILE_COLUMNS, _TILE_COLUMNS)
     column = tiles.amax(dim=1, keepdim=True).argmax(dim=2, keepdim=True)
     row = tiles.gather(2, column.expand(-1, tiles.shape[1], 1)).argmax(dim=1)

@@ -16,7 +16,7 @@ class _Download(NamedTuple):
 
 
 class Downloads:
-    """Values are used in the order in which they were started, once they are on the host."""
+    """Asynchronous copies to the host. Their `use` callbacks run in the order of the starts."""
 
     def __init__(self) -> None:
         self._queue: deque[_Download] = deque()
@@ -35,7 +35,8 @@ class Downloads:
         self._keys.add(key)
 
     def finish(self) -> None:
-        for download in reversed(self._queue):  # The newest of a stream vouches for the rest.
+        # Newest first: once a stream's newest copy is done, its older ones need no wait.
+        for download in reversed(self._queue):
             download.arrival.synchronize()
         while self._queue:
             self._use_oldest()

@@ -158,7 +158,8 @@ class NodeExchange:
         """
         self.receive()
         if self._largest([self._reduction.has_begun])[0]:
-            # Nodes may have sent different numbers of buckets, so they finish that round first.
+            # Nodes may have sent different numbers of buckets, so all send the rest to pair them
+            # up.
             self._reduction.finish([0] * len(self._reduction.flush()))
         self.clear()
         self._copies.update(dict.fromkeys(tensors, self._row[:0]))
@@ -278,7 +279,7 @@ class NodeExchange:
         self._used = [False] * len(self._used)
 
     def _mark_changed(self, tensors: Iterable[int]) -> None:
-        """The next `publish` covers these too, though they had no gradient."""
+        """Have the next `publish` send `tensors` too, though they had no gradient."""
         for tensor in tensors:
             self._used[tensor] = True
 

@@ -66,7 +66,7 @@ def register_fsdp_collectives(
 
 
 def _launched_topology() -> Topology:
-    """Each rank knows only the size of its own node."""
+    """Find torchrun's nodes. That takes a gather, as each rank knows only its own node's size."""
     by_rank: list[Any] = [None] * dist.get_world_size()
     if len(by_rank) == 1:
         return Topology(1, 1)
@@ -111,7 +111,8 @@ class _UnitCollectives:
         if group.size() == self._ranks:
             self._exchange_for("weights", self._unit.weights()).gather(whole, shards)
         else:
-            # After reshard_after_forward=N. These are parts of what the first gather decoded.
+            # A gather in a subgroup, after reshard_after_forward=N. Its inputs are slices of
+            # weights that the first gather has decoded, so they are sent exact.
             rows = whole.view(torch.uint8).view(group.size(), -1)
             dist.all_gather(list(rows), shards.view(torch.uint8), group=group)
 

@@ -13,7 +13,7 @@ Run = Callable[[Tensor, Tensor, dist.ProcessGroup, object], None]
 
 
 class CustomCollective:
-    """FSDP2's buffers come from `empty`, by default torch's. `run` has filled one on its return."""
+    """Calls `run`, which blocks until the output is filled. `empty` allocates FSDP2's buffers."""
 
     def __init__(self, run: Run, empty: Allocate | None = None) -> None:
         self._run, self._empty = run, empty

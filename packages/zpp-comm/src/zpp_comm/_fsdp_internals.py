@@ -41,7 +41,7 @@ class ParameterGroup:
 
     @property
     def ranks(self) -> list[Any]:
-        """Nested unless there is one mesh of one dimension."""
+        """The unit's ranks: a flat list for one mesh of one dimension, and otherwise nested."""
         meshes = [mesh.mesh.tolist() for mesh in self._meshes]
         return meshes[0] if len(meshes) == 1 else meshes
 
@@ -68,7 +68,7 @@ class ParameterGroup:
         return list(zip(self.shapes, dtypes, strict=True))
 
     def gradients(self, dtype: torch.dtype) -> list[Part]:
-        """FSDP2 leaves parameters that have no gradient out of a reduction."""
+        """The parts of the reduction's buffer. FSDP2 omits parameters that have no gradient."""
         return [(self.shapes[index], dtype) for index in self._with_gradients]
 
     def track_gradients(self) -> None:
@@ -89,7 +89,7 @@ class ParameterGroup:
         whole = getattr(member, "_unsharded_param", None)
         if whole is None:
             return False
-        # torch 2.11 and 2.13 keep gradients apart from it while they wait for a later reduction.
+        # torch 2.11 and 2.13 move a gradient out of `.grad` while it waits for a later reduction.
         has_kept = getattr(member, "unsharded_accumulated_grad", None) is not None
         # `set_reduce_scatter_unused_params`, which torch 2.11 lacks, has no getter.
         gets_zeros = getattr(self._group, "reduce_scatter_unused_params", False)
@@ -99,6 +99,6 @@ class ParameterGroup:
 def _shape(member: Any, ranks: int) -> tuple[int, ...]:
     # `sharded_param` leads to the public DTensor. `fsdp_placement` is FSDP2's among its placements.
     shape, dim = tuple(member.sharded_param.shape), member.fsdp_placement.dim
-    if dim == 0 or travels_exact(shape):  # A vector stays one.
+    if dim == 0 or travels_exact(shape):  # A vector is not reshaped into a matrix.
         return (shape[dim], *shape[:dim], *shape[dim + 1 :])
     return (ranks * shape[0], *shape[1:dim], shape[dim] // ranks, *shape[dim + 1 :])

@@ -43,7 +43,7 @@ def check_buffer_layout(mesh: DeviceMesh) -> None:
 
 
 class _Model(nn.Module):
-    """It has one parameter of each kind that some FSDP2 packs in another way."""
+    """A model with one parameter of each kind that some version of FSDP2 packs differently."""
 
     def __init__(self, ranks: int, device: str) -> None:
         super().__init__()

@@ -25,7 +25,7 @@ from zpp_core._parcels import Parcel, parcels
 
 
 class Incoming(NamedTuple):
-    """A bucket on its way: the message of each rank that holds some of what this one owns."""
+    """A bucket in flight. `messages` has, by sender, the gradients of what this rank owns."""
 
     stream: int
     messages: dict[int, Tensor]
@@ -33,7 +33,10 @@ class Incoming(NamedTuple):
 
 
 class GradientMessages:
-    """For one bucket. A *chunk* is one node's part of it, in fp32 and on the groups' device."""
+    """Sends and averages one bucket.
+
+    A *chunk* is the part of the bucket that one node owns, in fp32 and on the groups' device.
+    """
 
     def __init__(
         self, partition: Partition, bucket: Bucket, groups: Groups, meter: Meter, format: str
@@ -50,7 +53,7 @@ class GradientMessages:
         )
 
     def send(self, chunks: Sequence[Tensor], stream: int) -> Incoming:
-        """`stream` seeds the signs and the noise."""
+        """Start sending each other node the chunk that it owns. `stream` seeds the rounding."""
         outgoing, incoming = (
             new_messages([self._bytes(each.load) for each in side.values()], self._groups.empty)
             for side in (self._theirs, self._ours)
@@ -89,7 +92,7 @@ class GradientMessages:
         own.div_(sum(factors))
 
     def round_alone(self, own: Tensor, stream: int) -> None:
-        """A lone node has nothing to send. Whoever names a format there wants to see its effect."""
+        """Quantize and decode `own` in place, so that a format has an effect even on one node."""
         if self._encoding is not None:
             wire, nbytes = self._wires[self._own].for_stream(stream), self._bytes(self._own.load)
             wire.write(message := own.new_empty(nbytes, dtype=torch.uint8), own, torch.float32)

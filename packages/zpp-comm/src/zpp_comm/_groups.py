@@ -112,7 +112,7 @@ class Groups:
         _node.mean(mine, whole, self.node, self.empty)
 
     def _by_node(self, mine: Tensor, op: dist.ReduceOp.RedOpType, meter: Meter) -> Tensor:
-        """A row for each node: the few values of `mine`, reduced over that node's ranks."""
+        """Reduce the few values of `mine` inside each node, and return a row for every node."""
         topology = self.topology
         if topology.ranks_per_node > 1:
             dist.all_reduce(mine, op, group=self.node)
@@ -129,9 +129,10 @@ class Groups:
         self._open(*dict.fromkeys((self.node, self.cross, self.link)))
 
     def _open(self, *groups: dist.ProcessGroup, in_pairs: bool = True) -> None:
-        """NCCL connects ranks on first use, with memory that torch's cache may have taken by then.
+        """Run tiny collectives, so that NCCL connects the ranks of `groups` now.
 
-        It connects them in one way for each kind of collective.
+        NCCL otherwise connects on first use, with memory that torch's cache may have taken by then.
+        Each kind of collective has its own connections, and `in_pairs` adds those of an all-to-all.
         """
         for group in groups:
             if self.device.type != "cpu" and group.size() > 1:
@@ -142,7 +143,10 @@ class Groups:
                     dist.all_to_all_single(torch.empty_like(numbers), numbers, group=group)
 
     def _route(self, size: int | None = None, *, reuses_memory: bool = False) -> Route:
-        """Among all ranks, runs of `size`, or with True this node. All ranks ask for a size."""
+        """A route among all ranks, among `size` consecutive ranks, or with True among this node's.
+
+        A `size` may need new process groups, so all ranks must make that call together.
+        """
         allocate = self.empty if reuses_memory else self._fresh
         return Route(Hops(*self._hops(size), allocate), self._chunk_elements)
 

@@ -21,13 +21,13 @@ _TINY = 1e-12
 
 
 class Isotropy:
-    """For the `tensors` of `partition`. All ranks of a node call `apply` together."""
+    """Makes the changes of `tensors` isotropic. All ranks of a node call `apply` together."""
 
     def __init__(self, partition: Partition, groups: Groups, tensors: Collection[int]) -> None:
         self._shapes, self._keepers = partition.shapes, Keepers(partition, groups, tensors)
 
     def apply(self, shards: Mapping[int, Tensor]) -> None:
-        """In place. Other tensors' shards stay as they are."""
+        """Make the tensors isotropic in place. Shards of other tensors stay as they are."""
         sizes = self._keepers.sizes
         wholes = {t: shard.new_empty(sizes[t]) for t, shard in shards.items() if t in sizes}
         self._keepers.gather(shards, wholes)
@@ -38,7 +38,7 @@ class Isotropy:
 
 
 def isotropic(matrix: Tensor) -> Tensor:
-    """With the same singular vectors and the same norm, but nearly equal singular values."""
+    """`matrix` with the same singular vectors and norm, but nearly equal singular values."""
     if matrix.shape[0] > matrix.shape[1]:
         return isotropic(matrix.T).T
     norm = torch.linalg.vector_norm(matrix)

@@ -45,7 +45,7 @@ class Keepers:
             self._trade(pieces, parts)
 
     def scatter(self, shards: Mapping[int, Tensor], wholes: Mapping[int, Tensor]) -> None:
-        """Fill the `shards`."""
+        """Fill every rank's `shards` from the keepers' `wholes`."""
         for pieces, parts in self._turns(shards, wholes):
             self._trade(parts, pieces)
 
@@ -58,7 +58,7 @@ class Keepers:
     def _turns(
         self, shards: Mapping[int, Tensor], wholes: Mapping[int, Tensor]
     ) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
-        """Our shard of each keeper's tensor, and each rank's part of the one that we keep."""
+        """For each turn, yield our shard of each keeper's tensor, and each rank's slice of ours."""
         queues: list[list[int]] = [[] for _ in range(self._ranks)]
         for tensor, rank in self.keeper_of.items():
             if tensor in shards:

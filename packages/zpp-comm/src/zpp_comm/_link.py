@@ -13,7 +13,7 @@ from zpp_core import Topology
 
 
 class Linked(Protocol):
-    """`Groups`, or the same of a part of its ranks."""
+    """What `over_link` needs: a `Groups`, or the `Hops` of some of its ranks."""
 
     @property
     def topology(self) -> Topology: ...
@@ -33,14 +33,15 @@ def over_link(
     kind: str,
     node_bytes: int,
 ) -> Transfer:
-    """Bytes, by the other end's rank in the topology. All ranks call it, even with no message.
+    """Start a transfer between nodes. All ranks call it, even with no message.
 
-    `node_bytes` is what this node's ranks send together in this call, which `meter` counts. They
-    may send different amounts, and each knows the sum without asking.
+    `outgoing` and `incoming` have byte tensors, keyed by the peer's rank in the topology. `meter`
+    counts `node_bytes`, the total that this node's ranks send in this call. The caller computes
+    that total, since the ranks may send different amounts.
     """
     link, topology = groups.link, groups.topology
     peers = others(link)
-    if link.size() < topology.world_size:  # It has one rank of each node.
+    if link.size() < topology.world_size:  # `link` has one rank of each node.
         peers = [node * topology.ranks_per_node + topology.local_rank for node in peers]
     nothing = groups.empty((0,), torch.uint8)
     sends, receives = ([side.get(peer, nothing) for peer in peers] for side in (outgoing, incoming))
@@ -48,9 +49,9 @@ def over_link(
 
 
 def relays(topology: Topology) -> tuple[list[int], dict[int, int]]:
-    """Who passes on what a whole node knows, so that each rank hears it once from every other node.
+    """Pair up ranks so that each gets a node's shared value once from every other node.
 
-    The result has the ranks that this one tells, and for each other node the rank that tells it.
+    Returns the ranks to which this rank sends, and for each other node the rank that sends to it.
     """
     place, size = topology.local_rank, topology.ranks_per_node
     remote = {n: topology.ranks_of(n) for n in range(topology.nodes) if n != topology.node}

@@ -19,7 +19,10 @@ from zpp_quant._wire import Wire as Wire
 
 @dataclass(frozen=True)
 class WithExactTail:
-    """A `Wire`: `head_size` values go by `head`, and the next `tail_size` exact, and no more."""
+    """A `Wire` that writes `head_size` values with `head`, and the next `tail_size` exact.
+
+    Any further values are padding, and are not sent.
+    """
 
     head: Wire
     head_size: int
@@ -52,13 +55,13 @@ class WithExactTail:
 
 
 def new_messages(nbytes: Sequence[int], allocate: Allocate) -> Sequence[Tensor]:
-    """Aligned parts of one buffer."""
+    """Allocate a message of each size in `nbytes`, as aligned parts of one buffer."""
     sizes = [size for count in nbytes for size in (count, aligned(count) - count)]
     return allocate((sum(sizes),), torch.uint8).split_with_sizes(sizes)[::2]
 
 
 def always_rotates(name: str, format: str, block_size: int = 128) -> bool:
-    """Raises, naming the setting, unless `format` is one of zpp-quant's or "exact"."""
+    """Whether `format` always rotates. An unknown format raises, naming the setting `name`."""
     if format == "exact":
         return False
     encoding = Encoding(format, block_size)

@@ -10,7 +10,7 @@ from zpp_comm._buffers import Allocate
 from zpp_comm._torch_internals import all_gather_single
 from zpp_comm._transfer import Transfer, others, share
 
-# Up to so many ranks on CPUs, messages from Python cost less than waking gloo's worker thread.
+# In CPU groups up to this size, direct sends cost less than waking gloo's worker for a collective.
 FEW_RANKS = 4
 Parts = Tensor | list[Tensor]
 
@@ -23,7 +23,7 @@ def share_rows(rows: Tensor, group: dist.ProcessGroup) -> Transfer:
 
 
 def gather(whole: Tensor, mine: Tensor, group: dist.ProcessGroup) -> None:
-    """`mine` may be this rank's part of `whole`."""
+    """All-gather `mine` into `whole`. `mine` may be this rank's part of `whole`."""
     whole, mine = whole.view(torch.uint8), mine.view(torch.uint8)
     if not whole.is_cpu and group.size() > 1:
         all_gather_single(whole, mine, group)
@@ -36,7 +36,7 @@ def gather(whole: Tensor, mine: Tensor, group: dist.ProcessGroup) -> None:
 def trade_parts(
     parts: Tensor, group: dist.ProcessGroup, allocate: Allocate
 ) -> tuple[Transfer, Parts]:
-    """Send part r to rank r. Once that is done, the result has every rank's part for this one."""
+    """Start sending part r to rank r. Also return where each rank's part for this one arrives."""
     if not _sends_directly(parts, group):
         traded = allocate(parts.shape, parts.dtype)
         return Transfer(group, [parts], [traded], start=_all_to_all), traded
@@ -50,7 +50,7 @@ def sum_in_fp32(parts: Parts, allocate: Allocate) -> Tensor:
         return parts.sum(0, dtype=torch.float32)
     first, *rest = parts
     total = allocate(first.shape, torch.float32).copy_(first)
-    # On a CPU, add_ would allocate such a copy itself.
+    # Reuse one fp32 buffer: on a CPU, `add_` would allocate a widened copy of every part.
     wide = allocate(first.shape, torch.float32) if rest and first.dtype != torch.float32 else None
     for part in rest:
         total.add_(part if wide is None else wide.copy_(part))
@@ -58,9 +58,10 @@ def sum_in_fp32(parts: Parts, allocate: Allocate) -> Tensor:
 
 
 def mean(mine: Tensor, whole: Tensor, group: dist.ProcessGroup, allocate: Allocate) -> None:
-    """Of all ranks' parts of `whole` for this one. They travel as they are, and add up in fp32.
+    """Fill `mine` with the mean over ranks of this rank's part of `whole`, summed in fp32.
 
-    A reduce-scatter would round its sum after every rank, or else send twice the bytes.
+    The parts travel in their own dtype. A reduce-scatter would round its sum after every rank, or
+    else send twice the bytes.
     """
     transfer, parts = trade_parts(whole.view(group.size(), -1), group, allocate)
     transfer.wait()

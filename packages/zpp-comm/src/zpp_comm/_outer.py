@@ -11,8 +11,9 @@ crosses:
 3. Another leg later, each node adds the new anchor less what it had when the fragment left. So it
    keeps what it has learned meanwhile.
 
-Only the third of these touches the weights, and it happens at a fixed step. So the others may run
-earlier, as they do before a checkpoint, and no result depends on when a message arrives.
+A *leg* is the fixed number of steps that each direction is given. Only the third action touches the
+weights, and it happens at a fixed step. So the first two may complete earlier, as they do before a
+checkpoint, and no result depends on when a message arrives.
 """
 
 import weakref
@@ -79,7 +80,7 @@ class OuterExchange:
         weakref.finalize(self, drain, self._crossings)
 
     def _lay_out(self, fragments: Fragments, groups: Groups, settings: OuterSettings) -> None:
-        """All that depends on who the other nodes are. The outer state starts as zeros."""
+        """Build all that depends on the set of nodes. The outer state starts as zeros."""
         self.fragments, self._groups, self._settings = fragments, groups, settings
         self._masters, self._momentum = self._weights[0].new_zeros(2, fragments.row_size)
         self._pieces: list[list[Piece]] = [[] for _ in self._weights]
@@ -103,7 +104,7 @@ class OuterExchange:
         return Traffic(**self._sent)
 
     def restart(self) -> None:
-        """All nodes have been given the same weights. The momentum stays."""
+        """Make the weights, which must be equal on all nodes, the anchor. The momentum stays."""
         drain(self._crossings)
         self._crossings.clear()
         for tensor, (anchor, shard) in enumerate(zip(self.anchors, self._weights, strict=True)):
@@ -113,7 +114,7 @@ class OuterExchange:
         self.is_agreed = True
 
     def advance(self) -> None:
-        """After each step, applied or not, so that all nodes count alike."""
+        """Move the fragments on. Skipped steps call it too, so that all nodes count alike."""
         self._meter.take()
         self.steps, self.is_agreed, self._sent = self.steps + 1, False, Counter()
         leg = self.fragments.leg
@@ -178,7 +179,7 @@ class OuterExchange:
         return go_back
 
     def leave_out(self, tensors: Collection[int]) -> None:
-        """While the nodes agree: these never change again. Fragments of only such stay home."""
+        """Stop training `tensors`, while the nodes agree. A fragment with no others is not sent."""
         for tensor in tensors:
             self._is_trained[tensor] = False
 
@@ -196,9 +197,10 @@ class OuterExchange:
         return {piece: waiting[piece] for piece in self._pieces[tensor] if piece in waiting}
 
     def resume(self, steps: int, arrived: Callable[[int], Tensor]) -> None:
-        """After `restart`. `arrived` gives what has still to be added to a tensor's shard.
+        """After `restart`, restore the fragments that were in flight after step `steps`.
 
-        It may come from other fragments, so what would not be waiting here is added at once.
+        `arrived` gives what has still to be added to a tensor's shard. The saving job may have had
+        other fragments, so any part that would not be in flight in this job is added at once.
         """
         self.steps, waiting = steps, dict[Piece, Crossing]()
         for step in range(steps - 2 * self.fragments.leg + 1, steps + 1):
@@ -280,5 +282,5 @@ class OuterExchange:
 
 
 def difference(first: Tensor, second: Tensor) -> Tensor:
-    """A weight may be infinite on purpose, as in a mask, and then has not changed."""
+    """`first - second`, but 0 for equal infinities, which a mask may hold on purpose."""
     return (first - second).masked_fill_(first == second, 0)

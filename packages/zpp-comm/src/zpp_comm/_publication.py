@@ -30,7 +30,7 @@ class Publication:
         return not (self._unsent or self._unread)
 
     def leave_out(self, tensors: Set[int]) -> None:
-        """These never change again, and have no copy."""
+        """Stop sending the buckets that have only `tensors`, which never change again."""
         self.buckets = {at: b for at, b in self.buckets.items() if not tensors >= set(b.tensors)}
 
     def begin(self, changed: Sequence[bool], step: int, *, holds_all: bool) -> None:
@@ -40,7 +40,7 @@ class Publication:
         self._step = step
 
     def send(self, updated: Iterable[int]) -> None:
-        """Every bucket whose turn has come and whose masters are all updated."""
+        """Mark the tensors `updated`, and send, in order, the buckets whose masters all are."""
         self._updated.update(updated)
         while self._unsent and self._updated.issuperset(self.buckets[self._unsent[0]].tensors):
             if not self._holds_all and len(self._unread) == BUCKETS_IN_FLIGHT:

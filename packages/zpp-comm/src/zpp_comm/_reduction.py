@@ -14,8 +14,9 @@ forecast, nothing can be stale, so a few buckets at a time are sent and summed.
 
 Note [Same place]
 NCCL needs one order of launches over all groups, the user's too. So whatever a node has run, it has
-sent the same buckets as the others when its last backward ends: all before the first *late* one. A
-bucket is late for good once any rank has had a gradient for it between that end and the step.
+sent the same buckets as the others when its last backward ends: all buckets before the first *late*
+one. A bucket is late in all later steps once any rank has had a gradient for it between the end of
+the last backward and the step.
 """
 
 import functools
@@ -31,9 +32,9 @@ from zpp_comm._groups import Groups
 from zpp_comm._transfer import Meter
 from zpp_core import Partition
 
-# Enough to keep the link busy. The step's scratch memory is that of so many buckets.
+# Enough to keep the link busy. The step's scratch memory is that of this many buckets.
 BUCKETS_IN_FLIGHT = 4
-# The bits of a bucket's mark. The ranks take the largest mark, which keeps the higher bit.
+# Flags for a bucket. Ranks combine them by taking the maximum, so `_STALE` wins over `_LATE`.
 _LATE, _STALE = 1, 2
 
 
@@ -71,13 +72,15 @@ class Reduction:
         self._downloads = Downloads()
         self._forecast: Counter[int] | None = None
         self._arrivals: Counter[int] | None = None
-        # The rest still have an earlier step's values, which saves a pass to zero them.
+        # Tensors whose rows have been written in this step. The others keep old values until their
+        # first gradient overwrites them or `_send` zeroes them, which saves a pass.
         self._begun: set[int] = set()
 
     def add(self, tensor: int, gradient: Tensor) -> None:
         is_first = tensor not in self._begun
         self._begun.add(tensor)
-        if self.own_row.is_cpu and not gradient.is_cpu:  # Only a lone node keeps its rows there.
+        # Only a single node offloads its gradients to the host.
+        if self.own_row.is_cpu and not gradient.is_cpu:
             self._downloads.start(tensor, gradient, functools.partial(self._add, tensor, is_first))
         else:
             self._add(tensor, is_first, gradient.to(self.own_row.device))
@@ -97,7 +100,7 @@ class Reduction:
         return self._forecast is not None
 
     def leave_out(self, tensors: Set[int]) -> None:
-        """These get no more gradients, so no bucket waits for them."""
+        """Note that `tensors` get no more gradients, so that no bucket waits for them."""
         self._left_out = tensors
 
     def begin_last_backward(self) -> None:
@@ -178,5 +181,5 @@ class Reduction:
         return self.own_row[self._partition.buckets[index].in_row]
 
     def _stream(self, index: int) -> int:
-        """Other signs and noise for every step and bucket, so that errors do not add up."""
+        """A distinct seed for every step and bucket, so that rounding errors do not add up."""
         return self.applied_steps * len(self._wires) + index

@@ -1,9 +1,10 @@
 """The two hops of a collective: between nodes, and inside each node.
 
 Note [Stand-ins]
-On each node, one rank *stands in* for a given rank of the job: the one that equals it modulo the
-node's size. Across nodes, a rank talks only to its stand-ins, and only about its own part. So a
-byte crosses once to each node that needs it. On equal nodes those ranks have the same local rank.
+On each node, one rank *stands in* for a given rank of the job: the one whose rank is the same
+modulo the node's size. Across nodes, a rank's part of a collective travels only between that rank
+and its stand-ins. So a byte crosses once to each node that needs it. On equal nodes those ranks
+have the same local rank.
 
 A node lays the job's parts out in a *grid*, in rank order, with a column for each of its ranks. If
 the nodes are unequal, the grid may begin and end with blank cells.
@@ -35,7 +36,7 @@ Gather = Generator[None, None, Tensor]
 
 
 class Hops(NamedTuple):
-    """As in `Groups`, of all ranks or of a run of them. On one node, `link` is not used."""
+    """The groups of a `Route`, over all ranks or some consecutive ones. One node uses no `link`."""
 
     topology: Topology
     link: dist.ProcessGroup
@@ -71,12 +72,12 @@ class Route:
         return int(sum(n for field, n in self.take_traffic().items() if field.endswith("_bytes")))
 
     def messages(self, nbytes: int) -> tuple[Tensor, Tensor]:
-        """Room for every rank's message, to `spread`, and this rank's place in it."""
+        """Allocate the grid that `spread` fills. Also return this rank's cell in it."""
         messages = self.allocate((self._columns, self._rows, aligned(nbytes)), torch.uint8)
         return messages, self._own_cell(messages[self._topology.local_rank], nbytes)
 
     def spread(self, messages: Tensor, nbytes: int) -> Gather:
-        """The grid of every rank's padded message. Between nodes first, if any."""
+        """All-gather the messages, between nodes and then inside each, and return their grid."""
         yield from self._cross(messages[self._topology.local_rank], nbytes)
         return (yield from self._share(messages))
 
@@ -86,7 +87,10 @@ class Route:
         return self.spread(messages, chunk.message_bytes)
 
     def spread_ahead(self, chunk: Chunk, row: Tensor) -> Gather:
-        """`spread_chunk`, which holds only this rank's column of the grid between nodes."""
+        """`spread_chunk` for a prefetch, which may pause for long during the hop between nodes.
+
+        To save memory, it allocates only this rank's column of the grid until that hop has ended.
+        """
         column = self.allocate((self._rows, aligned(chunk.message_bytes)), torch.uint8)
         chunk.encode(row, self._own_cell(column, chunk.message_bytes), self.allocate)
         del row
@@ -98,7 +102,8 @@ class Route:
 
     def _own_cell(self, column: Tensor, nbytes: int) -> Tensor:
         ours, padding = column.tensor_split([nbytes], 1)
-        if self._has_blanks or nbytes < aligned(nbytes):  # What is not filled goes round the node.
+        # Blanks and padding are sent to the node's other ranks too, so they must not be garbage.
+        if self._has_blanks or nbytes < aligned(nbytes):
             (column if self._has_blanks else padding).zero_()
         return ours[self._own_row]
 
@@ -121,7 +126,7 @@ class Route:
         return messages.transpose(0, 1)
 
     def decode(self, chunk: Chunk, grid: Tensor, rows: Tensor) -> None:
-        """The leading dimensions of `grid` are its cells in order, however they are cut."""
+        """Decode `grid` into `rows`. Flattened, its leading dimensions give cells in rank order."""
         if self._has_blanks:
             grid = grid.flatten(0, -2).narrow(0, self._blanks, self.size)
         chunk.decode(grid, rows, self.allocate)
@@ -133,10 +138,10 @@ class Route:
     def reduce(
         self, chunk: Chunk, row: Tensor, rows: Tensor, factor: float, stream: int
     ) -> Iterator[None]:
-        """Fill the chunk in `row` with the sum of all ranks' rows for it, each times its `factor`.
+        """Reduce-scatter the chunk of `rows` into `row`. Each rank's values count `factor` times.
 
-        The ranks of a node give the same. It yields in the first hop, between the two, and in the
-        second.
+        The ranks of a node must pass the same `factor`. This yields during the hop inside the node,
+        and with several nodes also before and during the hop between them.
         """
         transfer, parts = trade_parts(self._by_column(chunk, rows), self._node, self.allocate)
         del rows
@@ -156,7 +161,7 @@ class Route:
         chunk.put(self.allocate(total.shape, chunk.dtype).copy_(total), row)
 
     def _by_column(self, chunk: Chunk, rows: Tensor) -> Tensor:
-        """The transposed grid of the chunk's values. A blank repeats its neighbour."""
+        """The chunk's values as a transposed grid. A blank cell repeats the nearest rank's."""
         shape = self._rows, self._columns
         if not self._has_blanks:
             return chunk.take(rows.view(*shape, -1).transpose(0, 1), self.allocate)
@@ -184,7 +189,7 @@ class Route:
         return transfer, incoming
 
     def _between(self, wire: Wire, sender: int, owner: int) -> Wire:
-        """Each node rounds its part of a sum with a stream of its own."""
+        """`wire`, seeded for this pair of nodes, so that their rounding errors are independent."""
         node_of = self._topology.node_of
         return wire.for_stream(node_of(sender) * self._topology.nodes + node_of(owner))
 

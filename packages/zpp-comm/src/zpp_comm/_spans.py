@@ -26,9 +26,9 @@ class Span(NamedTuple):
 
 
 class Spans:
-    """Spans in the order of a packed buffer of `nbytes`. What they leave out of it is zero.
+    """Copies spans between rows and a packed buffer of `nbytes`, whose gaps are zeroed.
 
-    Both sides may have leading dimensions, and the host's work does not grow with those.
+    Rows and buffer may have leading dimensions, which add nothing to the host's work.
     """
 
     def __init__(self, spans: Iterable[Span], nbytes: int) -> None:
@@ -44,12 +44,12 @@ class Spans:
         self._in_packed = _Cuts([(span.start, span.nbytes) for span in self._spans])
 
     def followed_by(self, other: "Spans") -> "Spans":
-        """Both in one buffer, which is padded so that each of several stays aligned."""
+        """These spans and then `other` in one buffer, padded so that a stack stays aligned."""
         moved = (span._replace(start=self.nbytes + span.start) for span in other._spans)
         return Spans((*self._spans, *moved), aligned(self.nbytes + other.nbytes))
 
     def take(self, packed: Tensor, rows: Tensor) -> None:
-        """`rows` are bytes, and `packed` has any dtype."""
+        """Copy the spans from `rows`, which are bytes, into `packed`, which may have any dtype."""
         if self._spans:
             word = _widest_word(self._alignment, packed, rows)
             targets, gaps = self._in_packed.split(packed, word)

@@ -16,22 +16,22 @@ def world_timeout(device: torch.device) -> timedelta | None:
     return getattr(options, "_timeout", None)
 
 
-# torch 2.13 renamed it.
+# torch 2.13 renamed `all_gather_into_tensor`.
 all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 copy_each = torch._foreach_copy_
-# Inside it, views and writes are not recorded for autograd, which makes them cheaper for the host.
+# In this context, autograd does not record views and writes, so they cost the host less.
 untracked = torch._C._AutoDispatchBelowADInplaceOrView
 
 
 def is_held_elsewhere(storage: torch.UntypedStorage) -> bool:
-    """Whether a tensor refers to it, in Python or inside torch."""
+    """Whether any tensor, in Python or inside torch, refers to `storage`."""
     return torch._C._storage_Use_Count(storage._cdata) > 1
 
 
 @contextmanager
 def unprofiled() -> Iterator[None]:
-    """torch crashes if a gloo message that began in a profile is waited for after its end."""
+    """Pause profiling: torch crashes if a profiled gloo message outlives the profile."""
     if not torch._C._autograd._profiler_enabled():
         yield
         return

@@ -1,7 +1,7 @@
 """Messages between the ranks of a group, straight between the callers' buffers.
 
 Note [No names]
-The k-th message from one rank to another meets that rank's k-th buffer for it. So all ranks start
+The k-th message from rank A to rank B fills the k-th receive that B posts for A. So all ranks start
 their transfers in the same order, and each waits for every one that it has started.
 
 Note [Collectives on GPUs]
@@ -14,9 +14,9 @@ GPU, so such a message may be on its way for many steps.
 
 Note [Order of posting]
 gloo sends a message once the receiver has asked for it, and that request shares a connection with
-the data going the other way. So between nodes a rank asks first: behind its own data, the request
-would keep the link's other direction idle. Inside a node it sends first: gloo's socket thread spins
-while data arrives on a connection that is being written to.
+the data going the other way. So between nodes a rank posts its receives first: queued behind its
+own data, the request would keep the link's other direction idle. Inside a node it sends first:
+gloo's socket thread spins while data arrives on a connection that is being written to.
 """
 
 import contextlib
@@ -36,7 +36,10 @@ from zpp_comm._torch_internals import unprofiled
 
 @dataclass
 class Meter:
-    """What one rank has sent, and how long its host has waited, for each kind of message."""
+    """The bytes counted by this rank's transfers, and its host's waits, by kind of message.
+
+    `over_link` counts the bytes of the whole node.
+    """
 
     sent_bytes: Counter[str] = field(default_factory=Counter)
     waited_nanoseconds: Counter[str] = field(default_factory=Counter)
@@ -58,9 +61,10 @@ Start = Callable[[dist.ProcessGroup, Sequence[Tensor], Sequence[Tensor]], list[d
 class Transfer:
     """`outgoing` and `incoming` have a contiguous tensor for each other rank, in rank order.
 
-    Unlike gloo's collectives, this takes one hop, and needs no worker thread and no staging copy.
-    It owns the tensors until `wait`. See Note [No names]. `start` launches a collective instead.
-    The meter counts `counted_bytes`, which by default are those of `outgoing`. For `in_node`, see
+    Unlike gloo's collectives, a transfer takes one hop, and needs no worker thread and, for CPU
+    tensors, no staging copy. It owns the tensors until `wait`. See Note [No names]. If `start` is
+    given, it launches a collective in the place of the sends and receives. The meter counts
+    `counted_bytes`, which by default are those of `outgoing`. For `in_node`, see
     Note [Order of posting].
     """
 
@@ -102,7 +106,8 @@ class Transfer:
             self._meter.waited_nanoseconds[self._kind] += time.perf_counter_ns() - started
         if (stream := _stream_of(self._incoming)) is not None and stream != self._stream:
             for message in (*self._outgoing, *self._incoming):
-                message.record_stream(stream)  # The first stream must not reuse them too early.
+                # The stream that started the transfer must not reuse the memory too early.
+                message.record_stream(stream)
         self._outgoing = self._incoming = ()
 
 
@@ -112,7 +117,7 @@ class _Travelling(Protocol):
 
 
 def drain(unread: Iterable[_Travelling]) -> None:
-    """The other nodes may still need our messages when a job, or the process, ends."""
+    """Wait for the transfers in flight, which other nodes may still need when this job ends."""
     with contextlib.suppress(RuntimeError):  # A node that has ended needs nothing more.
         for each in unread:
             if each.transfer is not None:

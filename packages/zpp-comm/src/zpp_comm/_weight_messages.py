@@ -69,7 +69,7 @@ class WeightMessages:
         }
 
     def send(self, index: int, changed: Sequence[bool], step: int) -> Sent:
-        """Bucket `index`. `changed` has a flag for each tensor. `step` seeds rotations."""
+        """Start sending bucket `index`. `changed` flags each tensor, and `step` seeds rotations."""
         bucket, (own, ours, theirs) = self._buckets[index], self._parcels[index]
         if self._nodes == 1 and self._is_exact(bucket):
             parts = {p: self._masters[p.in_row] for p in bucket.pieces if changed[p.tensor]}
@@ -151,7 +151,7 @@ class WeightMessages:
         return Differences(*common)
 
     def _lay_out(self, bucket: Bucket, parcel: Parcel) -> list[tuple[Piece, slice]]:
-        """Each piece's place: among exact values, or else in the bytes of the message."""
+        """Each piece's slice of a message, counted in values if exact, and otherwise in bytes."""
         if self._is_exact(bucket):
             return [(piece, slice(at, at + piece.size)) for piece, at in parcel.starts.items()]
         places, end = [], 0

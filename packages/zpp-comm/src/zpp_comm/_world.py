@@ -64,7 +64,7 @@ class WorldExchange:
         self._weights = Encoding(weights)
         self._gradients = Encoding() if gradients == "exact" else unbiased(gradients)
         self._local_rank, self._rank = topology.local_rank, topology.rank
-        # This rank's weight in a mean. The ranks of a node have the same.
+        # This rank's weight in the mean of the gradients. It is the same on all ranks of a node.
         self._share = 1 / topology.world_size
         self._gathers, self._reductions = (groups._route(reuses_memory=True) for _ in range(2))
         is_whole = topology.nodes == 1 if hpz is True else hpz in (None, topology.world_size)
@@ -108,7 +108,8 @@ class WorldExchange:
 
     def drop_prefetched(self) -> None:
         """Forget what `prefetch` has sent and no gather has used."""
-        for job in self._ahead.values():  # One by one, since each ends with a whole grid.
+        # Finish them one by one, since each allocates a whole grid of messages at its end.
+        for job in self._ahead.values():
             pipeline([job])
         self._ahead.clear()
 
@@ -147,7 +148,7 @@ class WorldExchange:
         self._gathers.decode(chunk, messages, rows)
 
     def _share_of(self, messages: Tensor, size: int) -> Tensor:
-        """The cells of the grid `messages` that have this rank's place in their runs of `size`."""
+        """Copy this rank's share of the hpZ copy: every `size`-th cell of the grid `messages`."""
         in_node = messages.shape[1]
         if size <= in_node:
             share = messages[:, self._local_rank % size :: size]
@@ -164,7 +165,7 @@ class WorldExchange:
 
 
 class UnitExchange:
-    """Its buffers are FSDP2's: a rank's shards end to end, each padded to rank 0's rows.
+    """One unit's collectives, on FSDP2's buffers: shards end to end, each padded to rank 0's rows.
 
     A unit is one chunk, or two if it has frozen weights too, because every message costs the host
     time that a GPU would spend idle. The hops of neighbouring units overlap instead.
@@ -193,7 +194,7 @@ class UnitExchange:
 
     def prefetch(self, shards: Callable[[], Tensor]) -> None:
         """Start the trainable weights of a later `gather` on their way between nodes."""
-        # Frozen ones may be edited at any time.
+        # Frozen weights may be edited at any time, so a prefetched message could go stale.
         trainable = [chunk for chunk, frozen in self._weights if not frozen]
         self._exchange._prefetch(trainable, shards)
 
@@ -219,7 +220,8 @@ class UnitExchange:
     ) -> tuple[list[tuple[Chunk, bool]], int]:
         """Chunks, each with whether it is frozen, and the bytes of a row.
 
-        Each dtype needs a chunk of its own. With `raw`, exact tensors are bytes, and join any.
+        Each dtype needs a chunk of its own. With `raw`, exact tensors travel as plain bytes, and so
+        can join a chunk of any dtype. That suits weights, which are never summed.
         """
         kinds = defaultdict[tuple[bool, torch.dtype | None], list[Shard]](list)
         row_bytes = 0
