@@ -1,1 +1,1 @@
-"""Stage 3, in which FSDP2 gathers and frees the parameters. Nothing else imports FSDP2."""
+"""Stage 3, in which FSDP2 gathers and frees the parameters. Only this folder trains with it."""

@@ -1,10 +1,11 @@
 """Gathering a unit when backward enters one of its calls, and freeing it when backward has left.
 
 Note [Calls]
-FSDP2 does both from hooks on a unit's inputs and outputs. For that it copies their containers, and
-it misses a loss that leaves by another way, such as an attribute. So it is shown neither. Autograd
-numbers its nodes in the order of creation, and the numbers at which a call began and ended say
-which nodes are its own.
+A *call* is one forward of one unit. FSDP2 would gather and free from hooks on a unit's inputs and
+outputs. But it copies their containers, and misses a loss that leaves by another way, such as an
+attribute. So zpp hides inputs and outputs from FSDP2, and finds a call's nodes itself: autograd
+numbers nodes in the order of creation, and zpp records the numbers at which each call began and
+ended.
 """
 
 import functools
@@ -22,13 +23,13 @@ from zpp_train._base.hooks import never_compiled
 from zpp_train._fsdp.unit import Unit
 from zpp_train._parameters.backwards import Backward
 
-# For so many updates, a backward through an earlier forward is recognized and refused.
+# Calls are remembered for this many weight updates, to refuse a backward through an old forward.
 _REMEMBERED_UPDATES = 16
 
 
 @dataclass(eq=False)
 class _Call:
-    """`updates` is how often the weights had changed before it."""
+    """One forward of `unit`. `updates` is how often the weights had changed before that forward."""
 
     unit: Unit
     updates: int
@@ -39,7 +40,10 @@ _Stack = tuple[_Call, ...]
 
 
 class _Timeline:
-    """Nodes from each number on were made under the stack at the same position."""
+    """Records which calls were running when each autograd node was made.
+
+    Nodes numbered from `_numbers[i]` up to `_numbers[i + 1]` were made under `_stacks[i]`.
+    """
 
     def __init__(self) -> None:
         self.running: _Stack = ()
@@ -51,7 +55,8 @@ class _Timeline:
 
     def move_to(self, running: _Stack) -> None:
         self.running, number = running, torch_internals.next_node_number()
-        # A lower number is another thread's. It replaces ours only if that thread makes a graph.
+        # Each thread numbers its own nodes, so a lower number comes from another thread. That
+        # thread may overwrite the record only if it builds a graph.
         if self._numbers and self._numbers[-1] > number and not torch.is_grad_enabled():
             return
         while self._numbers and self._numbers[-1] >= number:
@@ -72,7 +77,7 @@ class _Timeline:
 
 
 class Calls:
-    """See Note [Calls]. `units` end with the model's own."""
+    """See Note [Calls]. The last of `units` is the model itself."""
 
     def __init__(self, units: Sequence[Unit]) -> None:
         self._units = units
@@ -97,7 +102,8 @@ class Calls:
         """Hook the nodes at which `backward` steps into a call, and say whether there are any."""
         timeline = self._recomputed if backward.is_nested else self._forward
         nodes, entries = _split(backward, timeline) if timeline else ({}, {})
-        # The nodes that a backward makes are in no call, and a running forward needs its weights.
+        # Keep units gathered under `create_graph`, whose new nodes belong to no call, and inside a
+        # running forward, which still needs its weights.
         keeps = backward.creates_graph or bool(self._forward.running)
         with ExitStack() as hooks:
 
@@ -126,7 +132,7 @@ class Calls:
                     self._entered.clear()
 
     def gather_kept(self) -> None:
-        """Before a backward: `release` may have freed what the nodes of an earlier one need."""
+        """Gather the kept units again: a `create_graph` backward's nodes use them with no hook."""
         for unit in self._kept:
             unit.gather()
 
@@ -159,7 +165,7 @@ class Calls:
 def _split(
     backward: Backward, timeline: _Timeline
 ) -> tuple[dict[_Call, list[Any]], dict[Any, _Stack]]:
-    """The nodes of each call, and the calls of each node at which backward enters one."""
+    """Return each call's nodes, and the call stack of each node at which backward enters a call."""
     stacks = {node: timeline.ended_calls(node) for node in backward.graph}
     nodes = defaultdict[_Call, list[Any]](list)
     entries = {node: stacks[node] for node in backward.first_nodes if stacks[node]}

@@ -25,7 +25,10 @@ _REPEATS_NEEDED = 2
 
 @dataclass
 class _Habit:
-    """How the latest passes with one first request went: `repeats` times in a row as `requests`."""
+    """The history of the passes that open with the same request.
+
+    The last `repeats` of them all made exactly `requests`. A forecast needs `needed` repeats.
+    """
 
     requests: list[Request]
     repeats: int = 0
@@ -33,7 +36,7 @@ class _Habit:
 
 
 class Forecast:
-    """See Note [Forecasts]. Every rank must tell it the same.
+    """See Note [Forecasts]. All ranks must call the methods with the same arguments.
 
     Attributes:
         ahead: the requests that are forecast for this pass, and have not been carried out.
@@ -46,7 +49,10 @@ class Forecast:
         self._is_regular, self._is_forecast = True, False
 
     def note_vote(self, unanimous: Request | None) -> None:
-        """A vote has asked for work. `unanimous` is its request, if all ranks made the same one."""
+        """Record a vote that asked for work, and fill `ahead` if it opens a pass that repeats.
+
+        `unanimous` is the request that all ranks made, or None if their requests differed.
+        """
         if unanimous is None or self._is_forecast:
             self._is_regular = False
         elif self._is_regular:

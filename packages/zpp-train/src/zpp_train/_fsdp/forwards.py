@@ -32,7 +32,7 @@ class Host(Protocol):
     def before_gather(self, unit: Unit) -> None: ...
 
     def after_forward(self, point: Kind | None) -> None:
-        """`point` is where to wait for the other ranks, or None if this forward needed none."""
+        """Wait for the other ranks at `point`, which is None if this forward gathered nothing."""
 
 
 class Forwards:
@@ -53,7 +53,7 @@ class Forwards:
             module.register_forward_hook(self._finally, always_call=True)
 
     def forget(self) -> None:
-        """Ctrl-C ends a forward without its hooks."""
+        """Forget the running forward, since Ctrl-C ends one without calling its hooks."""
         self._outermost = None
 
     @contextmanager
@@ -73,7 +73,7 @@ class Forwards:
                 self._root.release()
         self._host.after_forward(Kind.END_GENERATE)
 
-    # Inside another call, these three hooks do nothing, so they end no compiled graph.
+    # In nested module calls, these three hooks skip their uncompiled work, and so break no graph.
 
     def _before(self, module: nn.Module, *_: object) -> None:
         if self._outermost is None:
@@ -105,7 +105,8 @@ class Forwards:
         has_gathered = is_model or module in self._has_blocks or not self._was_gathered
         self._close(module)
         self._host.after_forward(Kind.END_FORWARD if has_gathered else None)
-        # If no backward follows, an edit would go to the gathered copy, and be lost with it.
+        # With no backward to come, free the root now: a later edit of a parameter would otherwise
+        # go to the gathered copy, and be lost with it.
         trains = torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
         if not (trains or self._was_gathered or self._is_generating):
             self._root.release()
@@ -129,7 +130,7 @@ class Forwards:
 
 
 def _hooks_alone(model: nn.Module) -> Callable[[], Any]:
-    """A function that does what FSDP2 does around a call of the model, and runs nothing."""
+    """Return a function that runs FSDP2's forward hooks of `model`, without the forward itself."""
     vars(model)["zpp_nothing"] = lambda: None
     register_fsdp_forward_method(model, "zpp_nothing")
     method: Callable[[], Any] = vars(model).pop("zpp_nothing")

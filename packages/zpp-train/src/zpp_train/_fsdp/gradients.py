@@ -1,8 +1,8 @@
 """A sharded unit's gradients, from its gathered parameters to its reduction.
 
-A unit's reduction starts when a gradient arrives for a unit that is not inside it, or when backward
-ends. That does not depend on which of its parameters a rank has used, so ranks that run the same
-units ask for the same reductions.
+A unit's reduction starts when a gradient arrives for another unit that is not nested in it, or when
+backward ends. This moment does not depend on which of its parameters a rank has used, so ranks that
+run the same units ask for the same reductions.
 """
 
 import functools
@@ -22,7 +22,9 @@ from zpp_train._parameters.bundles import Bundle
 
 
 class UnitGradients:
-    """`reduce` has all ranks reduce the bundle of a unit.
+    """Collects each unit's gradients in a bundle, and calls `reduce` to have all ranks reduce it.
+
+    A *direct* gradient is one that autograd has put on a shard, and not on a gathered parameter.
 
     Attributes:
         indices: for each unit, the master indices of its trained parameters.
@@ -68,7 +70,7 @@ class UnitGradients:
         self.bundles[unit].add(self._positions[member], gradient)
 
     def hold(self, unit: Unit) -> None:
-        """zpp holds gradients of `unit`, which may be another rank's."""
+        """Mark `unit` as having gradients, even if only other ranks computed them."""
         self._held.add(unit)
         self.placeholders.stand_for(member.shard for member in self._trainable[unit])
 
@@ -82,7 +84,7 @@ class UnitGradients:
                     self._shown.append((whole, member.shard))
 
     def hide(self) -> None:
-        """FSDP2 would take the placeholders of gathered parameters for gradients."""
+        """Remove the placeholders of gathered parameters, which FSDP2 would take for gradients."""
         while self._shown:
             whole, shard = self._shown.pop()
             if whole.grad is None:
@@ -96,7 +98,7 @@ class UnitGradients:
         return any(True for _ in self._with_direct())
 
     def close_all(self) -> None:
-        """Reduce what a backward that raised has left."""
+        """Reduce the units that are still open, as they are after a backward that raised."""
         for unit in self._open[::-1]:
             self._end_backward(unit)
 
@@ -126,7 +128,8 @@ class UnitGradients:
 
     def _close(self, unit: Unit) -> None:
         self._open.remove(unit)
-        if self.bundles[unit].has_gradients:  # It may have left with another rank's request.
+        # The bundle is empty if this rank has already joined a reduction that it did not ask for.
+        if self.bundles[unit].has_gradients:
             self._reduce(unit)
 
     def _end_backward(self, unit: Unit) -> None:

@@ -14,7 +14,7 @@ from zpp_train._base.torch_internals import local
 
 class HpzGuard:
     def __init__(self, shards: Iterable[Tensor], drop_copies: Callable[[], None]) -> None:
-        # Codes and scales refuse edits themselves.
+        # Integer shards are the codes and scales of frozen weights, whose layers refuse edits.
         floats = dict(enumerate(shard for shard in shards if shard.is_floating_point()))
         self._trained = [key for key, shard in floats.items() if shard.requires_grad]
         self._fingerprints = Fingerprints({key: local(shard) for key, shard in floats.items()})

@@ -10,8 +10,9 @@ from typing import Any
 def adopt_shards(module: Any) -> None:
     """Have FSDP2 take over the shards that have replaced its meta parameters in the modules.
 
-    `unshard` would do that too, but then gathers them. FSDP2 also repeats it after every
-    `load_state_dict`, where it would take the whole tensors of `zpp_train.gathered` for shards.
+    `unshard` would adopt them too, but also gathers them. FSDP2's hook that adopts them again after
+    `load_state_dict` is removed: it would take the whole tensors of `zpp_train.gathered` for
+    shards.
     """
     group = _group(module)
     group.lazy_init()
@@ -49,7 +50,7 @@ def leave_backward(module: Any) -> None:
 def forget_pass(root: Any) -> None:
     """Free all units and end the forward or backward that an exception may have cut short.
 
-    The model must have run. torch 2.11 lacks the public call.
+    The model must have run a forward. torch 2.11 lacks the public `reset_iter_state`.
     """
     if hasattr(root, "reset_iter_state"):
         root.reset_iter_state()

@@ -5,7 +5,7 @@ FSDP2 assumes that all ranks gather the same units in the same order. If one ran
 hangs, or silently builds a layer from the shards of two. So the ranks that share shards vote before
 each collective. Every rank then takes part in every collective that anyone asked for: with its
 shard in a gather, and with whatever gradients it has in a reduction. A rank that has reached the
-end of a forward or backward keeps doing so until the others are there too.
+end of a forward or backward keeps voting and taking part until the others are there too.
 
 Where votes would cross the link, most are left out. See Note [Forecasts].
 """
@@ -34,7 +34,8 @@ _Latest = tuple[Unit | None, Unit | None]
 class Lockstep:
     """See Note [Lockstep].
 
-    `before_gather` brings a unit's shards up to date, and `after_reduce` learns of its gradients.
+    `before_gather` brings a unit's shards up to date. `after_reduce` is called for a unit whose
+    reduction may have brought this rank the gradients of other ranks.
     """
 
     def __init__(
@@ -54,17 +55,20 @@ class Lockstep:
         self._numbers = {unit: number for number, unit in enumerate(bundles)}
         self._interruptions, self._overlaps = interruptions, overlaps
         self._device: Any = torch.get_device_module(layout.sharers.device)
-        # A GPU reads offloaded shards in its own time. After this event, the host may write them.
+        # Offloaded shards are uploaded asynchronously. The host may write them only after this
+        # event.
         self._uploaded = self._device.Event() if offloads else None
         self._votes, self._after_reduce, votes.voter = votes, after_reduce, self
         self.reductions = Reductions(layout.sharers, overlaps)
-        # The latest two gathers of this pass, and what followed such a pair the time before.
+        # To guess what to prefetch: the last two units gathered in this pass, and for each such
+        # pair the unit that was gathered next the time before.
         self._latest: _Latest = None, None
         self._followers: dict[_Latest, Unit | None] = {}
         self._forecast = Forecast()
         # The units of a forecast whose weights have yet to be sent ahead.
         self._unfetched: deque[Unit] = deque()
-        # Those whose reduction this rank joined by forecast, so perhaps no rank had a gradient.
+        # Units whose forecast reduction this rank joined with no gradient. The next vote tells
+        # whether any rank sent gradients.
         self._joined: list[Unit] = []
 
     def gather(self, unit: Unit, whole: Tensor, shards: Tensor) -> None:
@@ -91,7 +95,7 @@ class Lockstep:
             self._uploaded.synchronize()
 
     def forget_passes(self) -> None:
-        """After `meet`, on all ranks. See Note [Forecasts]."""
+        """Drop the history of passes. All ranks call it after `meet`. See Note [Forecasts]."""
         self._forecast = Forecast()
 
     def _ask(self, kind: Kind, unit: Unit, run: Callable[[], None]) -> None:
@@ -122,7 +126,7 @@ class Lockstep:
 
     @contextmanager
     def _sending(self) -> Iterator[None]:
-        """After a vote, the other ranks count on this one's messages."""
+        """Wraps collectives that the other ranks expect, so an exception records the damage."""
         at_stake = Damage.GRADIENTS if self._interruptions.has_peers else Damage.NONE
         with (
             torch.inference_mode(False),
@@ -174,9 +178,10 @@ class Lockstep:
             self._layout.exchange.end_last_backward()
 
     def _assist(self, request: Request) -> None:
-        """Take part in what only other ranks have asked for.
+        """Take part in a collective that only other ranks, or a wrong forecast, asked for.
 
-        That runs on whichever stream is current, and touches what other streams use.
+        This runs on whichever stream is current, but touches tensors that other streams use. So the
+        device is synchronized before and after.
         """
         if request.kind is Kind.DROP_COPIES:
             return self._layout.drop_copies()
@@ -191,15 +196,16 @@ class Lockstep:
             self._bundles[unit].link.gather(whole, shards)
         self._device.synchronize()
 
-    # These two run at a gather, and so on the stream that will use and free the messages.
+    # Prefetches start only at a gather, so normally on FSDP2's all-gather stream, which later uses
+    # and frees the messages.
 
     def _fetch_all(self, work: Sequence[Request]) -> None:
-        """Before the first gather of a forecast, start the weights of all its gathers."""
+        """Before the first gather of a forecast, prefetch the weights for all of its gathers."""
         while self._unfetched and self._gathered(work):
             self._fetch(self._unfetched.popleft())
 
     def _fetch_next(self, work: Sequence[Request]) -> None:
-        """After a gather, start the weights of the unit that came next the time before."""
+        """After a gather, prefetch the weights of the unit that came next the time before."""
         for unit in (gathered := self._gathered(work)):
             self._followers[self._latest], self._latest = unit, (self._latest[1], unit)
         if gathered and self._overlaps and (follower := self._followers.get(self._latest)):

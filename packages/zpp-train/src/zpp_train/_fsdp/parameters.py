@@ -1,4 +1,4 @@
-"""Parameters that are sharded over the ranks of a node, and gathered one unit at a time."""
+"""Parameters that are sharded over a node (in `world`, all ranks), and gathered unit by unit."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -83,11 +83,12 @@ class ShardedParameters:
         }
 
     def _track_shards(self) -> None:
-        """The shards have moved to FSDP2's memory. The masters stay as they were loaded."""
+        """Point the exchange at the shards, which FSDP2 has moved. The loaded masters are kept."""
         exchange = self._layout.exchange
         for index, shard in self._trained(sharded=True).items():
             masters = exchange.masters[index].clone()
-            # A write that autograd counted would spoil the views that `to_local` has given out.
+            # `.data` hides the exchange's writes from autograd's version counter, which would
+            # otherwise invalidate the views that `to_local` has given out.
             exchange.track(index, local(shard).data)
             exchange.masters[index].copy_(masters)
 
@@ -280,7 +281,7 @@ class ShardedParameters:
         self._pending.shards = self._trained(sharded=True)
 
     def _used_for(self, backward: Backward) -> Iterator[Any]:
-        """Its inputs. The user names shards, but the forward has used the gathered parameters."""
+        """Yield `backward.inputs`, with shards swapped for the gathered parameters in the graph."""
         leaves = backward.leaves()
         wholes = {s: whole for whole, s in self.shards_by_whole().items() if whole in leaves}
         for each in backward.inputs:

@@ -1,10 +1,10 @@
 """New weights that may still be on their way from other nodes when `step` returns.
 
 Note [Arriving weights]
-A unit waits for its own part just before it is gathered. Until then, its shards have a class whose
-values cannot be reached without waiting for all of them. So whoever reads or writes a parameter
-finds the new weights. A view from before the step would get round that, so a rank on which one
-exists waits in the step.
+A unit waits for its own weights just before it is gathered. Until then, its shards are switched to
+a DTensor subclass that waits for all pending weights on any access to its values. So whoever reads
+or writes a parameter finds the new weights. A view taken before the step would bypass the subclass,
+so a rank on which such a view exists waits inside `step`.
 """
 
 from collections.abc import Iterable, Mapping
@@ -26,7 +26,7 @@ class PendingWeights:
     """See Note [Arriving weights]. Build it while no user can have a view of a shard.
 
     Attributes:
-        shards: the trained ones, by master index.
+        shards: the shards of the trained parameters, by master index.
     """
 
     def __init__(

@@ -13,7 +13,7 @@ from zpp_train._base.slots import Slot
 from zpp_train._fsdp import internals
 from zpp_train._fsdp.unit import Member, Unit
 
-# All that a trial depends on, for each one that this process has passed.
+# The mesh size, rank and device of each trial that this process has passed.
 _passed: set[tuple[int, int, torch.device]] = set()
 
 
@@ -39,7 +39,7 @@ class _Block(nn.Module):
 
 
 class _Trial:
-    """An `Owner` that plays all other ranks."""
+    """An `Owner` that fakes the other ranks, by filling each gather with known values."""
 
     def __init__(self, mesh: DeviceMesh, device: torch.device) -> None:
         self._mesh, self._device = mesh, device
@@ -59,7 +59,7 @@ class _Trial:
         self._pass(root, unit)
 
     def _add(self, name: str, dtype: torch.dtype) -> dict[Slot, Tensor]:
-        """A parameter whose last shard is short."""
+        """Add a meta parameter whose last shard is short, and return this rank's padded shard."""
         shape, first = (2 * self._ranks - 1, 3), len(self._padded) + 1
         meta = torch.empty(shape, dtype=torch.float32, device="meta")
         setattr(self._block, name, nn.Parameter(meta, dtype.is_floating_point))
@@ -75,7 +75,8 @@ class _Trial:
             raise ValueError("it gathered other values than the shards")
         if unit.is_gathered:
             raise ValueError("it did not free a unit after its forward")
-        side_exit = vars(self._block).pop("side_exit")  # Its graph's hooks hold the block.
+        # Popped to avoid a reference cycle: the hooks of this tensor's graph refer to the block.
+        side_exit = vars(self._block).pop("side_exit")
         side_exit.register_hook(lambda _: self._enter(unit))
         side_exit.backward()
         if [each.tolist() for each in self._gradients] != [(2 * expected["trained"]).tolist()]:

@@ -54,7 +54,10 @@ class _Hidden:
 
 @dataclass(eq=False)
 class Member:
-    """One parameter. `shard` and `whole` take turns in `slot`, and FSDP2 makes `whole` only once.
+    """One parameter of a unit.
+
+    The module's `slot` holds `shard`, or `whole` while the unit is gathered. FSDP2 creates `whole`
+    once, and from then on only frees and refills its storage.
 
     Attributes:
         stamp: the version and the storage of `whole`, which only an edit changes.
@@ -138,11 +141,12 @@ class Unit:
             self.mark(Freed)
 
     def keep_gathered(self, keeps: bool) -> None:
-        """Once it is gathered, only `release` frees it."""
+        """With `keeps`, the unit stays gathered after forward and backward, until `release`."""
         if keeps != self._is_kept:
             self._is_kept = keeps
             self.module.set_reshard_after_backward(not keeps, recurse=False)
-            if self.name:  # The model's own unit stays after any forward.
+            # The root unit, which has no name, is never freed after a forward anyway.
+            if self.name:
                 self.module.set_reshard_after_forward(not keeps, recurse=False)
 
     def gather_input(self) -> Tensor:
@@ -166,7 +170,7 @@ class Unit:
                 whole.register_post_accumulate_grad_hook(weakly(self._take, weakref.ref(member)))
 
     def check_gathered(self, *, flags: bool = True) -> None:
-        """Refuse to throw away a change to the gathered parameters."""
+        """Raise if a parameter was changed in a way that freeing the gathered copy would lose."""
         for member in self.members:
             if member.was_assigned():
                 raise RuntimeError(
@@ -185,7 +189,7 @@ class Unit:
                 )
 
     def keep_flags(self) -> None:
-        """Carry `requires_grad` over from the gathered parameters, where a user may have set it."""
+        """Copy to the shards any `requires_grad` that the user changed on gathered parameters."""
         for member in self.members:
             if member.whole is not None and member.whole.requires_grad != member.flag:
                 member.flag = member.whole.requires_grad
@@ -200,7 +204,7 @@ class Unit:
             self.mark(Freed)
 
     def follow_freezing(self, values: dict[Slot, Tensor]) -> None:
-        """Where a weight has left its layer, shard the meta parameters that stand there now."""
+        """Drop the members that have become codes, and shard the parameters that replace them."""
         stays = [name in own_tensors(layer) for layer, name in (m.slot for m in self.members)]
         if all(stays):
             return
@@ -224,7 +228,8 @@ class Unit:
             mesh=self._mesh,
             offload_policy=policy,
             ignored_params={p for p in module.parameters() if not p.is_meta},
-            shard_placement_fn=order.setdefault,  # It answers None, for FSDP2's default.
+            # `setdefault` records FSDP2's order, and returns None for the default placement.
+            shard_placement_fn=order.setdefault,
         )
         name_after(type(module), original)
         members = [_filled(slots[meta], values) for meta in order]

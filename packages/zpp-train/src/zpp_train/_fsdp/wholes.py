@@ -14,7 +14,7 @@ _NEEDING_NO_VALUES = {
 
 
 class Whole(nn.Parameter):
-    """An edit through its `.data` counts as a write, as any other does."""
+    """A gathered parameter. An edit through `.data` bumps its version, so zpp notices the edit."""
 
     @property
     def data(self) -> Tensor:
@@ -25,12 +25,12 @@ class Whole(nn.Parameter):
         vars(Tensor.__mro__[1])["data"].__set__(self, values)
 
     def set_(self, *args: Any, **kwargs: Any) -> Tensor:
-        """A parametrization, as PEFT registers in each forward, sets a weight to itself."""
+        """Ignore `w.set_(w)`, which torch calls when PEFT parametrizes a weight in each forward."""
         return self if len(args) == 1 and args[0] is self else super().set_(*args, **kwargs)
 
 
 class Freed(Whole):
-    """FSDP2 has freed its memory, which torch would read all the same."""
+    """A gathered parameter whose storage FSDP2 has freed. Reads raise, where torch might crash."""
 
     @classmethod
     def __torch_function__(
