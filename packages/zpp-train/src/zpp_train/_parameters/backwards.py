@@ -25,7 +25,8 @@ class Backward:
 
     Attributes:
         roots: the tensors, or gradient edges, at which it starts.
-        inputs: the only ones whose gradients are wanted, if any. A follower may change them.
+        inputs: autograd's `inputs` argument, which is empty for all leaves. A `Follower` may
+            replace it.
         accumulates: whether gradients go to `.grad`, or else are returned.
         is_nested: whether it runs inside another, as reentrant checkpointing does.
         has_met: whether this rank has waited for the others at its end.
@@ -46,8 +47,9 @@ class Backward:
         while pending:
             if (node := pending.pop()) not in graph:
                 graph[node] = [child for child, _ in node.next_functions if child is not None]
-                # A node that Python has seen frees its children by recursion in C++, which a long
-                # graph overflows. Python frees a chain that it holds itself without recursing.
+                # A node with a Python wrapper frees its children by recursion in C++, which
+                # overflows the stack on a long graph. If Python holds the children, it frees them
+                # iteratively.
                 node.metadata["zpp_children"] = graph[node]
                 pending.extend(graph[node])
         return graph
@@ -64,7 +66,10 @@ class Backward:
 class Follower(Protocol):
     @property
     def ends_last(self) -> bool:
-        """Whether it waits for the other ranks at the end, when all others must have sent."""
+        """Whether this follower waits for the other ranks when a backward ends.
+
+        Such followers exit last, so that the other models have sent their gradients by then.
+        """
 
     def following(self, backward: Backward) -> AbstractContextManager[None]: ...
 
@@ -73,7 +78,7 @@ _followers: list["weakref.ref[Follower]"] = []
 
 
 def follow_backwards(follower: Follower) -> None:
-    """For as long as it lives."""
+    """Run every backward inside `follower.following`, for as long as `follower` lives."""
     _wrap_autograd()
     _followers[:] = map(weakref.ref, [*followers(), follower])
 

@@ -1,4 +1,4 @@
-"""Parameters that cross a node together, in one flat buffer."""
+"""Parameters whose gradients the ranks of a node average together, in one flat buffer."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,11 @@ from zpp_train._layouts.layout import Layout, Link
 
 @dataclass(frozen=True)
 class _Part:
-    """One parameter's columns in a buffer that has a row for each rank."""
+    """One parameter's columns in a buffer that has a row for each rank.
+
+    `room` is the size of its padded shard, and `own_size` that of this rank's shard without
+    padding.
+    """
 
     master_index: int | None
     start: int
@@ -22,8 +26,8 @@ class _Part:
 class Bundle:
     """Holds this rank's gradients of some parameters until the ranks of the node average them.
 
-    `shapes` say how the parameters are shared out, along dimension 0. Those whose master index is
-    None are not in the optimizer, so their mean is dropped. A bundle always travels whole, with
+    `shapes` say how the parameters are shared out, along dimension 0. Parameters whose master index
+    is None are not in the optimizer, so their mean is dropped. A bundle always travels whole, with
     zeros for the gradients that this rank lacks, so its messages do not depend on what a rank ran.
     """
 
@@ -53,7 +57,7 @@ class Bundle:
         return bool(self._gradients)
 
     def add(self, position: int, gradient: Tensor) -> None:
-        """It takes `gradient` over. Several of one parameter add up in fp32."""
+        """Take ownership of `gradient`. Several gradients of one parameter add up in fp32."""
         gradient = gradient.detach()
         if self._ranks == 1:  # The gradient is the node's mean already.
             self._sink(self._parts[position], gradient, True)
@@ -66,7 +70,7 @@ class Bundle:
         self._gradients.clear()
 
     def pack(self) -> tuple[Tensor, set[int]]:
-        """Give up the gradients, as the input of a reduction and the positions that had one."""
+        """Move the gradients into a reduction's input. Also return the positions that had one."""
         rows, used = self._groups.empty((self._ranks, self.row_size), self._dtype), set[int]()
         for position, part in enumerate(self._parts):
             columns = rows.narrow(1, part.start, part.room)
@@ -87,7 +91,7 @@ class Bundle:
             self._sink(part, mean.narrow(0, part.start, part.own_size), position in used)
 
     def spread(self, wholes: Sequence[Tensor]) -> None:
-        """Complete each of `wholes`, of which every rank of the node has updated its own rows."""
+        """All-gather `wholes` in place, after each rank of the node has updated its own rows."""
         if self._ranks == 1 or not self.row_size:
             return
         rows = self._groups.empty((self._ranks, self.row_size), self._dtype)
@@ -106,7 +110,7 @@ class Bundle:
 
 
 def _pairs(columns: Tensor, flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Matching views of a tensor and its columns: the full rows, and then the short one."""
+    """Pair views of `columns` with those of `flat`: the full shards, and then a short last one."""
     if room := columns.shape[1]:
         full, rest = divmod(len(flat), room)
         yield columns[:full], flat[: full * room].view(full, room)

@@ -1,6 +1,7 @@
-"""Bringing the model's own arguments to its device and dtype. Its blocks get theirs as they are.
+"""Bringing the model's arguments to its device and dtype. Those of its blocks are left alone.
 
-It is not FSDP2's mixed precision, which in torch 2.11 would cast codes and scales too.
+FSDP2's mixed precision is not used for this, since in torch 2.11 it would also cast the codes and
+scales of frozen weights.
 """
 
 import copy
@@ -42,7 +43,8 @@ def convert_inputs(
         nonlocal is_first
         running.append(_Conversion(args, kwargs, device, dtype))
         if not torch.compiler.is_compiling() and is_first:
-            is_first = False  # Looking at values makes the host wait.
+            # Check only once, since reading values makes the host wait for the GPU.
+            is_first = False
             running[-1].warn_of_large_values((args, kwargs))
         return running[-1].arguments
 
@@ -70,7 +72,7 @@ class _Conversion:
         device: torch.device,
         dtype: torch.dtype | None,
     ) -> None:
-        # A caller who passes a tensor of that dtype has chosen the dtypes of the others too.
+        # If any argument already has `dtype`, the caller has cast deliberately, so cast nothing.
         has_chosen = dtype is not None and any(t.dtype == dtype for t in _tensors((args, kwargs)))
         self._device, self._dtype = device, None if has_chosen else dtype
         self._copies: list[tuple[Any, Any, dict[Any, Any]]] = []
@@ -80,7 +82,7 @@ class _Conversion:
         )
 
     def warn_of_large_values(self, given: _Arguments) -> None:
-        """Time steps and positions no longer work once whole numbers are rounded."""
+        """Warn if the cast moves a value by over 0.5, which would spoil time steps or positions."""
         if (dtype := self._dtype) is None:
             return
         floats = (t.detach() for t in _tensors(given) if t.is_floating_point() and t.dim() < 3)
@@ -157,7 +159,7 @@ def _is_strict(module: nn.Module) -> bool:
 
 
 def _narrowed(dtype: torch.dtype, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """So a model that makes fp32 activations, as one written for fp32 may, runs all the same."""
+    """Cast a layer's fp32 and fp64 inputs to `dtype`, so that a model written for fp32 runs."""
     return tuple(
         x.to(dtype)
         if isinstance(x, Tensor)
@@ -174,7 +176,7 @@ def _wrapped(
     convert: Callable[[tuple[Any, ...], dict[str, Any]], _Conversion],
     generating: Callable[[], AbstractContextManager[object]],
 ) -> Callable[..., Any]:
-    """`generate` may run parts of the model without ever calling the model itself."""
+    """Wrap `generate`, which may run parts of the model without ever calling the model itself."""
     has_option = "synced_gpus" in inspect.signature(generate).parameters
 
     @functools.wraps(generate)

@@ -27,19 +27,19 @@ class Parameters(Protocol):
     before_gradient: Callable[[], None]
 
     def announce_last_backward(self) -> None:
-        """Let the next backward's gradients leave the node, once all of its ranks have said so."""
+        """Let the next backward's gradients leave the node, once all its ranks have called it."""
 
     def following(self, backward: Backward, *, is_own: bool) -> AbstractContextManager[None]:
         """Surrounds every backward of the process. With `is_own`, the model's optimizer runs it."""
 
     def add_gradient(self, parameter: Tensor, gradient: Tensor) -> None:
-        """During a backward: a whole gradient that autograd has given to a copy of `parameter`."""
+        """During a backward: take the whole gradient that a copy of `parameter` has received."""
 
     def has_gradients(self) -> bool:
         """Whether this rank has had a gradient since `clear`."""
 
     def has_direct_gradients(self) -> bool:
-        """Whether autograd has put one on a shard itself, which `before_gradient` does not see."""
+        """Whether autograd has put a gradient directly on a shard, bypassing `before_gradient`."""
 
     def were_reset(self) -> bool:
         """Whether the user has reset every `.grad`, while zpp still holds the gradients."""
@@ -57,7 +57,7 @@ class Parameters(Protocol):
         """Whether the model may be handed back before its new weights have arrived."""
 
     def take_update(self, *, is_deferred: bool) -> None:
-        """The exchange has published new weights. All ranks call it."""
+        """Bring the weights that the exchange has published into the model. All ranks call it."""
 
     def clear(self) -> None:
         """Forget this rank's gradients, after `finish_gradients` or `meet`."""
@@ -75,10 +75,10 @@ class Parameters(Protocol):
         """Free gathered weights. `keeps_flags` keeps a `requires_grad` that was set on them."""
 
     def shards_by_whole(self) -> Mapping[Tensor, Tensor]:
-        """Gathered parameters, which a user may hold, and the shards that they take turns with."""
+        """Map each gathered parameter, which a user may still hold, to its shard."""
 
     def accept_edits(self) -> None:
-        """Weights and masters have been given new values together, on all ranks."""
+        """Accept that weights and masters have been given new values together, on all ranks."""
 
     def accept_freezing(self, values: dict[Slot, Tensor]) -> None:
-        """Follow parameters that are now frozen. `values` fill the slots that have become codes."""
+        """Adapt to newly frozen parameters. `values` fill the slots of new codes and scales."""

@@ -18,14 +18,17 @@ from zpp_train._loading.shards import Shards, Share
 
 
 class Plan:
-    """Building it changes nothing. A *master index* is a trained parameter's place in the exchange.
+    """Decides how each parameter is held, without changing the model.
+
+    A *master index* is a trained parameter's place in the exchange.
 
     Attributes:
         units: the modules that are gathered as one in stage 3, and the model last.
         shapes: for each master index, the shape by which the parameter is shared out.
-        whole: the true shape of each one that its optimizer needs whole, by master index.
-        master_indices: that of each of the optimizer's parameters, or None if it is frozen.
-        index_by_slot: that of each place in the model that had a trained parameter.
+        whole: the true shape of each parameter that its optimizer needs whole, by master index.
+        master_indices: the master index of each of the optimizer's parameters, or None if it is
+            frozen.
+        index_by_slot: the master index for each (module, name) that held a trained parameter.
     """
 
     def __init__(

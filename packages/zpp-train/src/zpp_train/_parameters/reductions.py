@@ -1,9 +1,10 @@
 """Bundles' gradients on their way to the exchange, while backward goes on.
 
 Note [One launch order]
-Messages carry no names, so all ranks must start them in one order. Everything here therefore starts
-right after a vote, or at a fixed place in a forecast, and depends only on what all ranks know. That
-is also the best moment: a vote's own small message would queue behind a large one.
+Messages are matched only by their order, so all ranks must start them in the same order. Every
+stage of a reduction therefore starts right after a vote, or at a fixed place in a forecast or a
+round, and depends only on what all ranks know. Starting just before a vote would also be slower,
+since the vote's small message would queue behind the large one.
 """
 
 from collections import deque
@@ -19,7 +20,8 @@ from torch.profiler import record_function
 from zpp_comm import Groups
 from zpp_train._parameters.bundles import Bundle
 
-# Each holds one bundle's gradients in fp32, over the ranks of a node.
+# The reductions that may be unfinished at once. Each keeps one bundle's gradients in fp32, spread
+# over the ranks of a node.
 _IN_FLIGHT = 2
 
 
@@ -41,9 +43,10 @@ class _Reduction:
 
 
 class Reductions:
-    """See Note [One launch order]. Without `overlaps` it waits at once, and sums in the same order.
+    """The queue of bundles that are being reduced. See Note [One launch order].
 
-    Its work runs on a stream of its own. torch's streams for CPUs do nothing.
+    Without `overlaps`, each reduction finishes in `start`, with the same result. The work runs on a
+    side stream, which on a CPU is a no-op.
     """
 
     def __init__(self, groups: Groups, overlaps: bool) -> None:
@@ -55,7 +58,7 @@ class Reductions:
 
     @contextmanager
     def _aside(self) -> Iterator[None]:
-        """Work that follows what the current stream has done, and does not hold that stream up."""
+        """Run the block on the side stream, after all that the current stream has queued so far."""
         self._stream.wait_stream(self._device.current_stream())
         with self._device.stream(self._stream):
             yield
@@ -75,9 +78,10 @@ class Reductions:
                 self._deliver_done()
 
     def advance(self, *, at_once: bool = False) -> None:
-        """Call it after each vote. A reduction starts to cross one vote after its own.
+        """Call it after each vote. A reduction is sent between nodes one vote after its start.
 
-        Where no vote follows, and so none could queue behind it, it may start `at_once`.
+        With `at_once` it is sent now. That suits a forecast, in which no vote follows that could
+        queue behind the gradients.
         """
         if not self._queue:
             return
@@ -92,7 +96,7 @@ class Reductions:
                 self._deliver_done()
 
     def finish(self) -> None:
-        """Afterwards the exchange has every gradient, as the current stream sees it."""
+        """Deliver every gradient to the exchange, and make the current stream wait for that."""
         self.advance()
         with self._aside():
             while self._queue:
@@ -106,6 +110,6 @@ class Reductions:
             reduction.bundle.deliver(reduction.mean, reduction.used)
 
     def _join(self) -> None:
-        """The input belongs to the current stream, which may reuse it only after ours is done."""
+        """Make the current stream wait for ours, and only then let it reuse the packed input."""
         self._device.current_stream().wait_stream(self._stream)
         self._input = None

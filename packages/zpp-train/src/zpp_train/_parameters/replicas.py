@@ -13,10 +13,10 @@ from zpp_train._parameters.bundles import Bundle
 
 
 class Replicas:
-    """`parameters` are keyed by master index, which `after_gradient` gets.
+    """The whole `parameters`, by master index. `after_gradient` is called with that index.
 
     With `takes_gradients`, a gradient moves from `.grad` to its bundle as soon as it is there.
-    Bundles follow the exchange's buckets, so each bundle that has crossed the node fills a bucket.
+    Bundles follow the exchange's buckets, so each bundle that the node has averaged fills a bucket.
 
     Attributes:
         bundles: each with the master indices of its parameters.
@@ -88,7 +88,7 @@ class Replicas:
             hook.remove()
 
     def _arrived(self, index: int, parameter: Tensor) -> None:
-        if parameter.grad is None:  # A function has returned None for it.
+        if parameter.grad is None:  # An autograd function returned None as its gradient.
             return
         self._before_gradient()
         if self._takes_gradients:

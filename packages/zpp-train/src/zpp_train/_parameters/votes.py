@@ -1,14 +1,16 @@
 """The ranks that share shards tell each other what they want next, in one integer on the host.
 
 Note [Last backward]
-In a step's last backward, gradients leave the node between its own collectives. NCCL needs that
-order to be the same on all of the node's ranks. So a vote also says whether a rank has announced
-its last backward, and the overlap begins, and ends, at a vote.
+In a step's last backward, buckets of gradients are sent to other nodes in between the collectives
+inside the node. NCCL needs all of the node's ranks to launch the two kinds in the same order. So a
+vote also says whether a rank has announced its last backward, and the overlap begins, and ends, at
+a vote.
 
 Note [Several models]
-Ranks that take different paths may need the collectives of different models. So all models that the
-same ranks share vote in one process group, that of the newest, and a request names its model.
-During the backward of a model that the whole job shares, all other models vote in its group.
+Ranks that take different paths may need the collectives of different models. So all models that are
+sharded over the same ranks vote in one process group, that of the newest model, and a request names
+its model. A model in the `world` layout is *wider* than one in `node`, and they vote in different
+groups. Only during the wider model's backward do the narrower ones vote in its group.
 """
 
 import functools
@@ -29,20 +31,24 @@ from zpp_train._job.failures import waiting_for
 from zpp_train._job.groups import Lease, ModelGroups
 from zpp_train._layouts.layout import Layout
 
-# A vote has four digits in this base: a request, and the model whose last backward is announced.
-# Below them are the bits of a `Remark`.
+# A vote is an int64 with four digits in base `_BASE`: a request's kind, model and unit, and the
+# model whose last backward is announced, or 0. Below them are the bits of a `Remark`.
 _BYTES, _BASE, _REMARK_BITS = 8, 1 << 18, 2
 
 
 class Kind(IntEnum):
-    """Up to `STEP`, the points at which a rank waits, in a step's order. Then the work it asks."""
+    """What a rank votes for.
+
+    The kinds up to `STEP` are points at which it waits, in the order of a step. The rest are work
+    that it asks all ranks to do, and they do it in this order.
+    """
 
     END_FORWARD = auto()
     END_GENERATE = auto()
     END_BACKWARD = auto()
     PAUSE = auto()
     STEP = auto()
-    DROP_COPIES = auto()  # It comes before any gather of the same vote.
+    DROP_COPIES = auto()  # Before GATHER, so that no gather of the same vote uses a stale copy.
     GATHER = auto()
     REDUCE = auto()
     ROUND = auto()
@@ -58,11 +64,11 @@ _WAITS = {
 
 
 class Remark(IntFlag):
-    """What a rank has to say of the collectives that ran without a vote. See Note [Forecasts]."""
+    """A rank's report on the collectives that ran without a vote. See Note [Forecasts]."""
 
     NONE = 0
-    MISSED = auto()  # It did not ask for one of them.
-    SENT_GRADIENTS = auto()  # It had gradients for one of them.
+    MISSED = auto()  # The rank joined a forecast collective that it had not asked for.
+    SENT_GRADIENTS = auto()  # The rank had gradients for a forecast reduction.
 
 
 class Request(NamedTuple):
@@ -77,9 +83,9 @@ class Outcome(NamedTuple):
     Attributes:
         work: the requests, in the order in which all ranks carry them out.
         mine: this rank's own request, for which `run` is to be called.
-        rest: if all ranks wait, the earliest point at which one does.
+        rest: the earliest point at which a rank waits, or None if any rank has asked for work.
         is_unanimous: whether every rank made the same request.
-        remarks: those of all ranks together.
+        remarks: the union of all ranks' remarks.
     """
 
     work: Sequence[Request]
@@ -94,7 +100,7 @@ class Voter(Protocol):
     def serve(self, outcome: Outcome) -> None: ...
 
     def settle(self) -> None:
-        """Send what the other ranks still expect from an earlier vote."""
+        """Finish the forecast or round that an earlier vote began, as the other ranks expect."""
 
 
 class _Place(NamedTuple):
@@ -134,7 +140,9 @@ class Votes:
         """See Note [Last backward]."""
         has_wider = any(len(votes._sizes) == 1 for votes in self._company().values())
         if has_wider and 1 in self._sizes and not self._is_alone:
-            return  # A lone rank's buckets would leave before collectives that the others' follow.
+            # No overlap: a node of one rank would launch its buckets before a wider model's
+            # collectives, and larger nodes would launch theirs after them.
+            return
         if self._size == 1:
             self._layout.exchange.begin_last_backward()
         else:
@@ -148,8 +156,8 @@ class Votes:
         rest = requests[0].kind if requests[-1].kind in _WAITS else None
         _check(requests, company)
         size = (self._wider or self._place).groups.topology.ranks_per_node
-        # A forecast or a round goes on after the vote, until any other model is served. So the
-        # models that were asked for come after the others, and those with a round come last.
+        # Serving a model may begin a forecast or a round, which `_settle` ends before the next
+        # model is served. So serve the requested models after the others, and rounds last of all.
         named = {request.model: 1 + (request.kind is Kind.ROUND) for request in requests}
         for number in sorted(company, key=lambda number: (named.get(number, 0), number)):
             votes = company[number]
@@ -168,7 +176,10 @@ class Votes:
 
     @contextmanager
     def leading(self) -> Iterator[None]:
-        """Around a backward through this model. See Note [Several models]."""
+        """During a backward through this model, have narrower models vote in its group.
+
+        See Note [Several models].
+        """
         is_whole_job = self._layout.sharers.topology.nodes == 1
         narrower = [v for v in self._company().values() if is_whole_job and v._size < self._size]
         for votes in narrower:
