@@ -26,11 +26,11 @@ class TakenGradients:
         pass
 
     def begin_round(self) -> None:
-        """A rank with no gradient of its own holds those of the others from now on."""
+        """Set every placeholder: even a rank with no gradient now gets a shard of the mean."""
         self._replicas.placeholders.stand_for(self._replicas.parameters.values())
 
     def fill(self, bundle: Bundle) -> None:
-        """The bundle has taken each gradient as it came."""
+        """Nothing to do, since the bundle has taken each gradient as it came."""
 
     def were_reset(self) -> bool:
         return are_all_reset(self._replicas.placeholders)
@@ -45,8 +45,9 @@ class TakenGradients:
 class KeptGradients:
     """The step applies the mean over all ranks of whatever `.grad` holds when it is called.
 
-    The last backward sends copies ahead. If a `.grad` changes after that, all are sent again.
-    `is_final` says that `.grad` is what the step applies, so that clipping it is right.
+    The last backward already sends copies of the gradients. If a `.grad` changes after that, all
+    are sent again. `is_final` means that `.grad` needs no averaging or unscaling, so the user may
+    clip it directly.
     """
 
     def __init__(self, replicas: Replicas, layout: Layout, *, is_final: bool) -> None:
@@ -62,7 +63,7 @@ class KeptGradients:
             mark(self._replicas.parameters[index].grad)
 
     def begin_round(self) -> None:
-        """A round replaces the one before it."""
+        """Discard what an earlier round has sent, since `.grad` still includes those gradients."""
         if self._fingerprints:
             self._exchange.clear()
         self.clear()
@@ -77,7 +78,7 @@ class KeptGradients:
         self._fingerprints.append(Fingerprints(gradients))
 
     def were_reset(self) -> bool:
-        """Resetting `.grad` discards the gradient itself."""
+        """Always False: in stage 0, resetting `.grad` discards the gradient itself."""
         return False
 
     def has_unsent(self) -> bool:

@@ -24,7 +24,7 @@ from zpp_train._whole.rounds import Rounds
 
 
 class WholeParameters:
-    """A `Parameters`. Those that came with their values stay the same objects."""
+    """A `Parameters`. Parameters that were not on the meta device stay the same objects."""
 
     share = Share(0, 1)
 

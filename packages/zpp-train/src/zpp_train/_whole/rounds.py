@@ -1,11 +1,12 @@
 """Averaging whole gradients over the ranks of a node.
 
 Note [Rounds]
-In a *round*, every bundle crosses the node once, in a fixed order. So ranks may run different parts
-of the model, and need one vote for a round and none for a bundle. A bundle leaves during backward
-once each of its parameters has had as many gradients as in any earlier round. That is a forecast: a
-gradient that comes later waits for the next round, which the step asks for if need be. A rank that
-has reached the step joins the rounds of the others, so ranks may run different numbers of batches.
+In a *round*, the ranks of a node average every bundle once, in a fixed order. So ranks may run
+different parts of the model, and need one vote for a round and none for a bundle. A bundle leaves
+during backward once each of its parameters has had as many gradients as in any earlier round. That
+is only a guess: a gradient that comes later waits for the next round, which the step asks for if
+need be. A rank that has reached the step joins the rounds of the others, so ranks may run different
+numbers of batches.
 
 A round begins with a backward's first gradient. It ends with that backward, or before the next vote
 of another model.
@@ -50,7 +51,7 @@ class Rounds:
 
     @contextmanager
     def backward(self, wants_round: Callable[[], bool]) -> Iterator[None]:
-        """It has one round at most, which another rank may begin."""
+        """Wraps one backward, which has at most one round. Another rank may begin that round."""
         self._counts, self._may_open = Counter(), True
         try:
             yield
@@ -69,7 +70,7 @@ class Rounds:
                 self._votes.ask(Kind.ROUND)
 
     def count(self, index: int) -> None:
-        """The parameter with this master index has had a gradient."""
+        """Count a gradient for this master index, and send the bundles that are now ready."""
         self._counts[index] += 1
         while self._unsent and self._is_ready(self._unsent[0]):
             self._send_next()
@@ -91,7 +92,7 @@ class Rounds:
 
     @contextmanager
     def _on_any_stream(self) -> Iterator[None]:
-        """Another model's vote may come on the stream of its gathers."""
+        """Synchronize around the block, since another model's vote may run it on any stream."""
         self._device.synchronize()
         yield
         self._device.synchronize()
