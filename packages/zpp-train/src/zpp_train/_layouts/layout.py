@@ -19,7 +19,7 @@ class Link(Protocol):
         """Fill `whole` with every rank's `shards`, which may be its own part of it."""
 
     def prefetch(self, shards: Callable[[], Tensor]) -> None:
-        """A hint that a `gather` of these comes soon. A second hint does nothing."""
+        """Hint that a `gather` of `shards()` comes soon. A second hint before it does nothing."""
 
     def reduce_in_stages(self, shards: Tensor, whole: Tensor) -> Iterator[None]:
         """Fill `shards` with the mean over ranks. It yields while data crosses a slow link."""
@@ -31,16 +31,16 @@ class Layout(Protocol):
     Attributes:
         sharers: groups whose `node` is the ranks that together hold one copy of the weights.
         together: the ranks that average their gradients, and take or skip each step together.
-        outer: with local steps, what joins the nodes. `exchange` then stays inside this one.
+        outer: with local steps, what joins the nodes. `exchange` then stays inside this node.
         partition: which rank owns which part of each master.
         exchange: takes the sharers' mean gradients to the masters, and new weights back.
         keepers: bring the partition's whole tensors together.
         has_own_copy: whether the weights are built from rounded differences, and so are not a cast
             of the masters.
         keeps_copies: whether gathered weights are kept, so that an edit needs `drop_copies`.
-        votes_over_link: whether the sharers span nodes, so that a vote costs a round trip.
-        can_prefetch_all: whether all units' weights may be on their way at once, as they then take
-            no more memory than the copies that are kept of them.
+        votes_over_link: whether the sharers span nodes, so that each vote waits for the link.
+        can_prefetch_all: whether all units' weights may be on their way at once, which is so if the
+            messages take no more memory than the hpZ copies.
         description: the layout and its wire formats in words, for the log.
     """
 
@@ -64,13 +64,13 @@ class Layout(Protocol):
         """The collectives among the sharers, for parameters of these shapes, dtypes and flags."""
 
     def weigh(self, samples: Sequence[int]) -> None:
-        """From the next step on, each rank of node n has `samples[n]`, and means follow that."""
+        """From the next step on, weight the mean by `samples[n]` for each rank of node n."""
 
     def link_of_wholes(self) -> Link:
-        """The same for parameters that every rank holds whole. It is exact."""
+        """As `link`, but for parameters that every rank holds whole. Nothing is quantized."""
 
     def count_vote(self, nbytes: int, seconds: float) -> None:
-        """Each sharer has sent each other one `nbytes`, and this rank has waited so long."""
+        """Count a vote: each sharer sent `nbytes` to each other, and this one waited `seconds`."""
 
     def reduce(self) -> list[Tensor | None]:
         """The gradient of each master over the whole job, or None where no rank has one."""
@@ -82,4 +82,4 @@ class Layout(Protocol):
         """Forget what `Link.prefetch` has sent and no gather has used."""
 
     def drop_copies(self) -> None:
-        """The weights have changed outside a step."""
+        """Forget the hpZ copies, because the weights have changed outside a step."""

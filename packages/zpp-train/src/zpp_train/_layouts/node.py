@@ -31,13 +31,13 @@ class NodeLink:
 
 
 def shares_of(samples: Sequence[int], topology: Topology) -> tuple[float, ...]:
-    """Each node's fraction of all samples, given those of each of its ranks."""
+    """Each node's fraction of all samples, where each rank of node n has `samples[n]`."""
     totals = [each * size for each, size in zip(samples, topology.sizes, strict=True)]
     return tuple(total / sum(totals) for total in totals)
 
 
 class NodeLayout:
-    """A `Layout`. Only its exchange crosses between nodes, and it keeps nothing between steps."""
+    """A `Layout` in which only the exchange crosses between nodes. It has no hpZ copies."""
 
     keeps_copies = votes_over_link = can_prefetch_all = False
     outer: OuterExchange | None = None

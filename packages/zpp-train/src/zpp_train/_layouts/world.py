@@ -1,6 +1,7 @@
 """The `world` layout, which is ZeRO++: all ranks together hold one copy of the weights.
 
-To shards, masters and votes, all ranks are one node. Only the links know of the real nodes.
+The code for shards, masters and votes sees all ranks as one node. Only each unit's `Link`, and the
+routing of small messages, know of the real nodes.
 """
 
 import dataclasses
@@ -25,9 +26,9 @@ _logger = logging.getLogger("zpp")
 
 
 class _WeightedLink(NodeLink):
-    """Among all ranks, for the few parameters that are whole. Their gradients are in fp32."""
+    """A `Link` over all ranks for the few unsharded parameters, whose gradients are in fp32."""
 
-    # This rank's samples, over those of the mean rank.
+    # This rank's number of samples, divided by the mean number over all ranks.
     weight = 1.0
 
     def reduce_in_stages(self, shards: Tensor, whole: Tensor) -> Iterator[None]:
@@ -83,7 +84,7 @@ class WorldLayout:
 
     @property
     def traffic(self) -> Traffic:
-        """The exchange sends only the flags of used tensors, and the norm."""
+        """The units' traffic, plus the exchange's: the flags of used tensors, and the norm."""
         units, small = self._of_units, self.exchange.traffic
         return dataclasses.replace(
             units,
