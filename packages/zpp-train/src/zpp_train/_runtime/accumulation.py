@@ -21,7 +21,7 @@ class Phase(Enum):
     """Where a step is. `clear` ends every step, applied or not."""
 
     COLLECTING = auto()
-    LAST_BACKWARD = auto()  # It has been announced, so gradients may leave the node.
+    LAST_BACKWARD = auto()  # The last backward is announced, so gradients may leave the node.
     CLIPPED = auto()  # The gradients have been averaged and measured ahead of the step.
     UPDATING = auto()
 
@@ -32,7 +32,8 @@ class Accumulation:
     Attributes:
         steps: `Config.accumulation_steps`.
         own: how many backwards of this step the optimizer has run.
-        discard: a weak reference to what drops the gradients. A model may outlive its optimizer.
+        discard: the optimizer's method that drops the gradients. The reference is weak, since a
+            model may outlive its optimizer.
     """
 
     def __init__(self, plan: Plan, parameters: Parameters, interruptions: Interruptions) -> None:
@@ -80,14 +81,16 @@ class Accumulation:
         return self._has_plain or self._parameters.has_direct_gradients()
 
     def hold(self) -> None:
-        """The gradients have been averaged, and the user's code runs before the update."""
+        """Note that the gradients are averaged, and that user code runs before the update."""
         self.phase, self._clipped_any = Phase.CLIPPED, self._parameters.has_gradients()
 
     def follow_reset(self) -> None:
         """After `model.zero_grad()`, which only resets each `.grad`, discard what zpp holds."""
-        if self._interruptions.damage:  # Only the optimizer's own zero_grad() may mend that.
+        # After an interrupted step, only `optimizer.zero_grad()` may discard the gradients.
+        if self._interruptions.damage:
             return
-        holds_copies = self.phase is Phase.CLIPPED and self._clipped_any  # as even stage 0 does
+        # After clipping, zpp holds averaged copies of the gradients, even in stage 0.
+        holds_copies = self.phase is Phase.CLIPPED and self._clipped_any
         is_void = holds_copies and not self._parameters.has_gradients()
         if (is_void or self._parameters.were_reset()) and (discard := self.discard()):
             discard()

@@ -1,4 +1,4 @@
-"""With local steps: code that has only the model, and wants the weights of the whole job."""
+"""With local steps: lets code that has the model, but not its optimizer, synchronize the nodes."""
 
 import logging
 import weakref
@@ -9,12 +9,15 @@ from zpp_train._base.torch_internals import uncompiled
 from zpp_train._runtime.interface import Prepared
 
 _logger = logging.getLogger("zpp")
-# The model's hook keeps each value alive. A strong one would keep its own key.
+# The model's hook keeps each `Prepared` alive. A strong value here would keep the model alive too.
 _prepared = weakref.WeakKeyDictionary[nn.Module, "weakref.ref[Prepared]"]()
 
 
 def follow_agreement(prepared: Prepared) -> None:
-    """`state_dict()` may run on one rank alone, so it can only warn, and does so once."""
+    """Warn once if `state_dict()` is called while the nodes' weights differ.
+
+    The hook cannot synchronize them, since `state_dict()` may run on one rank alone.
+    """
     is_due = prepared.groups.topology.nodes > 1
 
     def hook(module: nn.Module, prefix: str, keep_vars: bool) -> None:

@@ -8,7 +8,10 @@ from zpp_optim._combined import members_of
 
 
 def keep_overrides(optimizer: Optimizer) -> None:
-    """It finds them by the parameter's identity, unless it has noted their places in the groups."""
+    """Have bitsandbytes record its overrides by position in the parameter groups.
+
+    It otherwise finds them by a parameter's identity, and zpp replaces parameters with masters.
+    """
     members: list[Any] = members_of(optimizer)
     for member in members:
         if hasattr(member, "check_overrides"):

@@ -19,15 +19,16 @@ from zpp_train._parameters.plan import Plan
 
 @dataclass(frozen=True)
 class Entry:
-    """Places are counted in the whole parameter, flattened.
+    """One parameter and this rank's parts of it. Offsets count in the flattened whole parameter.
 
     Attributes:
         aliases: the other names of a tied parameter.
         shard: a flat view of this rank's weights, which begin at `start`.
-        turn: the start and stop of a range of `shard`. Those of all ranks cover each element once.
+        turn: the range of `shard`, counted from its start, for which this rank is responsible. All
+            ranks' turns together cover each element once.
         master: this rank's `ranges` end to end, or None unless the parameter is trained.
-        held: what this rank's optimizer has in the parameter's place: the master, or if it needs
-            the tensor whole, either that or an empty one.
+        held: what this rank's optimizer has in the parameter's place: the master, or if the
+            optimizer needs the tensor whole, the whole on its keeper and an empty tensor elsewhere.
         index: the master index.
         position: the master's place among the optimizer's parameters.
         codes: if these are the codes of a frozen weight, how to decode them.
@@ -48,7 +49,7 @@ class Entry:
 
     @property
     def held_ranges(self) -> list[tuple[int, int]]:
-        """Those for which this rank has the optimizer's state."""
+        """The ranges for which this rank has the optimizer's state."""
         if self.held is self.master:
             return self.ranges
         return [(0, self.held.numel())] if self.held is not None and self.held.numel() else []
@@ -94,7 +95,7 @@ def catalog(
 
 
 def own_traits(entries: Sequence[Entry], names: Set[str]) -> base_traits.Traits:
-    """This rank's part of the traits of these parameters."""
+    """This rank's part of the `base_traits`, such as checksums, of the parameters in `names`."""
     scales, parts = {entry.codes["scales"] for entry in entries if entry.codes}, {}
     for entry in (entry for entry in entries if entry.name in names):
         low, high = entry.turn

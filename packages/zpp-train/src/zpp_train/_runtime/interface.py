@@ -26,7 +26,7 @@ class Prepared(Protocol):
         together: the ranks that take each step together, and so hold one set of masters: all of
             `groups`, or with local steps this node's.
         outer: with local steps, what joins the nodes.
-        dtype: that of the weights that the model computes with.
+        dtype: the dtype of the weights that the model computes with.
         has_own_copy: whether those weights are built from rounded differences, and so are not a
             cast of the masters.
         changed_frozen: frozen parameters that were trained or edited, so no base model has them.
@@ -51,16 +51,16 @@ class Prepared(Protocol):
         """The `optimizer.backward` calls of this step so far."""
 
     def begin_last_backward(self) -> None:
-        """Only a hint: a later backward costs bytes, and changes no result."""
+        """Hint that the next backward is the step's last. A wrong hint costs only bytes."""
 
     def has_gradients(self) -> bool:
         """Whether this rank has had a gradient in this step."""
 
     def has_plain_gradients(self) -> bool:
-        """Whether one of them came outside `optimizer.backward`."""
+        """Whether a gradient of this step came from a backward outside `optimizer.backward`."""
 
     def add_gradient(self, parameter: Tensor, gradient: Tensor) -> None:
-        """During a backward: a whole gradient that autograd has given to a copy of `parameter`."""
+        """During a backward: take the whole gradient that a copy of `parameter` has received."""
 
     def wait_for_forwards(self) -> None:
         """Serve the other ranks until all are here, and wait for weights that are on their way."""
@@ -69,7 +69,7 @@ class Prepared(Protocol):
         """`wait_for_forwards`, and free all gathered weights."""
 
     def pause_at_checkpoint(self) -> None:
-        """`pause`, and forget what a checkpoint lacks, so that saving and loading go on alike."""
+        """`pause`, and drop the forecasts, so that a resumed run rounds as the run that saved."""
 
     def settle(self) -> None:
         """After `pause`: let all that `outer` has on its way arrive."""
@@ -86,16 +86,17 @@ class Prepared(Protocol):
         """Each parameter, and this rank's parts of it. Call it after `pause`."""
 
     def shards_by_whole(self) -> Mapping[Tensor, Tensor]:
-        """Gathered parameters, which a user may hold, and the shards that they take turns with."""
+        """Map each gathered parameter, which a user may still hold, to its shard."""
 
     def replace_frozen(self, values: Mapping[Tensor, Tensor | Coded]) -> None:
         """After `pause`, on all ranks: put these padded shards in the place of frozen weights."""
 
     def accept_edits(self) -> None:
-        """The entries' weights and masters have been given new values together."""
+        """Accept that the entries' weights and masters have been given new values together."""
 
     def check_drift(self) -> None:
         """Raise on all ranks unless those that should hold the same weights do.
 
-        An interrupted step may have left them and the masters half updated, which raises too.
+        An interrupted step may have left the weights and the masters half updated, which raises
+        too.
         """

@@ -12,12 +12,12 @@ _logger = logging.getLogger("zpp")
 
 
 def frozen_formats(plan: Plan) -> list[str]:
-    """One for each weight of a layer that is stored as codes."""
+    """The format of each frozen weight that is stored as codes."""
     return [held.choice.storage.format for held in held_weights(plan.model)]
 
 
 def load_kernels(plan: Plan, groups: ModelGroups) -> None:
-    """Every rank speaks for its own GPU, since nodes may differ."""
+    """Load this GPU's kernels. Any rank warns if its own are slow, since nodes may differ."""
     if groups.device.type == "cpu":
         return
     formats = [find(plan.config, groups.topology) for find in (weight_format, gradient_format)]

@@ -17,7 +17,7 @@ class Masters:
 
     Attributes:
         held: by master index, what this rank's optimizer updates. It may be empty.
-        are_copies: whether some of those, on any of the ranks, need `send_back`.
+        are_copies: whether the keepers' whole tensors are copies, which need `send_back`.
     """
 
     def __init__(self, plan: Plan, layout: Layout) -> None:
@@ -38,7 +38,7 @@ class Masters:
             layout.sharers.connect_pairs()
 
     def bring(self, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
-        """Bring `held` up to date, and return their gradients, given those of the true masters."""
+        """Update `held`, and turn the true masters' `gradients` into those of `held`."""
         shards = {at: g for at, g in enumerate(gradients) if at in self._whole and g is not None}
         wholes = {at: shard for at, shard in shards.items() if at in self._flat}
         if self.are_copies:
@@ -54,5 +54,5 @@ class Masters:
             self._keepers.gather({at: self._true[at] for at in indices}, self._flat)
 
     def send_back(self) -> None:
-        """After the update."""
+        """After the update, scatter the keepers' whole tensors back to the true masters."""
         self._keepers.scatter({at: self._true[at] for at in self._stepping}, self._flat)

@@ -12,7 +12,7 @@ from zpp_train._elastic.member import Member
 from zpp_train._hf import base_traits
 from zpp_train._runtime.catalog import Entry, own_traits
 
-# These change only a node's memory, speed or own batches.
+# Facts in which nodes may differ, since they change only a node's memory, speed or own batches.
 _OF_EACH_NODE = {"the number of ranks in each node"} | {
     f"Config.{name}"
     for name in (
@@ -23,7 +23,10 @@ _OF_EACH_NODE = {"the number of ranks in each node"} | {
 
 
 def keep_on_host(config: object) -> None:
-    """Before the node's process group starts: its ranks have no need to listen to other hosts."""
+    """Bind gloo and NCCL to loopback if a node with a coordinator lies on one host.
+
+    Call it before the process group starts. Such a node's process group never leaves the host.
+    """
     is_one_host = os.environ.get("WORLD_SIZE") == os.environ.get("LOCAL_WORLD_SIZE")
     if (
         isinstance(config, Config)
@@ -44,14 +47,17 @@ def check_one_node(config: Config, topology: Topology) -> None:
 
 
 def job_facts(facts: Mapping[str, object], model: nn.Module) -> dict[str, object]:
-    """`facts` are those in which the ranks of a node agree. Each node has a script of its own."""
+    """The facts that all nodes must share, given the `facts` in which one node's ranks agree.
+
+    The classes of the layers are added, since each node runs a script of its own.
+    """
     layers = ((name, each) for name, each in model.named_modules() if not [*each.children()])
     classes = {f"the class of the layer {name}": type(each).__name__ for name, each in layers}
     return {name: value for name, value in facts.items() if name not in _OF_EACH_NODE} | classes
 
 
 def frozen_facts(entries: Sequence[Entry], member: Member) -> dict[str, object]:
-    """No node sends another its frozen weights. All ranks of the node call this."""
+    """Checksums of the frozen weights, which no node sends. All ranks of the node call it."""
     own = own_traits(entries, {entry.name for entry in entries if entry.master is None})
     whole = base_traits.joined(member.from_ranks(own))
     return {f"the checksum of the frozen {name}": each["checksum"] for name, each in whole.items()}

@@ -101,7 +101,7 @@ class PreparedOptimizer(MixedPrecisionOptimizer):
         super().backward(loss, retain_graph=retain_graph, scaled_gradient=scaled_gradient)
 
     def _check_shardable(self, optimizer: Optimizer) -> None:
-        """`prepare` has, and the runtime's masters are whole where they must be."""
+        """Nothing to do: `prepare` has checked, and keeps a master whole where that is needed."""
 
     def _adopt_edits(self) -> None:
         self._accumulation.follow_reset()
@@ -173,7 +173,8 @@ class PreparedOptimizer(MixedPrecisionOptimizer):
     def _discard_gradients(self) -> None:
         super()._discard_gradients()
         clipped, self._clipped = self._clipped, None
-        # A loop that skips the step by itself would otherwise overflow for ever.
+        # Lower the loss scale, or a loop that sees an infinite norm and skips `step` by itself
+        # would overflow for ever.
         if clipped is not None and clipped.found.norm == math.inf:
             self._scaler.update(True)
 
@@ -216,7 +217,8 @@ class PreparedOptimizer(MixedPrecisionOptimizer):
         self._runtime.refresh_masters()
         return super().weight_norm()
 
-    # The inherited pair would appear to work, but lose the nodes' copy of the weights.
+    # The inherited `state_dict` and `load_state_dict` would appear to work, but would lose the
+    # nodes' copy of the weights.
     def state_dict(self) -> NoReturn:
         """As `Optimizer.state_dict`, but raises NotImplementedError. Use `zpp_train.save`."""
         raise NotImplementedError("save a prepared optimizer with zpp_train.save")

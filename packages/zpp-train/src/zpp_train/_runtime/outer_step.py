@@ -10,12 +10,16 @@ from zpp_optim._combined import members_of
 from zpp_train._layouts.local import OuterStep
 from zpp_train._parameters.plan import Plan
 
-# A rate and a momentum.
+# The default outer learning rate and momentum for each case.
 _WITH_MUON, _ON_TWO_NODES, _ON_MORE_NODES = (0.5, 0.7), (0.8, 0.6), (1.0, 0.7)
 
 
 def choose_outer_step(plan: Plan, optimizer: Optimizer) -> OuterStep:
-    """Muon's steps are isotropic already, and the rows of a vocabulary are not alike."""
+    """Choose the outer rate and momentum, and the matrices whose changes are made isotropic.
+
+    Muon's matrices are left out, since its steps are isotropic already. So are embeddings and
+    output layers, whose rows for different tokens are not alike.
+    """
     config, with_muon = plan.config, _updated_by_muon(optimizer)
     has_muon = bool(with_muon)
 
@@ -34,7 +38,7 @@ def choose_outer_step(plan: Plan, optimizer: Optimizer) -> OuterStep:
 
 
 def _updated_by_muon(optimizer: Optimizer) -> set[Tensor]:
-    """Classes outside torch often have AdamW built in, for the groups with `use_muon=False`."""
+    """The parameters that Muon updates. Many Muon classes use AdamW where `use_muon=False`."""
     return {
         parameter
         for member in members_of(optimizer)

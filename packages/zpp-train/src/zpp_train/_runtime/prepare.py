@@ -110,8 +110,8 @@ def prepare_with(
 ) -> tuple[Model, PreparedOptimizer]:
     """`prepare`, on the ranks of `group`. The other ranks of the job call it with their own groups.
 
-    torch makes a process group on all ranks together, so all parts need the same layout.
-    `own_facts` are the caller's, which must be the same on all ranks and nodes.
+    torch makes a process group on all ranks together, so all groups need the same layout.
+    `own_facts` are further settings of the caller, which must be the same on all ranks and nodes.
     """
     config = Config() if config is None else config
     given, model = model, uncompiled(model)

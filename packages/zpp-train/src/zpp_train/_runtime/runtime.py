@@ -90,7 +90,8 @@ class Runtime:
         with _refusing(Damage.NONE):
             self.parameters.check_gradients()
         self.parameters.finish_gradients()
-        # Deferring holds all messages at once. A step that overlaps its backward has paid for that.
+        # Deferring the new weights keeps all their messages in memory at once. So it is the default
+        # only in a step that overlapped its backward, which has needed such memory already.
         is_wanted = self.config.overlap or self.accumulation.phase is Phase.LAST_BACKWARD
         self._exchange.defers = self._may_stream and is_wanted and self.parameters.can_defer()
         self.accumulation.phase = Phase.UPDATING
@@ -118,7 +119,10 @@ class Runtime:
     @waiting_for("the global norm")
     @record_function("zpp::global_norm")
     def sum(self, values: Tensor) -> Tensor:
-        """In a step, a rank whose weights were edited adds a flag, so that all ranks raise."""
+        """Sum `values` over the ranks.
+
+        In a step, a rank whose weights were edited adds a flag to the sum, so that all ranks raise.
+        """
         edited = self.edits.first_edited() if self.accumulation.phase is Phase.UPDATING else None
         flag = values.new_full((1,), edited is not None)
         total = self._exchange.sum(torch.cat([values, flag])).cpu()
@@ -155,7 +159,7 @@ class Runtime:
 
     @contextmanager
     def _crossing(self) -> Iterator[None]:
-        """What `outer` makes is written in later steps, whichever mode the user's code is in."""
+        """Wraps calls of `outer`. Inference mode is off, as later steps write to their tensors."""
         with (
             waiting_for("the other nodes' part of a round of local steps"),
             record_function("zpp::outer_step"),
@@ -234,7 +238,8 @@ class Runtime:
                     f"the ranks of node {node} gave {', '.join(map(str, own))} samples; only nodes "
                     f"may differ in their batch size, and not the ranks of one node"
                 )
-        self.settle()  # What has left was learned from the old batches.
+        # Fragments in flight came from the old batch sizes, so average them by the old shares.
+        self.settle()
         self.layout.weigh([own[0] for own in by_node])
 
     @waiting_for("the other ranks' updated weights")
@@ -250,7 +255,9 @@ class Runtime:
             self._refuse_if_open()
             self.parameters.meet(Kind.PAUSE)  # Another rank may still have gradients for us.
         if self.accumulation.phase is Phase.CLIPPED:
-            self._advance()  # Each node has its own norm, so the others may have taken this step.
+            # With local steps, count a step that was clipped and then dropped: each node has its
+            # own norm, so the other nodes may have taken that step.
+            self._advance()
         self.accumulation.clear()
         self.parameters.clear()
         self._exchange.clear()
@@ -270,7 +277,8 @@ class Runtime:
 
     def wait_for_forwards(self) -> None:
         self._refuse_if_open()
-        self.interruptions.check(Damage.WEIGHTS)  # A load starts here.
+        # Damage is tolerated, since a load that repairs it begins with this call.
+        self.interruptions.check(Damage.WEIGHTS)
         self.accumulation.follow_reset()
         if (
             self.interruptions.damage is Damage.WEIGHTS
@@ -337,7 +345,7 @@ class Runtime:
 
 @contextmanager
 def _refusing(damage: Damage) -> Iterator[None]:
-    """Around a guard, whose verdict is a plain `RuntimeError`. Its subclasses are failures."""
+    """Turn a guard's plain `RuntimeError` into a `Refusal`. Subclasses, such as OOM, pass as is."""
     try:
         yield
     except RuntimeError as error:
