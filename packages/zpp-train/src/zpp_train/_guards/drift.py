@@ -14,7 +14,8 @@ from zpp_train._job.agreement import from_all_ranks
 from zpp_train._job.failures import waiting_for
 from zpp_train._job.groups import ModelGroups
 
-# Who holds some values: a local rank for each size of node, or nothing if all ranks do.
+# Identifies the ranks that hold the same values: their local rank on each size of node, or () for
+# values that all ranks hold.
 _Holders = tuple[int, ...]
 
 
@@ -22,9 +23,10 @@ _Holders = tuple[int, ...]
 def check_drift(
     tensors: Mapping[str, Tensor], sharded: Mapping[str, Sequence[int]], groups: ModelGroups
 ) -> None:
-    """`sharded` has the shapes of those `tensors` that each node shards. The others are whole.
+    """Raise on all ranks if the checksums of `tensors` differ between ranks that should agree.
 
-    Each copy is built step by step, so a difference would never heal.
+    `sharded` has the whole shapes of the tensors that each node shards, and the others are whole.
+    Each copy is built by adding differences, so an error in one would never heal.
     """
     topology, keys = groups.topology, list[tuple[_Holders, str]]()
     if topology.world_size == 1:

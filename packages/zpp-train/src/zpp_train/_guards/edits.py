@@ -20,8 +20,10 @@ from zpp_train._guards.inspection import hook_is_refused
 
 
 class EditGuard:
-    """`trained` has the places of the parameters that have masters. `twins` gives the gathered
-    parameters, each with its shard.
+    """Raises when the model is changed behind zpp's back.
+
+    `trained` has the slots of the parameters that have masters. `twins` returns a map from each
+    gathered parameter to its shard.
 
     Build it, and call its methods, while no unit is gathered.
     """
@@ -74,13 +76,13 @@ class EditGuard:
         self._fingerprints = Fingerprints({name: local(p) for p, name in self._names.items()})
 
     def accept_weights(self, parameters: Iterable[Tensor] | None = None) -> None:
-        """zpp itself has written these trained parameters, by default all."""
+        """Accept what zpp itself has written to these trained parameters, by default all."""
         parameters = list(self._names if parameters is None else parameters)
         self._stamps.update((parameter, edit_stamp(parameter)) for parameter in parameters)
         self._fingerprints.accept(self._names[parameter] for parameter in parameters)
 
     def first_edited(self) -> str | None:
-        """A write through `.data` leaves no trace but in the values."""
+        """The name of the first edited parameter. Checksums catch writes through `.data`."""
         current, changed = set(self._model.parameters()), self._fingerprints.changed()
         for parameter, name in self._names.items():
             is_same = parameter in current and name not in changed
@@ -93,7 +95,7 @@ class EditGuard:
             raise RuntimeError(changed_after_prepare(name))
 
     def check_structure(self) -> None:
-        """Values may have changed, but each parameter still has the memory that a step writes."""
+        """Raise if a trained parameter was replaced or has other memory. Its values may differ."""
         current = set(self._model.parameters())
         for parameter, name in self._names.items():
             is_moved = edit_stamp(parameter).address != self._stamps[parameter].address
@@ -101,7 +103,7 @@ class EditGuard:
                 raise RuntimeError(changed_after_prepare(name))
 
     def check_freezing(self) -> None:
-        """Nothing has changed, except that parameters may have been frozen."""
+        """Raise if a parameter was edited or unfrozen. Freezing is allowed."""
         self.check_weights()
         for name, parameter, requires_grad in self._flags:
             if parameter.requires_grad and not requires_grad:
@@ -110,7 +112,7 @@ class EditGuard:
                 )
 
     def check_optimizer(self, optimizer: Optimizer) -> None:
-        """zpp's own holds the masters. Any other would update each rank's weights on their own."""
+        """Refuse any optimizer but zpp's, as it would update each rank's weights on their own."""
         if is_wrapped(optimizer) or self.is_open:
             return
         twins = self._twins()
@@ -151,7 +153,7 @@ class EditGuard:
 
 @functools.cache
 def _live_guards() -> "weakref.WeakSet[EditGuard]":
-    """Each sees every optimizer of the process before that steps."""
+    """The set of all guards. A global hook has each check every optimizer before its `step`."""
     guards = weakref.WeakSet[EditGuard]()
 
     def check(optimizer: Optimizer, *_: object) -> None:

@@ -42,7 +42,7 @@ def check_model(model: nn.Module) -> None:
 
 
 def check_hooks(model: nn.Module, stage: int) -> None:
-    """A hook stays with its parameter, and `prepare` replaces those in stage 3 or on meta."""
+    """Refuse gradient hooks on the parameters that `prepare` replaces: in stage 3, or on meta."""
     for name, parameter in model.named_parameters():
         if (stage == 3 or parameter.is_meta) and gradient_hook_count(parameter):
             raise ValueError(hook_is_refused(name))
@@ -115,7 +115,7 @@ def _outline(tensor: Tensor) -> str:
 
 
 def _is_plain(value: object) -> bool:
-    """Other objects may print an address, which differs between ranks that agree."""
+    """Whether ranks can compare `value`. Other objects may print an address, which differs."""
     if isinstance(value, tuple):
         return all(map(_is_plain, value))
     return value is None or isinstance(value, int | float | str | Tensor)

@@ -30,7 +30,7 @@ class Retired(nn.Parameter):
 
 
 class Placeholders:
-    """They stand in `.grad` of `parameters`, and make way whenever autograd brings a gradient."""
+    """Placeholders for `.grad` of `parameters`, each removed just before a gradient arrives."""
 
     def __init__(self, parameters: Iterable[Tensor]) -> None:
         self._parameters = list(parameters)
@@ -51,7 +51,7 @@ class Placeholders:
         return iter(self._standing)
 
     def stand_for(self, parameters: Iterable[Tensor]) -> None:
-        """zpp may hold gradients of these. A `.grad` that is set, or was reset, stays as it is."""
+        """Put a placeholder in each `.grad` that is None, unless the user has reset it to None."""
         for parameter in parameters:
             if parameter not in self._standing and parameter.grad is None:
                 self.leave_in(parameter)

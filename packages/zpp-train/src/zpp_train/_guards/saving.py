@@ -15,7 +15,10 @@ _logger = logging.getLogger("zpp")
 
 
 def guard_save_pretrained(model: nn.Module, edits: EditGuard) -> None:
-    """PEFT's own gathers the adapter, and so works if every rank calls it."""
+    """Make `save_pretrained` raise where it would save shards or codes.
+
+    PEFT's is left alone: it gathers the adapter, and so works if every rank calls it.
+    """
     is_sharded = _is_sharded(model)
     for module in model.modules():
         is_peft = any(base.__name__ == "PeftModel" for base in type(module).__mro__)
@@ -24,7 +27,7 @@ def guard_save_pretrained(model: nn.Module, edits: EditGuard) -> None:
 
 
 def warn_of_shards(model: nn.Module, edits: EditGuard, saver: str) -> None:
-    """Once. Scripts written for DDP save `state_dict()` on one rank."""
+    """Warn once if `state_dict()` returns shards, since scripts for DDP save it on one rank."""
     is_due = _is_sharded(model)
 
     def hook(module: nn.Module, prefix: str, keep_vars: bool) -> None:
