@@ -26,11 +26,11 @@ from zpp_train._job.agreement import from_all_ranks
 _WIDTH = 384
 _WINDOWS_PER_RANK = 2
 _HELD_OUT_WINDOWS = 64
-_WARM_UP_STEPS = 1  # after the one that leads every burst in
+_WARM_UP_STEPS = 1  # besides the untimed step that begins every burst
 _BURST_ROUNDS = 3
 _SLOWDOWN = 4
 _CALIBRATION_ROUNDS = 2
-# Times the speed of the slow link.
+# `--sweep` also measures these multiples of the slow link's speed.
 _SWEEP = (2, 4, 16)
 _DIAL = "ZPP_DELAY_FILE"
 
@@ -109,7 +109,8 @@ def run_rank(arguments: argparse.Namespace) -> int:
     batches, to_loss = data().__next__, None
     if arguments.loss_steps:
         to_loss = race.run(entrants, data, _held_out(topology), arguments.loss_steps)
-    # The others are warm after the long round that leads their burst in.
+    # Contenders with local steps need no warm-up, since their burst begins with a long untimed
+    # round.
     cold = {name: each for name, each in entrants.items() if each.round_steps == 1}
     _measure(cold, batches, [Link()], _WARM_UP_STEPS, topology)
     speeds = sorted(set(arguments.link_mbit or ()))
@@ -158,9 +159,10 @@ def _measure(
 
 
 def _time(name: str, contender: Contender, burst: list[list[Tensor]], samples: Samples) -> None:
-    """`burst` is whole rounds, and the link is empty before and after it, so all its bytes count.
+    """Time a `burst` of whole rounds. The link is idle before and after, so all its bytes count.
 
-    The first round is not timed. A round may leave work to the next, so each must inherit some.
+    The first round is not timed. A round may leave work to the next, so every timed round must
+    follow another to be typical.
     """
     sent, ends, counted = network.sent_bytes(), [], 0
     dist.barrier()

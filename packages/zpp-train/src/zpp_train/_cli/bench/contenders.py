@@ -1,8 +1,8 @@
 """The same training step under zpp's layouts, FSDP2's, DDP, and DeepSpeed if it is installed.
 
-All keep fp32 masters, clip the global norm and use fused AdamW. DDP computes with those, and the
-others with bf16 weights. The peers reduce gradients in 16 bits, their cheapest setting, or
-by PowerSGD.
+All keep fp32 masters, clip the global norm and use fused AdamW. DDP computes with the masters, and
+the others with bf16 weights. The contenders other than zpp reduce gradients in 16 bits, their
+cheapest setting, or by PowerSGD.
 """
 
 import importlib
@@ -56,7 +56,7 @@ def contenders(
     world = init_device_mesh("cpu", (topology.world_size,))
     shape = (topology.nodes, topology.ranks_per_node)
     hybrid = init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard"))
-    # Resharding to a node of one rank, or of all, is not resharding.
+    # With one rank on a node, or only one node, there is no smaller group to reshard to.
     to_node = topology.ranks_per_node if min(shape) > 1 else False
     makers: dict[str, Callable[[], Contender]] = {
         "fsdp2": lambda: _fsdp(build(), world, reshard=True),
@@ -114,7 +114,7 @@ def _ddp(model: GPT, *, has_power_sgd: bool) -> Contender:
     wrapped = DistributedDataParallel(
         model, bucket_cap_mb=one_bucket if has_power_sgd else None, gradient_as_bucket_view=True
     )
-    if has_power_sgd:  # It sends its first two steps whole, and the warm-up has those.
+    if has_power_sgd:  # PowerSGD sends its first two steps uncompressed. The warm-up covers them.
         state = powerSGD_hook.PowerSGDState(None, POWER_SGD_RANK, start_powerSGD_iter=2)
         wrapped.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
     else:  # torch refuses its hook for bf16 on a CPU.
@@ -142,7 +142,7 @@ def _plain_loop(
 
 
 def _deepspeed(model: GPT, topology: Topology, micro_batches: int) -> Contender:
-    """Its quantized switches need a GPU."""
+    """ZeRO stage 3 with hpZ. DeepSpeed's quantized weights and gradients need a GPU, so are off."""
     deepspeed = importlib.import_module("deepspeed")
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)

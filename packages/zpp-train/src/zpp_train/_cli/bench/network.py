@@ -33,7 +33,7 @@ def emulated_nodes(count: int) -> Iterator[list[str]]:
 
 @contextmanager
 def delayed_nodes(count: int) -> Iterator[tuple[list[str], str]]:
-    """The same through a relay in this process, with the dial for `relay.set_delay`."""
+    """As `emulated_nodes`, but through a delaying relay. Also yield `relay.set_delay`'s file."""
     with _namespaces(count) as (_, nodes), ExitStack() as stack:
         try:
             dial = stack.enter_context(relay.relayed(nodes, INTERFACE))

@@ -11,10 +11,10 @@ from torch import Tensor
 from zpp_train._cli.bench.contenders import Contender
 
 _EVALUATIONS = 16
-# A contender gives up after so many times the steps of the first.
+# A contender gives up after this many times the steps that the first contender took.
 PATIENCE = 2
 
-# Each step's micro-batches on this rank, the same for every call.
+# Returns an iterator over each step's micro-batches on this rank. Every call gives the same data.
 Data = Callable[[], Iterator[list[Tensor]]]
 
 
@@ -26,7 +26,7 @@ class Race:
     curves: dict[str, dict[int, float]]
 
     def steps(self, name: str) -> float | None:
-        """Where the line through its losses first reaches the goal, if it does."""
+        """The step at which the contender's interpolated loss first reaches the goal, or None."""
         for (start, before), (stop, after) in pairwise(self.curves[name].items()):
             if after <= self.goal:
                 is_falling = before > self.goal
@@ -36,7 +36,7 @@ class Race:
 
 
 def run(entrants: Mapping[str, Contender], data: Data, held_out: Tensor, steps: int) -> Race:
-    """The goal is the loss of the first of `entrants` after `steps`. None has been trained yet."""
+    """Train the untrained `entrants` until each has the loss that the first has after `steps`."""
     (name, first), *others = entrants.items()
     stops = sorted({-(-steps * at // _EVALUATIONS) for at in range(PATIENCE * _EVALUATIONS + 1)})
     curve = dict(_train(first, data(), held_out, [stop for stop in stops if stop <= steps]))

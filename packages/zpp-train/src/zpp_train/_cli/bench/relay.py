@@ -22,7 +22,10 @@ _SECONDS = struct.Struct("d")
 
 @contextmanager
 def relayed(namespaces: Sequence[str], interface: str) -> Iterator[str]:
-    """Give each namespace `interface`, for the address x.x.x.(index + 1). Yield a dial's path."""
+    """Give each namespace `interface`, for the address x.x.x.(index + 1).
+
+    Yields the path of the *dial*, a file through which any process can `set_delay`.
+    """
     with ExitStack() as stack:
         dial = stack.enter_context(tempfile.NamedTemporaryFile(prefix="zpp-delay-"))
         dial.truncate(_SECONDS.size)
@@ -45,7 +48,7 @@ def set_delay(dial: str, seconds: float) -> None:
 
 
 def _open_port(namespace: str, interface: str) -> int:
-    """The device is made where the opening thread is, so a thread of its own goes there."""
+    """Open a tun device in `namespace`, from a new thread, since `setns` moves its caller there."""
     results: list[int | OSError] = []
 
     def inside() -> None:
