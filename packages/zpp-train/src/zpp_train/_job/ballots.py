@@ -1,7 +1,7 @@
 """One integer from every rank of several nodes, in the time that one message takes over the link.
 
-gloo sends a message only after the receiver has asked for it, which would make that a round trip.
-So each rank asks for the other nodes' numbers one collection ahead.
+gloo sends a message only after the receiver has posted its receive, which normally costs a round
+trip. So each `collect` already posts the receives of the next `collect`.
 """
 
 from collections.abc import Callable
@@ -32,7 +32,8 @@ class Ballots:
         """The `number` of each rank, in rank order. All ranks call it together."""
         with unprofiled():
             numbers, works = self._next or self._ask()
-            # Before this rank has spoken, no other can have finished and closed its connections.
+            # Post the next receives before sending: once a peer has our number, it may finish and
+            # close its connections, and posting would then fail.
             self._next = self._ask()
             ours = self._part(numbers, self._topology.node)
             ours.copy_(torch.tensor(self._from_node(number), device="cpu"))

@@ -20,10 +20,10 @@ from zpp_train._job.ballots import Ballots
 
 
 class ModelGroups(Groups):
-    """`everyone` is the ranks that train the model, or None if they are the whole job.
+    """A model's groups. `everyone` has the ranks that train it, or is None for the whole job.
 
-    `for_saves` is the same ranks on the host, for a thread whose collectives must not mix with the
-    training's.
+    `for_saves` is a gloo group of the same ranks, for the thread that saves checkpoints, whose
+    collectives must not mix with those of training.
     """
 
     def __init__(
@@ -50,7 +50,7 @@ class ModelGroups(Groups):
         return view
 
     def between_hosts(self) -> "ModelGroups":
-        """The same, but `link` is all ranks, goes through the hosts, and keeps no GPU waiting."""
+        """A view whose `link` is a gloo group of all ranks, so its messages keep no GPU waiting."""
         view, ranks = self._view(), torch.arange(self.topology.world_size)
         view.link = self._mine_of(ranks[None], "gloo")
         return view
@@ -61,7 +61,7 @@ class ModelGroups(Groups):
         return view
 
     def connect_pairs(self) -> None:
-        """All ranks call it before the first `mean_in_node`."""
+        """Have NCCL connect the node's ranks. All call it before the first `mean_in_node`."""
         self._open(self.node)
 
     def new_mesh(self, group: dist.ProcessGroup) -> DeviceMesh:
@@ -72,7 +72,7 @@ class ModelGroups(Groups):
         return mesh
 
     def from_node(self, number: int) -> list[int]:
-        """The `number` of each rank of this node. It travels between hosts, in one hop."""
+        """Gather one `number` from each rank of this node, over gloo and in one hop."""
         numbers = torch.full((self.node_host.size(), 1), number, dtype=torch.int64, device="cpu")
         if len(numbers) > FEW_RANKS:
             dist.all_to_all_single(numbers, numbers.clone(), group=self.node_host)
@@ -94,9 +94,14 @@ class ModelGroups(Groups):
 
 
 class _OneNode(ModelGroups):
-    """Its small messages take two hops, through the `real` nodes, and so cross the link once."""
+    """All ranks seen as one node, as the `world` layout shards over them.
 
-    # Its `cross` is one rank, and sends nothing. NCCL may make each such group with all ranks.
+    Votes and other small messages still take two hops through the `real` nodes, and so cross the
+    link only once.
+    """
+
+    # `cross` has one rank here and sends nothing. gloo makes such groups cheaply, whereas NCCL may
+    # involve all ranks in making each.
     _cross_backend = "gloo"
 
     def __init__(self, real: ModelGroups) -> None:
@@ -115,12 +120,12 @@ class _OneNode(ModelGroups):
         return self._real._by_node(mine, op, meter)
 
     def _connect(self) -> None:
-        """Its `node` spans the real ones, where a connection for each pair is dear and rare."""
+        """Skip pairwise connections, which are costly and seldom used as `node` spans the link."""
         self._open(self.node, in_pairs=False)
 
 
 class Lease:
-    """When a lease is collected, its groups are closed. All ranks make their leases together."""
+    """Keeps `groups` open until the lease is garbage-collected. All ranks make theirs together."""
 
     def __init__(self, groups: ModelGroups) -> None:
         self.groups, self.number = groups, next(_numbers)
@@ -128,7 +133,10 @@ class Lease:
         weakref.finalize(self, _abandon, self.number, groups).atexit = False
 
     def give_to(self, model: nn.Module, shards: Iterable[Tensor]) -> None:
-        """A shard may outlive its model, as in a state dict, and `full_tensor` needs a group."""
+        """Keep this lease alive for as long as `model` or any of `shards` lives.
+
+        A shard may outlive its model, as in a state dict, and its `full_tensor` needs a group.
+        """
         _leases[model] = self
         for shard in shards:
             weakref.finalize(shard.untyped_storage(), id, self).atexit = False
