@@ -131,6 +131,23 @@ def test_training_goes_on_after_an_exception_in_the_middle_of_a_forecast():
     ranks.run(2, 1, raise_in_a_forecast)
 
 
+def interrupt_a_vote():
+    def interrupted(*args):
+        collect(*args)
+        raise KeyboardInterrupt
+
+    (model, optimizer), collect = prepared(world(models.Plain)), Ballots.collect
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Ballots, "collect", interrupted)
+        loss_at(model, Place(0, 0, 0))
+    with pytest.raises(RuntimeError, match="this rank cannot go on"):
+        optimizer.zero_grad()
+
+
+def test_a_rank_whose_vote_was_interrupted_sends_no_more():
+    ranks.run(2, 1, interrupt_a_vote)
+
+
 def resume_before_a_surprise(folder):
     recipe = world(functools.partial(Surprising, [1, 0, 2]))
     saving, resumed = prepared(recipe), prepared(recipe)

@@ -26,7 +26,7 @@ import torch
 import torch.distributed as dist
 from torch.profiler import record_function
 
-from zpp_optim._interruptions import Refusal
+from zpp_optim._interruptions import Damage, Interruptions, Refusal
 from zpp_train._job.failures import waiting_for
 from zpp_train._job.groups import Lease, ModelGroups
 from zpp_train._layouts.layout import Layout
@@ -120,9 +120,9 @@ class Votes:
 
     voter: Voter
 
-    def __init__(self, layout: Layout, lease: Lease) -> None:
+    def __init__(self, layout: Layout, lease: Lease, interruptions: Interruptions) -> None:
         self._layout, self.number = layout, 1 + lease.number % (_BASE - 1)
-        self.remarks = Remark.NONE
+        self.remarks, self._interruptions = Remark.NONE, interruptions
         topology = layout.sharers.topology
         self._size, self._sizes = topology.ranks_per_node, topology.sizes
         # A node of one rank votes if another node does, since a wider model may join their votes.
@@ -203,7 +203,11 @@ class Votes:
                 own, votes.remarks = own | votes.remarks, Remark.NONE
         announced = min((n for n, votes in company.items() if votes._has_announced), default=0)
         wish = (request.kind * _BASE + request.model) * _BASE + request.unit
-        with torch.inference_mode(False), record_function("zpp::lockstep"):
+        with (
+            self._interruptions.risking(Damage.GRADIENTS, sends=True),
+            torch.inference_mode(False),
+            record_function("zpp::lockstep"),
+        ):
             ballots = place.groups.from_node((wish * _BASE + announced) << _REMARK_BITS | own)
         numbers = {ballot >> _REMARK_BITS for ballot in ballots}
         self._layout.count_vote(_BYTES, time.perf_counter() - started)

@@ -155,7 +155,8 @@ def prepare_with(
     layout = _layout(plan, optimizer, groups, sizes, member)
     holding = ShardedParameters if config.stage == 3 else WholeParameters
     interruptions = Interruptions([dist.group.WORLD if group is None else group])
-    parameters = holding(plan, loader, groups, layout, Votes(layout, lease), interruptions)
+    votes = Votes(layout, lease, interruptions)
+    parameters = holding(plan, loader, groups, layout, votes, interruptions)
     runtime = Runtime(plan, groups, layout, parameters, interruptions)
     prepared = PreparedOptimizer(optimizer, config, runtime)
     lease.give_to(model, (local(p) for p in model.parameters() if isinstance(p, DTensor)))
