@@ -137,9 +137,10 @@ def interrupt_a_vote():
         raise KeyboardInterrupt
 
     (model, optimizer), collect = prepared(world(models.Plain)), Ballots.collect
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+    with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Ballots, "collect", interrupted)
-        loss_at(model, Place(0, 0, 0))
+        with pytest.raises(KeyboardInterrupt):
+            loss_at(model, Place(0, 0, 0))
     with pytest.raises(RuntimeError, match="this rank cannot go on"):
         optimizer.zero_grad()
 
