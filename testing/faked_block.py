@@ -39,6 +39,10 @@ class _Groups(ModelGroups):
     def _connect(self) -> None:
         """The group for saves would be a real one."""
 
+    def _by_node(self, mine: torch.Tensor, *args: object) -> torch.Tensor:
+        """Nothing arrives, and what the buffers hold would steer the step. So all nodes agree."""
+        return super()._by_node(mine, *args).copy_(mine)
+
 
 class Block:
     """A block of `world` in bf16. It runs a step's first micro-batch, the dearest."""
