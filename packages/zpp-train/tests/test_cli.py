@@ -18,7 +18,7 @@ from zpp_core import Topology
 from zpp_core._rounds import predict_round
 from zpp_train._cli import main
 from zpp_train._cli.bench import command as bench
-from zpp_train._cli.bench import network
+from zpp_train._cli.bench import network, report
 from zpp_train._cli.bench.race import Race
 from zpp_train._cli.train.gpt import GPT
 
@@ -239,7 +239,13 @@ def test_bench_finds_each_contenders_time_to_the_loss_of_the_first(tmp_path):
     *_, at_12, last = curves["DDP, PowerSGD of rank 4"].items()
     assert (at_12[0], last[0]) == ("12", "13")
     assert at_12[1] > goal > last[1]
-    assert re.search(r"Against DDP, zpp, stage 0 is [\d.]+x \([\d.]+ to [\d.]+\)", output)
+    assert re.search(r"Against DDP, zpp, stage 0 is [\d.]+x \(one burst\)", output)
+
+
+def test_a_speed_is_the_median_and_the_range_of_its_bursts_ratios():
+    bursts = {"DDP": [2.0, 9.0, 4.0], "zpp, stage 0": [1.0, 3.0, 4.0]}
+    samples = {name: report.Samples(seconds, [1] * 3) for name, seconds in bursts.items()}
+    assert "stage 0 is 2.00x (1.00 to 3.00)" in report.text({report.Link(): samples}, 1, None)
 
 
 def test_a_loss_is_reached_between_two_evaluations_or_not_at_all():

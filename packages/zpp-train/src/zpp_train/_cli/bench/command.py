@@ -98,8 +98,7 @@ def run_rank(arguments: argparse.Namespace) -> int:
     show(
         f"{topology.nodes} emulated node(s) of {topology.ranks_per_node} CPU rank(s), "
         f"{parameters:,} parameters in bf16, {arguments.micro_batches} micro-batch(es) of "
-        f"{_WINDOWS_PER_RANK * CONTEXT} tokens a rank, {arguments.steps} steps a figure, "
-        f"in whole rounds"
+        f"{_WINDOWS_PER_RANK * CONTEXT} tokens a rank, at least {arguments.steps} steps a figure"
     )
     wanted = {"hsdp", *(arguments.only or CONTENDERS)} - ({"hsdp"} if arguments.no_hsdp else set())
     if "deepspeed" in wanted and not importlib.util.find_spec("deepspeed"):

@@ -87,7 +87,8 @@ def text(results: Results, parameters: int, race: Race | None) -> str:
 def _speed(own: Samples, peer: Samples) -> str:
     """The median and the range of the ratios of bursts that ran one after the other."""
     ratios = [theirs / ours for ours, theirs in zip(own.seconds, peer.seconds, strict=False)]
-    return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+    spread = f"{min(ratios):.2f} to {max(ratios):.2f}" if len(ratios) > 1 else "one burst"
+    return f"{statistics.median(ratios):.2f}x ({spread})"
 
 
 def _figures(
