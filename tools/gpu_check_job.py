@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -14,6 +13,9 @@ from pathlib import Path
 from typing import Self
 
 from zpp_core import Topology
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "testing"))
+from ports import reserved_port
 
 _RANKS = Path(__file__).with_name("gpu_check_ranks.py")
 _POLL_SECONDS, _SECONDS_FOR_STACKS = 0.05, 1.0
@@ -30,8 +32,7 @@ class Job:
     def __init__(self, names: Sequence[str], topology: Topology, gpus: int, is_small: bool) -> None:
         self._ranks: list[subprocess.Popen[bytes]] = []
         self._outcomes = 0
-        with socket.create_server(("127.0.0.1", 0)) as server:
-            port = server.getsockname()[1]
+        port = reserved_port()
         with ExitStack() as stack:
             self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="zpp-")))
             command = [sys.executable, _RANKS, self._folder, json.dumps(is_small), *names]

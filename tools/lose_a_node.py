@@ -8,13 +8,15 @@ import os
 import re
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "testing"))
+from ports import reserved_port
 
 STEPS, SAVE_EVERY, PATIENCE = 40, 5, 300
 
@@ -51,8 +53,7 @@ def kill(agent: subprocess.Popen) -> None:
 
 def lose(lost: int, root: Path) -> None:
     """torchrun numbers the nodes of one host in the order in which they were started."""
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
+    port = reserved_port()
     folders, left = [root / "first", root / "second"], 1 - lost
     with contextlib.ExitStack() as stack:
         agents = [

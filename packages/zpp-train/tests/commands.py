@@ -4,7 +4,6 @@ import contextlib
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import ranks
+from ports import reserved_port
 from strict.processes import with_gpus
 
 ZPP = str(Path(sys.executable).with_name("zpp"))
@@ -66,15 +66,10 @@ def output_of(*command, backend=None):
     return output
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
 def two_torchruns(*commands, backend=None):
     """The output and the status of each, as two nodes of one rank."""
-    torchrun = [*TORCHRUN, "--no-python", "--nnodes=2"]
-    torchrun += ["--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    torchrun = [*TORCHRUN, "--no-python", "--nnodes=2", "--nproc-per-node=1"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={reserved_port()}"]
     with contextlib.ExitStack() as stack:
         nodes = [
             stack.enter_context(

@@ -9,7 +9,6 @@ import atexit
 import json
 import os
 import signal
-import socket
 import sys
 import threading
 import time
@@ -19,6 +18,7 @@ import torch
 import torch._dynamo
 import torch.distributed as dist
 
+from ports import reserved_port
 from zpp_train import Config, prepare
 
 PATIENCE_SECONDS = 60
@@ -65,11 +65,8 @@ def run_rank(scenario):
 def fork_ranks(folder, scenarios):
     """Returns a scenario in the children, which so end as a script does, and None in the parent."""
     children = {}
-    servers = [socket.create_server(("127.0.0.1", 0)) for _ in scenarios]
-    ports = [server.getsockname()[1] for server in servers]
-    for server in servers:
-        server.close()
-    for scenario, port in zip(scenarios, ports, strict=True):
+    for scenario in scenarios:
+        port = reserved_port()
         for rank in range(2):
             if pid := os.fork():
                 children[pid] = f"{scenario} {rank}"

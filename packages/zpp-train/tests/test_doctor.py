@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import ranks
 import zpp_train
-from commands import ZPP, free_port, needs_namespaces, output_of, started
+from commands import ZPP, needs_namespaces, output_of, started
 from zpp_comm import NodeExchange
 from zpp_quant import _backends, _cuda
 from zpp_train._cli import main
@@ -74,7 +74,7 @@ def test_gloo_is_tried_between_nodes_that_nccl_connects():
 
 @needs_namespaces
 def test_gloo_on_the_loopback_address_ends_both_nodes_with_the_fix():
-    shared = "MASTER_ADDR=10.0.0.1", f"MASTER_PORT={free_port()}", "WORLD_SIZE=2"
+    shared = "MASTER_ADDR=10.0.0.1", "MASTER_PORT=29500", "WORLD_SIZE=2"
     with emulated_nodes(2) as nodes, contextlib.ExitStack() as stack:
         processes = []
         for rank, node in enumerate(nodes):

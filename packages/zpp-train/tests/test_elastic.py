@@ -27,6 +27,7 @@ from elastic_nodes import (
     needs_torchft,
     took_every_step,
 )
+from ports import reserved_port
 from zpp_train._elastic import member
 
 pytestmark = needs_torchft
@@ -34,7 +35,7 @@ pytestmark = needs_torchft
 
 @pytest.fixture
 def cluster(tmp_path):
-    return Cluster(tmp_path, f"127.0.0.1:{commands.free_port()}")
+    return Cluster(tmp_path, f"127.0.0.1:{reserved_port()}")
 
 
 @pytest.fixture
@@ -268,7 +269,7 @@ def applicant(cluster):
 
 
 def test_another_model_or_config_is_refused_by_name_and_the_job_goes_on(start):
-    with coordinator(address := f"127.0.0.1:{commands.free_port()}"):
+    with coordinator(address := f"127.0.0.1:{reserved_port()}"):
         start(1, saving_another_job, address).result()
     job = start(2, host)
     for refused in [

@@ -12,8 +12,9 @@ from torch.distributed.distributed_c10d import _world
 
 import models
 import ranks
-from commands import TORCHRUN, ZPP, free_port, members, needs_namespaces, output_of, started
+from commands import TORCHRUN, ZPP, members, needs_namespaces, output_of, started
 from loops import Recipe, prepared
+from ports import reserved_port
 from zpp_train._cli.bench.network import INTERFACE, emulated_nodes
 
 TIMEOUT = 8
@@ -33,7 +34,7 @@ def endings_after(failure, layout, folder):
     """
     with contextlib.ExitStack() as stack:
         nodes = stack.enter_context(emulated_nodes(2)) if failure == "cut" else None
-        shared = [f"MASTER_PORT={free_port()}", "WORLD_SIZE=4", "LOCAL_WORLD_SIZE=2"]
+        shared = [f"MASTER_PORT={reserved_port()}", "WORLD_SIZE=4", "LOCAL_WORLD_SIZE=2"]
         shared += ["OMP_NUM_THREADS=1", f"MASTER_ADDR={'10.0.0.1' if nodes else '127.0.0.1'}"]
         shared += [f"GLOO_SOCKET_IFNAME={INTERFACE}"] if nodes else []
         options = f"--layout={layout} --timeout={TIMEOUT} --steps=9999 --save-every=5".split()
@@ -94,8 +95,8 @@ def parent(stat):
 
 
 def killed_under_torchrun(folder, options):
-    torchrun = [*TORCHRUN, "--max-restarts=1"]
-    torchrun += ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    torchrun = [*TORCHRUN, "--max-restarts=1", "--nproc-per-node=2"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={reserved_port()}"]
     with started(*torchrun, "--no-python", ZPP, *options, "--output", folder) as process:
         wait_for_a_checkpoint(folder, process)
         stats = [path for path in Path("/proc").glob("[0-9]*/stat") if parent(path) == process.pid]

@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 
 import ranks
-from commands import free_port
 from zpp_optim._inner import InnerOptimizer
 from zpp_train import Config, prepare
 from zpp_train._job import lookout
@@ -176,7 +175,7 @@ def join_late(folder, port):
 
 
 def test_it_names_the_rank_that_has_not_joined_the_job(tmp_path):
-    store = dist.TCPStore("127.0.0.1", free_port(), is_master=True, wait_for_workers=False)
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     ranks.run(3, 1, join_late, tmp_path, store.port, backend=None)
     for rank in (0, 2):
         found = first_warning(tmp_path, "late", rank)
