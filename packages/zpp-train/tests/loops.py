@@ -104,8 +104,9 @@ def take_step(model, optimizer, step, micro_batches=1):
     optimizer.step()
 
 
-def with_zpp(recipe):
+def with_zpp(recipe, after_prepare=lambda: None):
     model, optimizer = prepared(recipe)
+    after_prepare()
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
     history = []
     for step in range(recipe.steps):

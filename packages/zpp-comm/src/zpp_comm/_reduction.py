@@ -20,6 +20,7 @@ the last backward and the step.
 """
 
 import functools
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Sequence, Set
 
@@ -29,7 +30,7 @@ from torch import Tensor
 from zpp_comm._downloads import Downloads
 from zpp_comm._gradient_messages import GradientMessages, Incoming
 from zpp_comm._groups import Groups
-from zpp_comm._transfer import Meter
+from zpp_comm._transfer import Meter, drain
 from zpp_core import Partition
 
 # Enough to keep the link busy. The step's scratch memory is that of this many buckets.
@@ -67,6 +68,8 @@ class Reduction:
         self._left_out: Set[int] = set()
         self.applied_steps = 0
         self._in_flight: list[Incoming | None] = []
+        # Not at exit: after an exception, the other nodes may never send the same buckets.
+        weakref.finalize(self, drain, self._in_flight).atexit = False
         self._marks = [0] * len(self._wires)
         self._first_late, self._has_ended = len(self._wires), False
         self._downloads = Downloads()
@@ -98,6 +101,10 @@ class Reduction:
     @property
     def has_forecast(self) -> bool:
         return self._forecast is not None
+
+    @property
+    def is_in_last_backward(self) -> bool:
+        return self._arrivals is not None and not self._has_ended
 
     def leave_out(self, tensors: Set[int]) -> None:
         """Note that `tensors` get no more gradients, so that no bucket waits for them."""

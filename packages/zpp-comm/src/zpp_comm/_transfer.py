@@ -116,11 +116,11 @@ class _Travelling(Protocol):
     def transfer(self) -> Transfer | None: ...
 
 
-def drain(unread: Iterable[_Travelling]) -> None:
+def drain(unread: Iterable[_Travelling | None]) -> None:
     """Wait for the transfers in flight, which other nodes may still need when this job ends."""
     with contextlib.suppress(RuntimeError):  # A node that has ended needs nothing more.
         for each in unread:
-            if each.transfer is not None:
+            if each is not None and each.transfer is not None:
                 each.transfer.wait()
 
 

@@ -8,14 +8,22 @@ shard in a gather, and with whatever gradients it has in a reduction. A rank tha
 end of a forward or backward keeps voting and taking part until the others are there too.
 
 Where votes would cross the link, most are left out. See Note [Forecasts].
+
+Note [Unfinished passes]
+An exception can leave a forward or backward with messages in flight, and with collectives that the
+other ranks still expect. If the script then deleted the model, each rank would collect it at its
+own time, and free memory that a stream or a peer still uses. So a model stays alive until its pass
+is ended, which a later vote or the next `prepare` does on all ranks together.
 """
 
+import gc
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.profiler import record_function
 
@@ -105,6 +113,8 @@ class Lockstep:
             self._votes.ask(kind, mine.unit, run)
 
     def serve(self, outcome: Outcome) -> None:
+        if outcome.work:
+            _unfinished[self._votes.number] = self
         with self._sending():
             self._learn(outcome)
             self._fetch_all(outcome.work)
@@ -176,6 +186,8 @@ class Lockstep:
         self.reductions.finish()
         if point >= Kind.END_BACKWARD:
             self._layout.exchange.end_last_backward()
+        if not self._layout.exchange._reduction.is_in_last_backward:
+            _unfinished.pop(self._votes.number, None)
 
     def _assist(self, request: Request) -> None:
         """Take part in a collective that only other ranks, or a wrong forecast, asked for.
@@ -216,3 +228,18 @@ class Lockstep:
 
     def _gathered(self, requests: Sequence[Request]) -> list[Unit]:
         return [self._units[each.unit] for each in requests if each.kind is Kind.GATHER]
+
+
+# By the model's number. See Note [Unfinished passes].
+_unfinished: dict[int, Lockstep] = {}
+
+
+def end_unfinished_passes(job: dist.ProcessGroup) -> None:
+    """All ranks of `job` call it together. It frees the models that only their pass kept alive."""
+    numbers = sorted(number for number in _unfinished if _unfinished[number]._votes.job is job)
+    for number in numbers:
+        if number in _unfinished and not _unfinished[number]._interruptions.damage:
+            _unfinished[number].meet(Kind.PAUSE)
+        _unfinished.pop(number, None)
+    if numbers:
+        gc.collect()

@@ -114,6 +114,7 @@ class Votes:
     """One model's part in the votes. All ranks build it together, and then set `voter`.
 
     Attributes:
+        job: the group of all ranks that train the model.
         number: names the model in a `Request`.
         remarks: go with the next vote of the ranks that share this model's shards.
     """
@@ -127,7 +128,7 @@ class Votes:
         self._size, self._sizes = topology.ranks_per_node, topology.sizes
         # A node of one rank votes if another node does, since a wider model may join their votes.
         self._is_alone = max(self._sizes) == 1
-        self._job = lease.groups.everyone or dist.group.WORLD
+        self.job = lease.groups.everyone or dist.group.WORLD
         self._has_announced = self._is_busy = False
         self._place = _Place(layout.sharers, lease)
         self._wider: _Place | None = None
@@ -194,7 +195,7 @@ class Votes:
         """The models whose requests may come in a vote of this one. See Note [Several models]."""
         if self._is_alone:
             return {self.number: self}
-        return {n: v for n, v in _models.items() if v._job is self._job and not v._is_alone}
+        return {n: v for n, v in _models.items() if v.job is self.job and not v._is_alone}
 
     def _cast(self, request: Request, company: dict[int, "Votes"]) -> tuple[list[Request], Remark]:
         started, place, own = time.perf_counter(), self._wider or self._place, Remark.NONE

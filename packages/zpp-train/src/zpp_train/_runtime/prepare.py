@@ -18,6 +18,7 @@ from zpp_train._base.sizes import Sizes
 from zpp_train._base.torch_internals import local, uncompiled
 from zpp_train._base.units import UnitSpec, find_units
 from zpp_train._elastic.member import Member
+from zpp_train._fsdp.lockstep import end_unfinished_passes
 from zpp_train._fsdp.parameters import ShardedParameters
 from zpp_train._guards.inspection import (
     check_hooks,
@@ -117,6 +118,7 @@ def prepare_with(
     given, model = model, uncompiled(model)
     membership.keep_on_host(config)
     device = joining.join(config.timeout if isinstance(config, Config) else None)
+    end_unfinished_passes(job := dist.group.WORLD if group is None else group)
     seats = joining.seats(group)
     with agreement(group) as facts:
         if not isinstance(config, Config):
@@ -154,7 +156,7 @@ def prepare_with(
     plan = Plan(model, found, optimized(optimizer), whole, config)
     layout = _layout(plan, optimizer, groups, sizes, member)
     holding = ShardedParameters if config.stage == 3 else WholeParameters
-    interruptions = Interruptions([dist.group.WORLD if group is None else group])
+    interruptions = Interruptions([job])
     votes = Votes(layout, lease, interruptions)
     parameters = holding(plan, loader, groups, layout, votes, interruptions)
     runtime = Runtime(plan, groups, layout, parameters, interruptions)
