@@ -88,7 +88,7 @@ def _uninstall(session: nox.Session) -> None:
 def _test(session: nox.Session, torch: str) -> None:
     tools = ("pytest", "pytest-timeout", "pytest-xdist", "hypothesis")
     oracles = ("ml_dtypes", "bitsandbytes", "transformers", "peft", "accelerate")
-    clients = ("trl==1.20.0", "tensorboard", "pytorch-optimizer==4.1.1", *TORCHFT)
+    clients = ("trl==1.20.0", "tensorboard", "matplotlib", "pytorch-optimizer==4.1.1", *TORCHFT)
     _borrow_torch(session, torch)
     _install_editable(session, *tools, *oracles, *clients, *NVRTC, torch=torch)
     # Idle threads would spin on the ranks' cores.

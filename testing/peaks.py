@@ -1,6 +1,7 @@
 """The peak memory of a whole `zpp train`, beside what `zpp plan` predicts for the same options."""
 
 import contextlib
+import functools
 import io
 import json
 import re
@@ -17,10 +18,12 @@ import ranks
 import strict
 from memory import allocated_bytes, memory_samples
 from zpp_train._cli.main import parse
+from zpp_train._cli.train import command
 
 _UNITS = {"kB": 1e3, "MB": 1e6, "GB": 1e9}
 _ROWS = {"node": "zpp, node", "world": "zpp, world", "local": "zpp, 2 local steps"}
-_TRAINING = {"node": [], "world": ["--layout=world"], "local": ["--local-steps=2"]}
+_ROWS["stage 2"] = "zpp, node in stage 2"
+_TRAINING = {"world": ["--layout=world"], "local": ["--local-steps=2"]}
 _LETTERS = string.ascii_lowercase
 
 
@@ -52,9 +55,9 @@ class Case:
         line = json.dumps({"text": " ".join(_LETTERS)})
         lines = 12 * self.batch_size * sum(self.sizes) * self.context // len(_LETTERS)
         (text := folder / "text.jsonl").write_text(f"{line}\n" * lines)
-        more = [str(text), "--steps=2", f"--batch-size={self.batch_size}", *_TRAINING[self.layout]]
-        argv = ["train", *self._shared(), *more]
-        job = len(self.sizes), self.sizes, _peak, argv
+        more = [str(text), "--steps=2", f"--batch-size={self.batch_size}"]
+        argv = ["train", *self._shared(), *more, *_TRAINING.get(self.layout, ())]
+        job = len(self.sizes), self.sizes, _peak, argv, 2 if self.layout == "stage 2" else 3
         return max(ranks.run(*job, backend=self.backend, patience=None))
 
     def _shared(self) -> list[str]:
@@ -79,7 +82,9 @@ def save_random_model(folder: Path, kind: str, **sizes: Any) -> Path:
     return folder
 
 
-def _peak(argv: list[str]) -> int:
+def _peak(argv: list[str], stage: int) -> int:
+    # `zpp train` has no flag for the stage.
+    ranks.patch(command, "Config", functools.partial(command.Config, stage=stage))
     arguments, output = parse(argv), io.StringIO()
 
     def train() -> None:

@@ -40,6 +40,8 @@ def cases(folder: Path) -> list[tuple[str, Case]]:
         ("Llama", Case(llama, f"{AGAIN} {FP32}", "world", context=128)),
         ("Mixtral", Case(mixtral, INT8, sizes=(2,), context=128)),
         ("Mixtral", Case(mixtral, f"{NF4} {AGAIN} {FP32}", sizes=(2,))),
+        ("Llama", Case(llama, FP32, "stage 2", context=128)),
+        ("SmolLM2", Case(smol, f"{INT8} {AGAIN} {FP32}", "stage 2", sizes=(2,))),
         ("SmolLM2", Case(smol, f"{INT8} {FP32}", sizes=(2,), backend="gloo")),
         ("Llama", Case(llama, f"{INT8} {AGAIN} {FP32}", context=1024, sizes=(2,), backend="gloo")),
     ]

@@ -36,6 +36,7 @@ def figure(label, output):
 def test_without_a_gpu_the_demo_learns_and_reports_its_bytes():
     output = output_of(ZPP, "train", "--steps", "30", backend="gloo")
     assert "2 node(s) of 2 rank(s)" in output
+    assert "Joined the job" not in output
     assert re.search(r"30/30 .*loss \d.*tokens/s", output)
     assert figure("Held-out loss:", output) < 3.2  # guessing gives 5.5
     assert 4.25 < figure(r"zpp \(counted\).* bytes", output) < 4.6
@@ -52,6 +53,8 @@ def test_under_torchrun_it_joins_the_job(tmp_path):
     assert (first_code, second_code) == (0, 0), first + second
     assert "2 node(s) of 1 rank(s)" in first
     assert ("Held-out loss" in first, "Held-out loss" in second) == (True, False)
+    for line in ("Joined the job as node 1", "Finished step 3"):
+        assert (first.count(line), second.count(line)) == (0, 1)
 
 
 def test_a_file_that_one_node_lacks_stops_both_with_one_error_each(tmp_path):

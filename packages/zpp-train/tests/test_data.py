@@ -431,6 +431,14 @@ def test_shuffling_is_a_permutation(count, key):
     assert sorted(shuffled(at, count, key) for at in range(count)) == list(range(count))
 
 
+@pytest.mark.parametrize("context", [16, 4096])
+def test_it_says_when_the_windows_are_mostly_padding(context, tokenizer, tmp_path):
+    path = saved(tmp_path / "a.jsonl", json_lines([{"text": PROSE[:40]}] * 10))
+    corpus = token_corpus(path, tokenizer, context, 0, VOCABULARY)
+    is_padded = 2 * corpus.take(1)[0].tokens < context
+    assert any("mostly padding" in note for note in corpus.notes) == is_padded == (context > 16)
+
+
 def test_each_answer_comes_once_in_a_pass_and_a_position_resumes(tokenizer, tmp_path):
     records = [{"prompt": PROSE[:n] + "\n", "completion": PROSE[n : 3 * n]} for n in range(9, 60)]
     path = saved(tmp_path / "a.jsonl", json_lines(records))

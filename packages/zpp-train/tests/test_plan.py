@@ -44,6 +44,8 @@ def test_bits_and_seconds_follow_the_design(capsys):
     alone = 3 * of_count(10**9).gathered_parameters / 1e9
     # Gains add under 0.01 bits to each message, whose scales have 0.125, or 0.25 in differences.
     assert rows(output) == {
+        # The weights, half of the bytes, cannot overlap with the forward, a third of the compute.
+        "zpp, node in stage 2": (True, 4.19, pytest.approx(1 + 4.1875, abs=0.01)),
         "zpp, node": (True, 4.19, pytest.approx(4.1875, abs=0.01)),
         "zpp, world": (True, 6.13, pytest.approx(alone + 6.13, abs=0.01)),
         "zpp, world without hpZ": (True, 10.2, pytest.approx(alone + 10.2, abs=0.01)),
@@ -53,6 +55,16 @@ def test_bits_and_seconds_follow_the_design(capsys):
     }
     assert "Recommended: Config(accumulation_steps=1)" in output
     assert "calls for local steps" not in output
+
+
+@pytest.mark.parametrize(("option", "is_advised"), [("", False), ("--compute-seconds=0.01", True)])
+def test_only_a_measured_step_calls_for_local_steps_to_gain_milliseconds(
+    option, is_advised, capsys
+):
+    run("plan", "--parameters=135M", *option.split())
+    output = capsys.readouterr().out
+    assert rows(output)["zpp, node"][2] > 2 * rows(output)["zpp, 8 local steps"][2]
+    assert ("calls for local steps" in output) == is_advised
 
 
 def local_row(capsys, options):

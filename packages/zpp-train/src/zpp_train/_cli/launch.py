@@ -27,6 +27,11 @@ def under_torchrun() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
+def is_first_of_launcher() -> bool:
+    """Whether this rank speaks for those that share its terminal."""
+    return os.environ.get("LOCAL_RANK", "0") == "0"
+
+
 def given_topology(arguments: argparse.Namespace) -> Topology:
     """The topology that --nodes and --ranks-per-node describe."""
     nodes, sizes = arguments.nodes, arguments.ranks_per_node or 2

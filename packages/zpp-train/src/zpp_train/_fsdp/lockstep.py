@@ -234,8 +234,9 @@ class Lockstep:
 _unfinished: dict[int, Lockstep] = {}
 
 
-def end_unfinished_passes(job: dist.ProcessGroup) -> None:
-    """All ranks of `job` call it together. It frees the models that only their pass kept alive."""
+def end_unfinished_passes(group: dist.ProcessGroup | None) -> None:
+    """All ranks of `group` call it together. It frees the models that only a pass kept alive."""
+    job = group or dist.group.WORLD
     numbers = sorted(number for number in _unfinished if _unfinished[number]._votes.job is job)
     for number in numbers:
         if number in _unfinished and not _unfinished[number]._interruptions.damage:

@@ -118,7 +118,7 @@ def prepare_with(
     given, model = model, uncompiled(model)
     membership.keep_on_host(config)
     device = joining.join(config.timeout if isinstance(config, Config) else None)
-    end_unfinished_passes(job := dist.group.WORLD if group is None else group)
+    end_unfinished_passes(group)
     seats = joining.seats(group)
     with agreement(group) as facts:
         if not isinstance(config, Config):
@@ -156,7 +156,7 @@ def prepare_with(
     plan = Plan(model, found, optimized(optimizer), whole, config)
     layout = _layout(plan, optimizer, groups, sizes, member)
     holding = ShardedParameters if config.stage == 3 else WholeParameters
-    interruptions = Interruptions([job])
+    interruptions = Interruptions([dist.group.WORLD if group is None else group])
     votes = Votes(layout, lease, interruptions)
     parameters = holding(plan, loader, groups, layout, votes, interruptions)
     runtime = Runtime(plan, groups, layout, parameters, interruptions)

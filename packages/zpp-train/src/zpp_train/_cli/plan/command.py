@@ -18,6 +18,9 @@ _OWN: dict[str, dict[str, Any]] = {
     "zpp, world": {"layout": "world"},
     "zpp, world without hpZ": {"layout": "world", "hpz": False},
 }
+# Shown beside those, but never recommended: whether its simpler rules are worth its memory and time
+# is the user's choice.
+_WHOLE = {"zpp, node in stage 2": {"stage": 2}}
 _OFFLOADED = {"layout": "world", "hpz": False, "offload_optimizer": True}
 # The share of a device's memory that a plan may fill. The rest is left for activations, or where
 # those are counted, for the driver and the allocator.
@@ -30,6 +33,8 @@ _LOCAL_STEPS = (8, 16, 32, 64, 128, 256, 512)
 # The link counts as hidden if a step takes at most `_HIDDEN` times its compute. Local steps, which
 # cost some loss, are recommended from a speed-up of `_WORTHWHILE`.
 _HIDDEN, _WORTHWHILE = 1.1, 1.5
+# An estimate from --tflops leaves out the host's work, which can hide a gain of fewer seconds.
+_LEAST_ESTIMATED_GAIN = 0.1
 
 
 def start(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
@@ -42,7 +47,7 @@ def start(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
 
 def _report(arguments: argparse.Namespace) -> Iterator[str]:
     _check(arguments)
-    topology, own = given_topology(arguments), dict(_OWN)
+    topology, own = given_topology(arguments), _WHOLE | _OWN
     formats = {key: getattr(arguments, key) for key in _FORMATS if getattr(arguments, key)}
     micro_batches, precision = arguments.micro_batches, arguments.precision
     if arguments.config is not None:
@@ -116,8 +121,10 @@ def _report(arguments: argparse.Namespace) -> Iterator[str]:
     else:
         yield _recommendation(job, synchronous, limit, formats)
     fitting = [cost.seconds for cost in synchronous.values() if cost.memory_bytes <= limit]
-    if has_local_row and fitting and min(fitting) >= _WORTHWHILE * local.seconds:
-        speed_up = min(fitting) / local.seconds
+    if not (has_local_row and fitting):
+        return
+    speed_up, gain = min(fitting) / local.seconds, min(fitting) - local.seconds
+    if speed_up >= _WORTHWHILE and (arguments.compute_seconds or gain >= _LEAST_ESTIMATED_GAIN):
         yield _local_recommendation(job, {"local_steps": count} | formats, local, speed_up, limit)
 
 
@@ -181,9 +188,9 @@ def _with_checkpoints(
         before, after = (sum(operations(job.model, checkpoints=each)) for each in (False, True))
         seconds = job.compute_seconds * after / before
         job = replace(job, compute_seconds=seconds, checkpoints=True, moments=moments)
-        costs = {name: zpp(job, each) for name, each in _OWN.items()}
+        whole, costs = ({name: zpp(job, e) for name, e in rows.items()} for rows in (_WHOLE, _OWN))
         yield "\nWith --activation-checkpointing:"
-        yield from _table(costs, limit, job.model.trained_parameters)
+        yield from _table(whole | costs, limit, job.model.trained_parameters)
         yield _recommendation(job, costs, limit, formats)
 
 

@@ -3,7 +3,6 @@
 import argparse
 import logging
 import math
-import os
 import secrets
 import sys
 from collections.abc import Sequence
@@ -20,7 +19,14 @@ from zpp_train import Config
 from zpp_train._base.sizes import Sizes
 from zpp_train._checkpoint.folder import write_file
 from zpp_train._cli.figures import nodes_text
-from zpp_train._cli.launch import LOOPBACK, UsageError, given_topology, launch, under_torchrun
+from zpp_train._cli.launch import (
+    LOOPBACK,
+    UsageError,
+    given_topology,
+    is_first_of_launcher,
+    launch,
+    under_torchrun,
+)
 from zpp_train._cli.train import settings
 from zpp_train._cli.train.batches import Batches
 from zpp_train._cli.train.data import byte_corpus, find_source, patiently
@@ -76,7 +82,7 @@ def run_rank(arguments: argparse.Namespace) -> int:
     try:
         return _run(arguments, joining.join(arguments.timeout))
     except (UsageError, DivergedError) as error:
-        if os.environ.get("LOCAL_RANK", "0") == "0":
+        if is_first_of_launcher():
             print(f"zpp train: error: {error}", file=sys.stderr, flush=True)
         # A barrier, or the launcher might end that rank before it has printed.
         from_all_ranks(None)

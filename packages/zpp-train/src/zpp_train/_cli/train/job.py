@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from zpp_core import Topology
 from zpp_train import Config
+from zpp_train._cli.launch import is_first_of_launcher
 from zpp_train._cli.train.batches import Batches
 from zpp_train._cli.train.task import Task
 from zpp_train._runtime.optimizer import PreparedOptimizer
@@ -33,6 +34,11 @@ class Job:
         if self.topology.rank == 0:
             tqdm.write(text)
             sys.stdout.flush()
+
+    def show_elsewhere(self, text: str) -> None:
+        """Print once for each launcher but rank 0's, whose terminals would otherwise stay empty."""
+        if self.topology.rank != 0 and is_first_of_launcher():
+            print(text, flush=True)
 
     def show_loss(self, label: str, loss: float) -> None:
         self.show(f"{label}: {loss:.4f} nats per {self.task.token_name}")

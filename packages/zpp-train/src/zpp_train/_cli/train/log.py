@@ -23,6 +23,7 @@ from zpp_train._cli.train.plot import draw
 
 METRICS, PLOT = "metrics.jsonl", "plot.png"
 _EVENTS = "events.out.tfevents."
+_OPTIONAL = f"Note: the log is in {METRICS}. To get %s too, run `pip install %s` (%s)."
 _logger = logging.getLogger("zpp")
 
 
@@ -79,7 +80,7 @@ class Log:
                 try:
                     draw([*map(json.loads, self._lines)], token_name, self._files.local / PLOT)
                 except ImportError as error:
-                    _logger.warning("%s is not drawn (%s); `pip install matplotlib`", PLOT, error)
+                    _logger.warning(_OPTIONAL, PLOT, "matplotlib", error)
                 self._files.upload()
         self.close()
 
@@ -119,7 +120,7 @@ class _Files:
             records = importlib.import_module("tensorboard.summary.writer.record_writer")
         except ImportError as error:
             self._records = None
-            _logger.warning("TensorBoard gets no files (%s); `pip install tensorboard`", error)
+            _logger.warning(_OPTIONAL, "TensorBoard's file", "tensorboard", error)
         else:
             # Use a new name: a running TensorBoard does not reread a file that it knows.
             path = self.local / f"{_EVENTS}{int(time.time())}.{uuid.uuid4().hex[:8]}"

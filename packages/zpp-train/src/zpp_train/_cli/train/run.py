@@ -49,8 +49,11 @@ def run(job: Job, log: Log, progress: Progress | None, first: int) -> int:
         raise UsageError(error) from None
     log.finish(task.token_name)
     if (done := loop.done) < arguments.steps:
-        job.show(f"Stopped at step {done}, which is saved; the same command goes on from there")
+        stopped = f"Stopped at step {done}, which is saved; the same command goes on from there"
+        job.show(stopped)
+        job.show_elsewhere(stopped)
         return 128 + signal.SIGTERM
+    job.show_elsewhere(f"Finished step {done}; node 0 has the results")
     if loop.sent:
         counts = job.parameters, job.trained
         job.show(traffic_report(loop.sent, agreeing_bytes, job.config, job.topology, *counts))
@@ -68,6 +71,7 @@ def _announce(job: Job) -> None:
         f"{job.device.type}, {config.precision}, {config.layout} layout, "
         f"{job.arguments.optimizer}{local_steps}"
     )
+    job.show_elsewhere(f"Joined the job as node {job.topology.node}; node 0 shows the progress")
     for note in task.corpus.notes:
         job.show(note)
     if len(set(job.batches.sizes)) > 1:

@@ -67,6 +67,11 @@ def token_corpus(
             f"{long:,} of {tokens.facts['samples']:,} samples are longer than --context {context}, "
             f"and are cut into pieces that do not see each other"
         )
+    if 2 * tokens.facts["tokens"] < windows.facts["training windows"] * context:
+        notes.append(
+            f"The windows are mostly padding, since --context is {context} and the data has only "
+            f"{tokens.facts['tokens']:,} tokens. A smaller --context would be faster"
+        )
     return PackedCorpus(tokens, windows, context, seed, notes)
 
 
