@@ -18,6 +18,7 @@ from loops import (
     EXACT,
     Recipe,
     both_layouts,
+    each_way,
     loss_at,
     prepared,
     sgd,
@@ -88,3 +89,59 @@ def delete_while_the_other_node_runs_backward(stage):
 def test_a_slower_node_still_gets_the_gradients_of_a_deleted_model(stage):
     found = ranks.run(2, 1, delete_while_the_other_node_runs_backward, stage, backend="gloo")
     assert found == [True, True]
+
+
+def prepare_frees_the_deleted_model(stage):
+    recipe = Recipe(models.Plain, config=EXACT | {"stage": stage})
+    reference = weakref.ref(prepared(recipe)[0])
+    prepared(recipe)
+    return reference() is None
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+def test_prepare_frees_a_deleted_model(stage):
+    assert ranks.run(1, 2, prepare_frees_the_deleted_model, stage) == [True, True]
+
+
+def raise_at_different_places(recipe):
+    model, optimizer = prepared(recipe)
+    for step in range(2):
+        take_step(model, optimizer, step)
+    model.blocks[2 * dist.get_rank()].up.register_full_backward_pre_hook(run_out_of_memory)
+    with pytest.raises(torch.OutOfMemoryError):
+        loss_at(model, Place(2, 0, 0)).backward()
+    del model, optimizer
+    gc.collect()
+    return with_zpp(recipe)
+
+
+@each_way
+def test_nodes_may_have_sent_different_buckets_when_they_raise(layout, stage):
+    recipe = Recipe(models.Plain, sgd, 2, 1, layout=layout, config=EXACT | {"stage": stage})
+    found = ranks.run(2, 1, raise_at_different_places, recipe)
+    assert_close(found, with_plain_torch(recipe, 2), rtol=1e-5, atol=1e-5)
+
+
+def agree_that_one_node_failed(recipe):
+    model, optimizer = prepared(recipe)
+    take_step(model, optimizer, 0)
+    if dist.get_rank() == 0:
+        model.blocks[1].up.register_forward_hook(run_out_of_memory)
+    failures = torch.zeros((), device=ranks.device())
+    try:
+        loss_at(model, Place(1, 0, 0)).backward()
+    except torch.OutOfMemoryError:
+        failures += 1
+    optimizer.zero_grad()
+    dist.all_reduce(failures)
+    assert failures.item() == 1
+    del model, optimizer
+    return with_zpp(recipe)
+
+
+@each_way
+def test_without_overlap_one_node_may_fail_while_the_other_runs_backward(layout, stage):
+    config = EXACT | {"stage": stage, "overlap": False}
+    recipe = Recipe(models.Plain, sgd, 2, 1, layout=layout, config=config)
+    found = ranks.run(2, 1, agree_that_one_node_failed, recipe)
+    assert_close(found, with_plain_torch(recipe, 2), rtol=1e-5, atol=1e-5)

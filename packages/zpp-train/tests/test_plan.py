@@ -67,6 +67,29 @@ def test_only_a_measured_step_calls_for_local_steps_to_gain_milliseconds(
     assert ("calls for local steps" in output) == is_advised
 
 
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [
+        ("--link-mbit=400000", ["may not need zpp"]),
+        ("--nodes=1", ["may not need zpp"]),
+        ("", ["prefer stage=2"]),
+        ("--memory-gb=24", []),
+    ],
+)
+def test_it_names_a_simpler_choice_that_fits_and_is_as_fast(options, advice, capsys):
+    run("plan", "--parameters=7B", "--micro-batches=16", *options.split())
+    assert re.findall("may not need zpp|prefer stage=2", capsys.readouterr().out) == advice
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "layout"),
+    [(80, ""), (60, "layout='world', "), (24, "layout='world', hpz=False, ")],
+)
+def test_with_offload_it_takes_the_fastest_layout_that_fits(gigabytes, layout, capsys):
+    run("plan", "--parameters=70B", f"--memory-gb={gigabytes}")
+    assert f"more nodes, or Config({layout}offload_optimizer=True" in capsys.readouterr().out
+
+
 def local_row(capsys, options):
     run("plan", "--parameters=8B", "--compute-seconds=1", *options.split())
     output = capsys.readouterr().out

@@ -16,7 +16,6 @@ own time, and free memory that a stream or a peer still uses. So a model stays a
 is ended, which a later vote or the next `prepare` does on all ranks together.
 """
 
-import gc
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -95,6 +94,15 @@ class Lockstep:
     def drop_copies(self) -> None:
         """Have all ranks drop their hpZ copies."""
         self._votes.ask(Kind.DROP_COPIES, run=self._layout.drop_copies)
+
+    def announce_last_backward(self) -> None:
+        self._votes.announce_last_backward()
+        if self._is_in_last_backward:  # A node of one rank begins it without a vote.
+            _unfinished[self._votes.number] = self
+
+    @property
+    def _is_in_last_backward(self) -> bool:
+        return self._layout.exchange._reduction.is_in_last_backward
 
     def meet(self, point: Kind) -> None:
         """Serve the other ranks until all have reached `point` or a later one."""
@@ -186,7 +194,7 @@ class Lockstep:
         self.reductions.finish()
         if point >= Kind.END_BACKWARD:
             self._layout.exchange.end_last_backward()
-        if not self._layout.exchange._reduction.is_in_last_backward:
+        if not self._is_in_last_backward:
             _unfinished.pop(self._votes.number, None)
 
     def _assist(self, request: Request) -> None:
@@ -235,12 +243,9 @@ _unfinished: dict[int, Lockstep] = {}
 
 
 def end_unfinished_passes(group: dist.ProcessGroup | None) -> None:
-    """All ranks of `group` call it together. It frees the models that only a pass kept alive."""
+    """All ranks of `group` call it together."""
     job = group or dist.group.WORLD
-    numbers = sorted(number for number in _unfinished if _unfinished[number]._votes.job is job)
-    for number in numbers:
+    for number in sorted(n for n, each in _unfinished.items() if each._votes.job is job):
         if number in _unfinished and not _unfinished[number]._interruptions.damage:
             _unfinished[number].meet(Kind.PAUSE)
         _unfinished.pop(number, None)
-    if numbers:
-        gc.collect()

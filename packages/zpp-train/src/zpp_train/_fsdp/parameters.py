@@ -160,7 +160,7 @@ class ShardedParameters:
     # The step.
 
     def announce_last_backward(self) -> None:
-        self._votes.announce_last_backward()
+        self._lockstep.announce_last_backward()
 
     @contextmanager
     def following(self, backward: Backward, *, is_own: bool) -> Iterator[None]:

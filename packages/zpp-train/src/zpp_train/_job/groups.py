@@ -1,6 +1,7 @@
 """The process groups of one prepared model, which end when nothing can use them any more."""
 
 import copy
+import gc
 import itertools
 import weakref
 from collections.abc import Iterable
@@ -151,6 +152,12 @@ def groups_of(model: object) -> ModelGroups | None:
     """None unless `prepare` has returned `model`."""
     lease = _leases.get(uncompiled(model)) if isinstance(model, nn.Module) else None
     return None if lease is None else lease.groups
+
+
+def collect_deleted_models() -> None:
+    """Prepared models have reference cycles, so a deleted one keeps its memory until this runs."""
+    if _leases:
+        gc.collect()
 
 
 def _closes_alone(groups: Groups) -> bool:

@@ -34,7 +34,7 @@ from zpp_train._hf.tensor_files import Location
 from zpp_train._job import joining
 from zpp_train._job.agreement import agreement
 from zpp_train._job.failures import waiting_for
-from zpp_train._job.groups import Lease, ModelGroups
+from zpp_train._job.groups import Lease, ModelGroups, collect_deleted_models
 from zpp_train._layouts.layout import Layout
 from zpp_train._layouts.local import LocalLayout
 from zpp_train._layouts.node import NodeLayout
@@ -119,6 +119,7 @@ def prepare_with(
     membership.keep_on_host(config)
     device = joining.join(config.timeout if isinstance(config, Config) else None)
     end_unfinished_passes(group)
+    collect_deleted_models()
     seats = joining.seats(group)
     with agreement(group) as facts:
         if not isinstance(config, Config):

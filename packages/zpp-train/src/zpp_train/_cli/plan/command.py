@@ -18,10 +18,8 @@ _OWN: dict[str, dict[str, Any]] = {
     "zpp, world": {"layout": "world"},
     "zpp, world without hpZ": {"layout": "world", "hpz": False},
 }
-# Shown beside those, but never recommended: whether its simpler rules are worth its memory and time
-# is the user's choice.
-_WHOLE = {"zpp, node in stage 2": {"stage": 2}}
-_OFFLOADED = {"layout": "world", "hpz": False, "offload_optimizer": True}
+_STAGE_2 = "zpp, node in stage 2"
+_WHOLE = {_STAGE_2: {"stage": 2}}
 # The share of a device's memory that a plan may fill. The rest is left for activations, or where
 # those are counted, for the driver and the allocator.
 USABLE_SHARE, _USABLE_WITH_ACTIVATIONS = 0.8, 0.9
@@ -33,6 +31,8 @@ _LOCAL_STEPS = (8, 16, 32, 64, 128, 256, 512)
 # The link counts as hidden if a step takes at most `_HIDDEN` times its compute. Local steps, which
 # cost some loss, are recommended from a speed-up of `_WORTHWHILE`.
 _HIDDEN, _WORTHWHILE = 1.1, 1.5
+# A simpler choice is named if its step takes at most so many times as long.
+_AS_FAST = 1.05
 # An estimate from --tflops leaves out the host's work, which can hide a gain of fewer seconds.
 _LEAST_ESTIMATED_GAIN = 0.1
 
@@ -121,7 +121,18 @@ def _report(arguments: argparse.Namespace) -> Iterator[str]:
     else:
         yield _recommendation(job, synchronous, limit, formats)
     fitting = [cost.seconds for cost in synchronous.values() if cost.memory_bytes <= limit]
-    if not (has_local_row and fitting):
+    if not fitting:
+        return
+    as_good = {
+        name
+        for name, cost in (costs | peers).items()
+        if cost.memory_bytes <= limit and cost.seconds <= _AS_FAST * min(fitting)
+    }
+    if "HSDP" in as_good:
+        yield "FSDP2's HSDP fits too and is about as fast, so this job may not need zpp."
+    elif _STAGE_2 in as_good:
+        yield "Stage 2 fits too and is about as fast. It has fewer rules, so prefer stage=2."
+    if not has_local_row:
         return
     speed_up, gain = min(fitting) / local.seconds, min(fitting) - local.seconds
     if speed_up >= _WORTHWHILE and (arguments.compute_seconds or gain >= _LEAST_ESTIMATED_GAIN):
@@ -225,12 +236,14 @@ def _recommendation(job: Job, costs: dict[str, Cost], limit: float, formats: dic
         code = _config_of(job, _OWN[best] | formats)
         return f"{start} {code}, the fastest that fits of zpp's with default formats."
     is_frozen = job.model.trained_parameters < job.model.parameters
-    chosen = _OFFLOADED | ({"offload_parameters": True} if is_frozen else {}) | formats
-    offloaded = zpp(job, chosen)
-    if offloaded.memory_bytes <= limit:
+    offload = {"offload_optimizer": True} | ({"offload_parameters": True} if is_frozen else {})
+    tried = ((zpp(job, own | offload | formats), own | offload | formats) for own in _OWN.values())
+    if offloaded := [each for each in tried if each[0].memory_bytes <= limit]:
+        cost, chosen = min(offloaded, key=lambda each: each[0].seconds)
         return (
-            f"{start} more nodes, or {_as_code(chosen)}, which leaves "
-            f"{_size(offloaded.memory_bytes)} on each device."
+            f"{start} more nodes, or {_config_of(job, chosen)}, which leaves "
+            f"{_size(cost.memory_bytes)} on each device, and takes {cost.seconds:,.3f} s a step "
+            f"plus the time of the offload."
         )
     if min(cost.peak.total_bytes for cost in costs.values()) > limit and job.moments:
         return "Nothing fits, on any number of nodes. Try fewer --tokens."

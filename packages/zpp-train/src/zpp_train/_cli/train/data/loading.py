@@ -70,7 +70,7 @@ def token_corpus(
     if 2 * tokens.facts["tokens"] < windows.facts["training windows"] * context:
         notes.append(
             f"The windows are mostly padding, since --context is {context} and the data has only "
-            f"{tokens.facts['tokens']:,} tokens. A smaller --context would be faster"
+            f"{tokens.facts['tokens']:,} tokens. A smaller --context saves time and memory"
         )
     return PackedCorpus(tokens, windows, context, seed, notes)
 
