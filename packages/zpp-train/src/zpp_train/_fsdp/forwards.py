@@ -1,5 +1,6 @@
 """The ways into a sharded model: calling it, calling one of its modules, and `generate`."""
 
+import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -131,7 +132,7 @@ class Forwards:
 
 def _hooks_alone(model: nn.Module) -> Callable[[], Any]:
     """Return a function that runs FSDP2's forward hooks of `model`, without the forward itself."""
-    vars(model)["zpp_nothing"] = lambda: None
+    vars(model)["zpp_nothing"] = lambda _: None
     register_fsdp_forward_method(model, "zpp_nothing")
-    method: Callable[[], Any] = vars(model).pop("zpp_nothing")
-    return method
+    # On GPUs, the hooks of torch 2.11 fail on a call without arguments.
+    return functools.partial(vars(model).pop("zpp_nothing"), None)
