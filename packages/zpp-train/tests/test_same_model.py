@@ -15,7 +15,15 @@ from torch.utils.checkpoint import checkpoint
 
 import ranks
 import zpp_train
-from loops import EXACT, Recipe, assert_each_equals_one_process, sgd, weights
+from loops import (
+    EXACT,
+    Recipe,
+    assert_each_equals_one_process,
+    sgd,
+    weights,
+    with_plain_torch,
+    with_zpp,
+)
 from models import WIDTH, Block, Plain, error
 from zpp_train import Config, prepare
 
@@ -153,6 +161,13 @@ class CheckpointedPenalty(GradientPenalty):
 def test_a_plain_backward_of_it_equals_one_process(model):
     recipe = Recipe(model, sgd, steps=2, plain_backward=True)
     assert_each_equals_one_process(1, 2, recipe, [("node", 3), ("node", 2)])
+
+
+def test_a_penalty_trains_in_a_new_process_on_gpus():
+    """Only there do autograd's threads give their nodes numbers of about the same size."""
+    recipe = Recipe(GradientPenalty, sgd, steps=3, plain_backward=True)
+    found = ranks.run(1, 2, with_zpp, recipe, backend="nccl", fresh=True)
+    assert_close(found, with_plain_torch(recipe, 2), rtol=1e-5, atol=1e-5)
 
 
 def on_the_input(model, x, whole):

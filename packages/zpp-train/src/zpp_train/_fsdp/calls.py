@@ -106,6 +106,10 @@ class Calls:
         # running forward, which still needs its weights.
         keeps = backward.creates_graph or bool(self._forward.running)
         with ExitStack() as hooks:
+            if backward.creates_graph:
+                # On a GPU's autograd thread, the new nodes would be numbered by that thread, and
+                # so be taken for those of an earlier call on this one.
+                hooks.enter_context(torch.autograd.set_multithreading_enabled(False))
 
             def enter(calls: Sequence[_Call], _: object) -> None:
                 on_entry()
