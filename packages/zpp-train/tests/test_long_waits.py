@@ -66,15 +66,18 @@ def keep_waiting(folder):
     log, (model, optimizer) = Log(folder), pair(stage=2)
     own_group = dist.new_group([0, 1], backend="gloo")
 
-    log.case = "own code"
-    backward(model, optimizer)
+    def begin(case):
+        backward(model, optimizer)
+        dist.barrier()  # On a busy host, a roll call could otherwise find a rank in its backward.
+        log.case = case
+
+    begin("own code")
     if log.rank == 3:
         log.until_warned(0, 1, 2)
     optimizer.step()
     dist.barrier()
 
-    log.case = "own collective"
-    backward(model, optimizer)
+    begin("own collective")
     if log.rank == 0:
         log.until_warned(1, 2, 3)
     if log.rank < 2:
@@ -82,7 +85,6 @@ def keep_waiting(folder):
     optimizer.step()
     dist.barrier()
 
-    log.case = "anywhere in the step"
     original = InnerOptimizer.step
 
     def late_step(*args):
@@ -91,7 +93,7 @@ def keep_waiting(folder):
         original(*args)
 
     ranks.patch(InnerOptimizer, "step", late_step)
-    backward(model, optimizer)
+    begin("anywhere in the step")
     optimizer.step()
     return model.weight.detach()
 
