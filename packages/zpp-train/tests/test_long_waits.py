@@ -1,6 +1,7 @@
 """A rank that has waited long says for what and for whom, and goes on waiting."""
 
 import gc
+import json
 import logging
 import os
 import re
@@ -169,6 +170,9 @@ def join_late(folder, port):
     log.case = "late"
     ranks.patch(lookout, "_SECONDS_TO_ANSWER", 2)
     assert threading.active_count() == 1
+    store = dist.TCPStore("127.0.0.1", port)
+    store.set(f"started {log.rank}", "")
+    store.wait([f"started {rank}" for rank in range(3)])  # Processes can start seconds apart.
     if log.rank == 1:
         log.until_warned(0, 2)
     model, optimizer = pair(stage=0)
@@ -182,6 +186,27 @@ def test_it_names_the_rank_that_has_not_joined_the_job(tmp_path):
     for rank in (0, 2):
         found = first_warning(tmp_path, "late", rank)
         assert re.search(r"to join the job, .* Not there: rank 1: no answer \([^;]+$", found)
+
+
+def ask_during_another_roll_call():
+    """Rank 2 never answers, so the roll call of rank 0 is still open when rank 1 starts its own."""
+    store = dist.HashStore()
+    ranks.patch(lookout, "_PATIENCE_SECONDS", 0.1)
+    ranks.patch(lookout, "_POLL_SECONDS", 0.05)
+    ranks.patch(lookout, "_SECONDS_TO_ANSWER", 600)
+    with waiting_for("a message"):
+        lookout.start(0, 3, store)
+        store.wait(["zpp/roll/1"])
+        RollCall(store, 1).ask(unless_within_seconds=-1)
+        for _ in range(1000):
+            if len(answers := store.get("zpp/roll/2").splitlines()) == 2:
+                break
+            time.sleep(0.02)
+    return [json.loads(line)[0] for line in answers]
+
+
+def test_a_rank_answers_others_while_it_waits_for_answers_itself():
+    assert ranks.run(1, 1, ask_during_another_roll_call, backend=None) == [[1, 0]]
 
 
 def test_many_ranks_take_one_short_line():

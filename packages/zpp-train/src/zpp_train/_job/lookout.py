@@ -152,11 +152,12 @@ class _Lookout:
                         question.set_result(self._ask(roll))
 
     def _ask(self, roll: RollCall) -> _Answers:
-        roll.ask(unless_within_seconds=_PATIENCE_SECONDS / 20)
+        number = roll.ask(unless_within_seconds=_PATIENCE_SECONDS / 20)
         deadline = time.monotonic() + _SECONDS_TO_ANSWER
-        while len(answers := roll.answers()) < self._world_size and time.monotonic() < deadline:
-            if self._is_over.wait(_POLL_SECONDS):
+        while len(answers := roll.answers(number)) < self._world_size:
+            if time.monotonic() >= deadline or self._is_over.wait(_POLL_SECONDS):
                 break
+            roll.answer()  # Or a rank that asks meanwhile would report this one as absent.
         return answers
 
 

@@ -23,14 +23,15 @@ class RollCall:
         while self._store.check([_key(self._answered + 1)]):
             self._answer_next()
 
-    def ask(self, unless_within_seconds: float) -> None:
-        """Start a roll call, unless a recent one can be reused: many ranks ask at once."""
+    def ask(self, unless_within_seconds: float) -> int:
+        """Return the number of a new roll call, or of a recent one: many ranks ask at once."""
         self.answer()
         if time.monotonic() - self._answered_at > unless_within_seconds:
             self._answer_next()
+        return self._answered
 
-    def answers(self) -> dict[int, Whereabouts]:
-        lines = self._store.get(_key(self._answered)).splitlines()
+    def answers(self, number: int) -> dict[int, Whereabouts]:
+        lines = self._store.get(_key(number)).splitlines()
         return {rank: Whereabouts(*each) for rank, each in map(json.loads, lines)}
 
     def _answer_next(self) -> None:
