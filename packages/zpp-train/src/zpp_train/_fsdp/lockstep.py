@@ -79,7 +79,7 @@ class Lockstep:
         self._joined: list[Unit] = []
 
     def gather(self, unit: Unit, whole: Tensor, shards: Tensor) -> None:
-        with waiting_for(f"the weights of {unit.name or 'the model'}"):
+        with waiting_for(f"the weights of {_called(unit)}"):
             link = self._bundles[unit].link
             with record_function("zpp::gather_unit"):
                 self._ask(Kind.GATHER, unit, lambda: link.gather(whole, shards))
@@ -87,7 +87,7 @@ class Lockstep:
             self._uploaded.record()
 
     def reduce(self, unit: Unit) -> None:
-        with waiting_for(f"the gradients of {unit.name or 'the model'}"):
+        with waiting_for(f"the gradients of {_called(unit)}"):
             self._ask(Kind.REDUCE, unit, lambda: self.reductions.start(self._bundles[unit]))
 
     @waiting_for("the other ranks to drop their hpZ copies")
@@ -236,6 +236,11 @@ class Lockstep:
 
     def _gathered(self, requests: Sequence[Request]) -> list[Unit]:
         return [self._units[each.unit] for each in requests if each.kind is Kind.GATHER]
+
+
+def _called(unit: Unit) -> str:
+    """The name of a block in an `nn.Sequential` is a number, which alone would read as a rank."""
+    return f"module {unit.name!r}" if unit.name else "the model"
 
 
 # By the model's number. See Note [Unfinished passes].

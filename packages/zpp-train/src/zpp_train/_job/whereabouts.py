@@ -21,7 +21,7 @@ _COLLECTIVES = "torch.distributed.distributed_c10d"
 # the time.
 _BRIEF_SECONDS = 0.5
 _MOST_PLACES = 6
-_SILENT = "no answer (stopped, cut off, or without a prepared model)"
+_SILENT = "no answer (stopped, cut off, or not yet at prepare())"
 
 
 class Position(NamedTuple):
