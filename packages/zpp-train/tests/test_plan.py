@@ -72,13 +72,13 @@ def test_only_a_measured_step_calls_for_local_steps_to_gain_milliseconds(
     [
         ("--link-mbit=400000", ["may not need zpp"]),
         ("--nodes=1", ["may not need zpp"]),
-        ("", ["prefer stage=2"]),
+        ("", ["prefer Config(stage=2, accumulation_steps=16)"]),
         ("--memory-gb=24", []),
     ],
 )
 def test_it_names_a_simpler_choice_that_fits_and_is_as_fast(options, advice, capsys):
     run("plan", "--parameters=7B", "--micro-batches=16", *options.split())
-    assert re.findall("may not need zpp|prefer stage=2", capsys.readouterr().out) == advice
+    assert re.findall(r"may not need zpp|prefer .*\)", capsys.readouterr().out) == advice
 
 
 @pytest.mark.parametrize(
@@ -88,6 +88,23 @@ def test_it_names_a_simpler_choice_that_fits_and_is_as_fast(options, advice, cap
 def test_with_offload_it_takes_the_fastest_layout_that_fits(gigabytes, layout, capsys):
     run("plan", "--parameters=70B", f"--memory-gb={gigabytes}")
     assert f"more nodes, or Config({layout}offload_optimizer=True" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("mbit", "is_named"), [(1000, True), (400_000, False)])
+def test_it_names_a_much_faster_layout_that_offload_makes_room_for(mbit, is_named, capsys):
+    run("plan", "--parameters=7B", "--micro-batches=8", "--memory-gb=12", f"--link-mbit={mbit}")
+    output = capsys.readouterr().out
+    assert "Recommended: Config(layout='world', " in output
+    assert ("fits with offload: Config(offload_optimizer=True, acc" in output) == is_named
+
+
+def test_local_steps_that_need_offload_must_beat_offload_alone(capsys):
+    job = "--parameters=7B --micro-batches=8 --memory-gb=13 --link-mbit=16000 --compute-seconds=6"
+    run("plan", *job.split())
+    table = rows(output := capsys.readouterr().out)
+    assert "Recommended: Config(layout='world', acc" in output
+    assert table["zpp, world"][2] > 1.5 * table["zpp, 8 local steps"][2]
+    assert "local steps:" not in output
 
 
 def local_row(capsys, options):
@@ -199,6 +216,18 @@ def test_a_large_fine_tune_fits_only_with_checkpointing(transformers, tmp_path, 
     # Without hpZ, a node sends its half of the codes twice.
     bits = table["zpp, world without hpZ"][1] * trained / everything
     assert bits == pytest.approx(8.25, rel=0.02)
+
+
+def test_the_second_table_and_its_advice_are_those_of_the_flag(transformers, tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps(SMALL | {"model_type": "llama"}))
+    job = "plan", "--model", tmp_path, "--tokens=2048", "--memory-gb=0.14", "--link-mbit=1"
+    run(*job)
+    _, second = capsys.readouterr().out.split("With --activation-checkpointing")
+    run(*job, "--activation-checkpointing")
+    flagged = capsys.readouterr().out
+    assert rows(second) == rows(flagged)
+    assert second.split("Recommended")[1] == flagged.split("Recommended")[1]
+    assert "calls for local steps" in second
 
 
 @pytest.mark.parametrize("count", [10**6, 8 * 10**9, 70 * 10**9, 405 * 10**9])

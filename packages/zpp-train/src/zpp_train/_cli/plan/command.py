@@ -1,25 +1,18 @@
 """`zpp plan`."""
 
 import argparse
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from zpp_train._base.choices import check_formats
-from zpp_train._cli.figures import bits_text, nodes_text
+from zpp_train._cli.figures import bits_text, config_text, nodes_text, size_text
 from zpp_train._cli.launch import UsageError, given_topology
+from zpp_train._cli.plan.advice import LAYOUTS, OWN_ROWS, Advice
 from zpp_train._cli.plan.costs import Cost, Job, hsdp, operations, zero3, zpp
 from zpp_train._cli.plan.workload import Workload
 from zpp_train._frontends.ds_config import keys, reader, settings
 
-_OWN: dict[str, dict[str, Any]] = {
-    "zpp, node": {},
-    "zpp, world": {"layout": "world"},
-    "zpp, world without hpZ": {"layout": "world", "hpz": False},
-}
-_STAGE_2 = "zpp, node in stage 2"
-_WHOLE = {_STAGE_2: {"stage": 2}}
 # The share of a device's memory that a plan may fill. The rest is left for activations, or where
 # those are counted, for the driver and the allocator.
 USABLE_SHARE, _USABLE_WITH_ACTIVATIONS = 0.8, 0.9
@@ -28,13 +21,8 @@ _FORMATS = ("frozen", "frozen_embeddings")
 _NEEDS = {"lora_rank": "lora", "frozen": "lora", "frozen_embeddings": "frozen"}
 _NEED_A_MODEL = ("local_steps", "delay_ms", "lora", "context", "activation_checkpointing")
 _LOCAL_STEPS = (8, 16, 32, 64, 128, 256, 512)
-# The link counts as hidden if a step takes at most `_HIDDEN` times its compute. Local steps, which
-# cost some loss, are recommended from a speed-up of `_WORTHWHILE`.
-_HIDDEN, _WORTHWHILE = 1.1, 1.5
-# A simpler choice is named if its step takes at most so many times as long.
-_AS_FAST = 1.05
-# An estimate from --tflops leaves out the host's work, which can hide a gain of fewer seconds.
-_LEAST_ESTIMATED_GAIN = 0.1
+# The link counts as hidden if a step takes at most so many times its compute.
+_HIDDEN = 1.1
 
 
 def start(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
@@ -47,7 +35,7 @@ def start(arguments: argparse.Namespace, argv: Sequence[str]) -> int:
 
 def _report(arguments: argparse.Namespace) -> Iterator[str]:
     _check(arguments)
-    topology, own = given_topology(arguments), _WHOLE | _OWN
+    topology, own = given_topology(arguments), dict(OWN_ROWS)
     formats = {key: getattr(arguments, key) for key in _FORMATS if getattr(arguments, key)}
     micro_batches, precision = arguments.micro_batches, arguments.precision
     if arguments.config is not None:
@@ -103,40 +91,39 @@ def _report(arguments: argparse.Namespace) -> Iterator[str]:
     if size is not None and {size} != set(topology.sizes):
         del own["this config"]
         yield f"The config shards in groups of {size}, not in nodes, so it has no row.\n"
-    costs = {name: zpp(job, each) for name, each in own.items()}
-    if has_local_row := arguments.local_steps or topology.nodes > 1:
-        count, local = _local_steps(job, arguments.local_steps)
-        costs[f"zpp, {count} local steps"] = local
     limit = (_USABLE_WITH_ACTIVATIONS if moments else USABLE_SHARE) * arguments.memory_gb * 1e9
-    peers = ({} if topology.unequal else {"HSDP": hsdp(job)}) | {"ZeRO-3": zero3(job)}
-    yield from _table(costs | peers, limit, model.trained_parameters)
+    advice = Advice(job, limit, formats, is_compute_measured=bool(arguments.compute_seconds))
+    rows, local_steps = _rows(job, own, arguments.local_steps)
+    yield from _table(rows, limit, model.trained_parameters)
     yield ""
     yield from workload.notes
-    yield from _what_is_counted(job, workload, costs["zpp, node"])
+    yield from _what_is_counted(job, workload, rows["zpp, node"])
     if topology.unequal:
         yield "They are of the fullest rank and the busiest node. HSDP needs equal nodes."
-    synchronous = {name: costs[name] for name in _OWN}
-    if moments and not checkpoints and costs["zpp, node"].memory_bytes > limit:
-        yield from _with_checkpoints(job, workload, synchronous, limit, formats)
-    else:
-        yield _recommendation(job, synchronous, limit, formats)
-    fitting = [cost.seconds for cost in synchronous.values() if cost.memory_bytes <= limit]
-    if not fitting:
-        return
-    as_good = {
-        name
-        for name, cost in (costs | peers).items()
-        if cost.memory_bytes <= limit and cost.seconds <= _AS_FAST * min(fitting)
-    }
-    if "HSDP" in as_good:
-        yield "FSDP2's HSDP fits too and is about as fast, so this job may not need zpp."
-    elif _STAGE_2 in as_good:
-        yield "Stage 2 fits too and is about as fast. It has fewer rules, so prefer stage=2."
-    if not has_local_row:
-        return
-    speed_up, gain = min(fitting) / local.seconds, min(fitting) - local.seconds
-    if speed_up >= _WORTHWHILE and (arguments.compute_seconds or gain >= _LEAST_ESTIMATED_GAIN):
-        yield _local_recommendation(job, {"local_steps": count} | formats, local, speed_up, limit)
+    needs_room = moments and not checkpoints and rows["zpp, node"].memory_bytes > limit
+    if needs_room and (moments := workload.trace(checkpoints=True)):
+        if any(rows[name].memory_bytes <= limit for name in LAYOUTS):
+            yield from advice.lines(rows, local_steps)
+        seconds *= sum(operations(model, checkpoints=True)) / per_token
+        job = replace(job, compute_seconds=seconds, checkpoints=True, moments=moments)
+        advice = replace(advice, job=job)
+        rows, local_steps = _rows(job, own, arguments.local_steps)
+        yield "\nWith --activation-checkpointing:"
+        yield from _table(rows, limit, model.trained_parameters)
+    yield from advice.lines(rows, local_steps)
+
+
+def _rows(
+    job: Job, own: dict[str, dict[str, Any]], local_steps: int | None
+) -> tuple[dict[str, Cost], int | None]:
+    """The costs in the table, and the length of a round if one row has local steps."""
+    rows = {name: zpp(job, each) for name, each in own.items()}
+    if local_steps or job.topology.nodes > 1:
+        local_steps, cost = _local_steps(job, local_steps)
+        rows[f"zpp, {local_steps} local steps"] = cost
+    if not job.topology.unequal:
+        rows["HSDP"] = hsdp(job)
+    return rows | {"ZeRO-3": zero3(job)}, local_steps
 
 
 def _local_steps(job: Job, given: int | None) -> tuple[int, Cost]:
@@ -180,29 +167,13 @@ def _what_is_counted(job: Job, workload: Workload, node: Cost) -> Iterator[str]:
             f"leaves a tenth free."
         )
         yield (
-            f"In node, that is {_size(node.state_bytes)} of weights and the optimizer's state, "
-            f"{_size(units)} of gathered units and their buffers, and "
-            f"{_size(node.peak.total_bytes - units)} of activations, logits and decoded weights."
+            f"In node, that is {size_text(node.state_bytes)} of weights and the optimizer's state, "
+            f"{size_text(units)} of gathered units and their buffers, and "
+            f"{size_text(node.peak.total_bytes - units)} of activations, logits and decoded "
+            f"weights."
         )
     if workload.lora_rank:
         yield "Bits are for each trained parameter. HSDP and ZeRO-3 keep frozen weights dense."
-
-
-def _with_checkpoints(
-    job: Job, workload: Workload, costs: dict[str, Cost], limit: float, formats: dict[str, str]
-) -> Iterator[str]:
-    """The advice when `node` does not fit in memory without activation checkpointing."""
-    moments = workload.trace(checkpoints=True)
-    if not moments or any(cost.memory_bytes <= limit for cost in costs.values()):
-        yield _recommendation(job, costs, limit, formats)
-    if moments:
-        before, after = (sum(operations(job.model, checkpoints=each)) for each in (False, True))
-        seconds = job.compute_seconds * after / before
-        job = replace(job, compute_seconds=seconds, checkpoints=True, moments=moments)
-        whole, costs = ({name: zpp(job, e) for name, e in rows.items()} for rows in (_WHOLE, _OWN))
-        yield "\nWith --activation-checkpointing:"
-        yield from _table(whole | costs, limit, job.model.trained_parameters)
-        yield _recommendation(job, costs, limit, formats)
 
 
 def _explained(
@@ -213,7 +184,7 @@ def _explained(
     for key, note in file.notes.items():
         yield f"  {key:<{width}}  {note}"
     yield from (f"Note: {remark}" for remark in settings.remarks(file, batch.ranks))
-    yield f"That is {_as_code(understood)},"
+    yield f"That is {config_text(understood)},"
     yield (
         f"with steps of {batch.samples} sample(s): {batch.accumulation_steps} micro-batch(es) of "
         f"{batch.micro_batch} on each rank.\n"
@@ -225,58 +196,5 @@ def _table(costs: dict[str, Cost], limit: float, parameters: int) -> Iterator[st
     yield row("", "memory a rank", "fits", "a step, per node", "bits/parameter", "step (s)")
     for name, cost in costs.items():
         fits = "yes" if cost.memory_bytes <= limit else "no"
-        sizes = _size(cost.memory_bytes), fits, _size(cost.sent_bytes)
+        sizes = size_text(cost.memory_bytes), fits, size_text(cost.sent_bytes)
         yield row(name, *sizes, bits_text(cost.sent_bytes, parameters), f"{cost.seconds:,.3f}")
-
-
-def _recommendation(job: Job, costs: dict[str, Cost], limit: float, formats: dict[str, str]) -> str:
-    start = f"Recommended{', with activation checkpointing' * job.checkpoints}:"
-    if fitting := [name for name, cost in costs.items() if cost.memory_bytes <= limit]:
-        best = min(fitting, key=lambda name: costs[name].seconds)
-        code = _config_of(job, _OWN[best] | formats)
-        return f"{start} {code}, the fastest that fits of zpp's with default formats."
-    is_frozen = job.model.trained_parameters < job.model.parameters
-    offload = {"offload_optimizer": True} | ({"offload_parameters": True} if is_frozen else {})
-    tried = ((zpp(job, own | offload | formats), own | offload | formats) for own in _OWN.values())
-    if offloaded := [each for each in tried if each[0].memory_bytes <= limit]:
-        cost, chosen = min(offloaded, key=lambda each: each[0].seconds)
-        return (
-            f"{start} more nodes, or {_config_of(job, chosen)}, which leaves "
-            f"{_size(cost.memory_bytes)} on each device, and takes {cost.seconds:,.3f} s a step "
-            f"plus the time of the offload."
-        )
-    if min(cost.peak.total_bytes for cost in costs.values()) > limit and job.moments:
-        return "Nothing fits, on any number of nodes. Try fewer --tokens."
-    if is_frozen:
-        return "Nothing fits. Add nodes, or try fewer --tokens or a narrower --frozen."
-    return "Nothing fits. Add nodes, or train adapters, with --lora --frozen int8."
-
-
-def _local_recommendation(
-    job: Job, chosen: dict[str, Any], cost: Cost, speed_up: float, limit: float
-) -> str:
-    gain = f"{speed_up:.1f} times as fast"
-    if cost.memory_bytes > limit:
-        chosen["offload_optimizer"] = True
-        if zpp(job, chosen).memory_bytes > limit:
-            return f"Local steps would be {gain}, but do not fit: each node holds all of the state."
-        gain += ", less the time of the offload"
-    return (
-        f"This link calls for local steps: {_config_of(job, chosen)} is {gain}.\n"
-        f"They change the algorithm, and cost some loss, so compare a short run first."
-    )
-
-
-def _config_of(job: Job, chosen: dict[str, Any]) -> str:
-    precision = {} if job.precision == "bf16" else {"precision": job.precision}
-    return _as_code(chosen | precision | {"accumulation_steps": job.micro_batches})
-
-
-def _as_code(arguments: dict[str, Any]) -> str:
-    return f"Config({', '.join(f'{key}={value!r}' for key, value in arguments.items())})"
-
-
-def _size(count: float) -> str:
-    power = min(4, int(math.log(max(count, 1), 1000)))
-    number = count / 1000**power
-    return f"{number:,.{2 if number < 10 else 1}f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
