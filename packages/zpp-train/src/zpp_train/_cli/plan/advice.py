@@ -43,9 +43,11 @@ class Advice:
             yield f"{start} {code}, the fastest that fits of zpp's with default formats."
             yield from self._simpler(rows, self._cost(best))
             if offloaded is not None and self._is_worthwhile(offloaded, best):
-                yield f"A faster layout fits with offload: {self._offloaded(best := offloaded)}"
+                best = offloaded
+                yield f"A faster layout fits with offload: {self._offloaded(best)}"
         elif offloaded is not None:
-            yield f"{start} more nodes, or {self._offloaded(best := offloaded)}"
+            best = offloaded
+            yield f"{start} more nodes, or {self._offloaded(best)}"
         else:
             yield self._nothing_fits()
             return
